@@ -1,0 +1,75 @@
+/* The C kernels: plain functions over arrays, with no Python in them.
+ *
+ * Each gives the same bytes as its namesake in reference.py on every instruction set, and
+ * checks every bound that depends on a payload. Pointers need no alignment.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the C kernels need a little-endian machine"
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+typedef u16 loose_u16 __attribute__((aligned(1), may_alias));
+typedef u32 loose_u32 __attribute__((aligned(1), may_alias));
+typedef u64 loose_u64 __attribute__((aligned(1), may_alias));
+typedef float loose_f32 __attribute__((aligned(1), may_alias));
+
+typedef enum { PORTABLE, AVX2, AVX512 } isa;
+
+/* A word of `width` bytes, whose exponent is (word >> shift) & mask. Integers have mask 0. */
+typedef struct {
+    unsigned width, shift, mask;
+} word_format;
+
+typedef struct {
+    const u8 *base;
+    size_t words;
+    word_format format;
+} block;
+
+enum { MAX_WORDS = 1 << 21 };
+enum { DAMAGED = -1, NO_ROOM = -2, NO_MEMORY = -3 };
+enum { WRITE_SLACK = 8 }; /* the encoder may scribble this far past its capacity */
+
+isa best_isa(void);
+
+/* Returns the payload's size (0 if nothing changed) or an error, and counts the changes. */
+ptrdiff_t sparse_encode(isa, block, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
+                        size_t *changes);
+
+/* These return the number of changes, or an error. `target` may be the base itself, and
+ * `positions` has room for one u32 a word. */
+ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, u8 *target);
+ptrdiff_t sparse_positions(isa, block, const u8 *payload, size_t size, u8 *positions);
+size_t differences(isa, block, const u8 *target, u8 *positions);
+
+void split_planes(const u8 *words, size_t count, unsigned width, u8 *planes);
+void join_planes(const u8 *planes, size_t count, unsigned width, u8 *words);
+void round_to_bf16(const u8 *floats, size_t count, u8 *halves);
+
+INLINE u32 load_word(const u8 *words, size_t index, unsigned width) {
+    if (width == 1) return words[index];
+    return width == 2 ? ((const loose_u16 *)words)[index] : ((const loose_u32 *)words)[index];
+}
+
+INLINE void store_word(u8 *words, size_t index, unsigned width, u32 word) {
+    if (width == 1) words[index] = (u8)word;
+    else if (width == 2) ((loose_u16 *)words)[index] = (u16)word;
+    else ((loose_u32 *)words)[index] = word;
+}
+
+/* To nearest, ties to even; every NaN becomes 0xFFFF, as in torch on x86-64. */
+INLINE u16 bf16_of(u32 bits) {
+    bool is_nan = (int32_t)(bits & 0x7FFFFFFF) > 0x7F800000;
+    return is_nan ? 0xFFFF : (u16)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}

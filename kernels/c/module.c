@@ -1,0 +1,95 @@
+/* Python's door to the kernels: check the sizes, release the GIL, call. See _native.pyi. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "kernels.h"
+
+#define BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
+#define WITHOUT_GIL(call) do { Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS } while (0)
+#define REQUIRE(condition) \
+    if (!(condition)) return PyErr_Format(PyExc_ValueError, "kernel called without %s", #condition)
+
+static bool is_block(int level, block *b, const Py_buffer *base) {
+    word_format f = b->format;
+    if (level < PORTABLE || level > (int)best_isa()) return false;
+    if ((f.width != 1 && f.width != 2 && f.width != 4) || f.shift >= 8 * f.width || f.mask > 0xFF) return false;
+    b->base = base->buf, b->words = (size_t)base->len / f.width;
+    return base->len % f.width == 0 && b->words > 0 && b->words <= MAX_WORDS;
+}
+
+static PyObject *py_best_isa(PyObject *self, PyObject *args) { return PyLong_FromLong(best_isa()); }
+
+static PyObject *py_encode(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, target = {0}, payload = {0};
+    block b;
+    int level, with_steps;
+    if (!PyArg_ParseTuple(args, "i(III)y*y*pw*", &level, &b.format.width, &b.format.shift, &b.format.mask,
+                          &base, &target, &with_steps, &payload))
+        return NULL;
+    REQUIRE(is_block(level, &b, &base) && target.len == base.len && payload.len >= WRITE_SLACK);
+    size_t changes = 0;
+    ptrdiff_t size;
+    WITHOUT_GIL(size = sparse_encode(level, b, target.buf, with_steps, payload.buf, payload.len - WRITE_SLACK,
+                                     &changes));
+    return size == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)size, (Py_ssize_t)changes);
+}
+
+static PyObject *py_decode(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, payload = {0}, out = {0};
+    block b;
+    int level, with_steps;
+    if (!PyArg_ParseTuple(args, "i(III)y*y*pw*", &level, &b.format.width, &b.format.shift, &b.format.mask,
+                          &base, &payload, &with_steps, &out))
+        return NULL;
+    REQUIRE(is_block(level, &b, &base) && (size_t)out.len == b.words * (with_steps ? b.format.width : 4));
+    REQUIRE(payload.len <= 8 * MAX_WORDS);
+    ptrdiff_t count;
+    WITHOUT_GIL(count = (with_steps ? sparse_decode : sparse_positions)(level, b, payload.buf, payload.len, out.buf));
+    return count == NO_MEMORY ? PyErr_NoMemory() : PyLong_FromSsize_t(count);
+}
+
+static PyObject *py_differences(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, target = {0}, positions = {0};
+    block b = {0};
+    int level;
+    if (!PyArg_ParseTuple(args, "iIy*y*w*", &level, &b.format.width, &base, &target, &positions)) return NULL;
+    REQUIRE(is_block(level, &b, &base) && target.len == base.len && (size_t)positions.len == 4 * b.words);
+    size_t count;
+    WITHOUT_GIL(count = differences(level, b, target.buf, positions.buf));
+    return PyLong_FromSize_t(count);
+}
+
+static PyObject *rearrange(PyObject *args, void (*kernel)(const u8 *, size_t, unsigned, u8 *)) {
+    BUFFER in = {0}, out = {0};
+    unsigned width;
+    if (!PyArg_ParseTuple(args, "y*Iw*", &in, &width, &out)) return NULL;
+    REQUIRE((width == 2 || width == 4) && in.len % width == 0 && out.len == in.len);
+    WITHOUT_GIL(kernel(in.buf, in.len / width, width, out.buf));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_split_planes(PyObject *self, PyObject *args) { return rearrange(args, split_planes); }
+static PyObject *py_join_planes(PyObject *self, PyObject *args) { return rearrange(args, join_planes); }
+
+static PyObject *py_round_to_bf16(PyObject *self, PyObject *args) {
+    BUFFER floats = {0}, halves = {0};
+    if (!PyArg_ParseTuple(args, "y*w*", &floats, &halves)) return NULL;
+    REQUIRE(floats.len == 2 * halves.len);
+    WITHOUT_GIL(round_to_bf16(floats.buf, floats.len / 4, halves.buf));
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"best_isa", py_best_isa, METH_NOARGS, NULL},
+    {"encode", py_encode, METH_VARARGS, NULL},
+    {"decode", py_decode, METH_VARARGS, NULL},
+    {"differences", py_differences, METH_VARARGS, NULL},
+    {"split_planes", py_split_planes, METH_VARARGS, NULL},
+    {"join_planes", py_join_planes, METH_VARARGS, NULL},
+    {"round_to_bf16", py_round_to_bf16, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }

@@ -1,0 +1,69 @@
+/* The one pass over every word, and the only code that differs by instruction set.
+ *
+ * A tile is as much of a block as the L1 cache can describe. For each group of 64 words it
+ * holds the four bits of their classes as four bit planes, and how many words of each class
+ * came before. Rank and select within a class are then a table look-up and a popcount.
+ */
+#pragma once
+
+#include "kernels.h"
+
+enum { CLASSES = 16, GROUP = 64, TILE_GROUPS = 256, TILE = GROUP * TILE_GROUPS };
+
+typedef struct {
+    u64 planes[TILE_GROUPS][4];
+    u64 changed[TILE_GROUPS];
+    u16 before[TILE_GROUPS + 1][CLASSES]; /* the last row holds the tile's totals */
+} tile;
+
+/* Describes up to TILE words. Without a target, `changed` is all zeros. A last, partial group
+ * is filled up with unchanged zero words. */
+void scan_tile(isa, tile *, block, const u8 *target, unsigned lowest);
+
+INLINE unsigned class_of(u32 word, word_format format, unsigned lowest) {
+    u8 exponent = word >> format.shift & format.mask;
+    u8 above = (exponent > (u8)lowest ? exponent : (u8)lowest) - (u8)lowest;
+    return above < CLASSES ? above : CLASSES - 1;
+}
+
+INLINE u64 members_of(const u64 planes[4], unsigned class) {
+    u64 members = ~(u64)0;
+    for (unsigned bit = 0; bit < 4; bit++) members &= planes[bit] ^ ((u64)(class >> bit & 1) - 1);
+    return members;
+}
+
+INLINE unsigned count_ones(isa level, u64 bits) {
+#if defined(__x86_64__)
+    if (level == PORTABLE) { /* the builtin would be a library call, which does not vectorise */
+        bits -= bits >> 1 & 0x5555555555555555;
+        bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
+        bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F;
+        bits += bits >> 8, bits += bits >> 16;
+        return (bits + (bits >> 32)) & 0x7F;
+    }
+#endif
+    (void)level;
+    return __builtin_popcountll(bits);
+}
+
+/* The place of the set bit that has `skip` set bits below it. */
+INLINE unsigned select_one(isa level, u64 bits, unsigned skip) {
+#if defined(__x86_64__)
+    if (level != PORTABLE) { /* the intrinsic cannot appear in code that PORTABLE shares */
+        __asm__("pdep %2, %1, %0" : "=r"(bits) : "r"((u64)1 << skip), "r"(bits));
+        return __builtin_ctzll(bits);
+    }
+#endif
+    (void)level;
+    while (skip--) bits &= bits - 1;
+    return __builtin_ctzll(bits);
+}
+
+#if defined(__x86_64__)
+#define FOR_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
+#define FOR_AVX512 \
+    __attribute__((target("avx512f,avx512bw,avx512vl,avx512cd,avx512vpopcntdq,avx2,bmi,bmi2,lzcnt,popcnt")))
+#else
+#define FOR_AVX2
+#define FOR_AVX512
+#endif

@@ -1,0 +1,303 @@
+/* The sparse coder. The twin of sparse_reference.py; docs/patch-format.md has the format.
+ *
+ * The gap between neighbouring floats doubles with each exponent, so a weight's exponent says
+ * how likely it is to change, and by how many values. Both sides hold the base. So words are
+ * sorted into classes by the base's exponent, a change is named by its rank within its class,
+ * and each class gets codes of its own.
+ */
+#include <stdlib.h>
+#include <string.h>
+
+#include "bits.h"
+#include "scan.h"
+
+enum { SAMPLES = 64 };
+
+/* A block's changes, class by class. A step is a distance in representable values, modulo 2^32. */
+typedef struct {
+    u32 first[CLASSES + 1];
+    u32 *ranks, *steps, *large, *scratch;
+} change_table;
+
+static bool allocate(change_table *table, size_t count) {
+    table->ranks = malloc(4 * (count + 1) * sizeof(u32));
+    if (!table->ranks) return false;
+    table->steps = table->ranks + count + 1;
+    table->large = table->steps + count + 1;
+    table->scratch = table->large + count + 1;
+    return true;
+}
+
+/* Numbers floats in rising order, so that neighbours differ by one. It is its own inverse. */
+INLINE u32 ordinal(u32 word, word_format format) {
+    unsigned top = 8 * format.width - 1;
+    u32 magnitude = format.mask ? (1u << top) - 1 : 0;
+    return word ^ (magnitude & -(word >> top & 1));
+}
+
+INLINE block tile_of(block b, size_t start) {
+    size_t left = b.words - start;
+    return (block){b.base + start * b.format.width, left < TILE ? left : TILE, b.format};
+}
+
+/* Lists the set bits of `changed`. Writing three blindly spares most of the mispredictions. */
+INLINE size_t list_changed(isa level, const tile *t, u16 places[TILE + 3]) {
+    size_t count = 0;
+    for (unsigned group = 0; group < TILE_GROUPS; group++) {
+        u64 bits = t->changed[group];
+        size_t end = count + count_ones(level, bits);
+        do {
+            for (int i = 0; i < 3; i++, bits &= bits - 1)
+                places[count++] = group * GROUP + __builtin_ctzll(bits | (u64)1 << 63);
+        } while (bits);
+        count = end;
+    }
+    return count;
+}
+
+/* Encoding */
+
+/* Models differ in scale, so the classes end at the largest exponent of a sample. */
+static unsigned lowest_exponent(block b) {
+    unsigned top = 0;
+    for (size_t i = 0; i < SAMPLES; i++) {
+        u32 word = load_word(b.base, i * b.words / SAMPLES, b.format.width);
+        unsigned exponent = word >> b.format.shift & b.format.mask;
+        top = exponent > top ? exponent : top;
+    }
+    return top >= CLASSES ? top - (CLASSES - 1) : 0;
+}
+
+typedef struct {
+    u32 rank_and_class, step;
+} change;
+
+INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest, change *found) {
+    const word_format format = b.format;
+    const unsigned unused = 32 - 8 * format.width;
+    u32 seen[CLASSES] = {0};
+    size_t count = 0;
+    tile t;
+    u16 places[TILE + 3];
+    for (size_t start = 0; start < b.words; start += TILE) {
+        block part = tile_of(b, start);
+        const u8 *new_words = target + start * format.width;
+        scan_tile(level, &t, part, new_words, lowest);
+        for (size_t i = 0, listed = list_changed(level, &t, places); i < listed; i++) {
+            unsigned place = places[i], group = place / GROUP;
+            u32 old = load_word(part.base, place, format.width), new = load_word(new_words, place, format.width);
+            unsigned class = class_of(old, format, lowest);
+            u64 earlier = low_bits(members_of(t.planes[group], class), place % GROUP);
+            u32 rank = seen[class] + t.before[group][class] + count_ones(level, earlier);
+            int32_t step = (int32_t)((ordinal(new, format) - ordinal(old, format)) << unused) >> unused;
+            found[count++] = (change){rank * CLASSES + class, (u32)step};
+        }
+        for (unsigned class = 0; class < CLASSES; class++) seen[class] += t.before[TILE_GROUPS][class];
+    }
+    return count;
+}
+
+INLINE void sort_by_class(const change *found, size_t count, change_table *table) {
+    u32 next[CLASSES] = {0};
+    for (size_t i = 0; i < count; i++) next[found[i].rank_and_class % CLASSES]++;
+    table->first[0] = 0;
+    for (unsigned class = 0; class < CLASSES; class++) table->first[class + 1] = table->first[class] + next[class];
+    memcpy(next, table->first, sizeof next);
+    for (size_t i = 0; i < count; i++) {
+        u32 slot = next[found[i].rank_and_class % CLASSES]++;
+        table->ranks[slot] = found[i].rank_and_class / CLASSES;
+        table->steps[slot] = found[i].step;
+    }
+}
+
+/* Signs; which steps are larger than one; and their sizes. Overwrites `steps`. */
+INLINE void write_steps(writer *w, u32 *steps, size_t count, u32 *large, u32 *scratch) {
+    if (!has_room(w, count)) return;
+    u32 larger = 0;
+    for (size_t start = 0; start < count; start += 32) {
+        unsigned run = count - start < 32 ? count - start : 32;
+        u32 signs = 0;
+        for (unsigned i = 0; i < run; i++) {
+            u32 step = steps[start + i], negative = step >> 31, size = (step ^ -negative) + negative;
+            signs |= negative << i;
+            large[larger] = start + i, steps[larger] = size - 2;
+            larger += size > 1;
+        }
+        put(w, signs, run);
+    }
+    write_number(w, larger, 0);
+    if (!larger) return;
+    write_subset(w, large, larger, scratch);
+    write_list(w, steps, larger);
+}
+
+INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
+                        size_t *changes) {
+    change *found = malloc(b.words * sizeof *found);
+    if (!found) return NO_MEMORY;
+    unsigned lowest = lowest_exponent(b);
+    word_format bf16 = {2, 7, 0xFF}; /* the tuned case gets its own copy, with the format folded in */
+    *changes = memcmp(&b.format, &bf16, sizeof bf16) == 0
+                   ? find_changes(level, (block){b.base, b.words, bf16}, target, lowest, found)
+                   : find_changes(level, b, target, lowest, found);
+    change_table table;
+    bool has_table = *changes && allocate(&table, *changes);
+    if (has_table) sort_by_class(found, *changes, &table);
+    free(found);
+    if (!has_table) return *changes ? NO_MEMORY : 0;
+
+    writer w = {.at = payload, .end = payload + capacity};
+    write_bits(&w, lowest, 8);
+    for (u32 class = 0, previous = 0; class < CLASSES; class++) {
+        u32 count = table.first[class + 1] - table.first[class];
+        write_number(&w, count, bit_length(previous));
+        previous = count;
+    }
+    for (unsigned class = 0; class < CLASSES; class++) {
+        u32 first = table.first[class], count = table.first[class + 1] - first;
+        if (count) write_subset(&w, table.ranks + first, count, table.scratch);
+        if (count && with_steps) write_steps(&w, table.steps + first, count, table.large, table.scratch);
+    }
+    free(table.ranks);
+    return w.full ? NO_ROOM : w.at - payload + (w.used > 0);
+}
+
+/* Decoding */
+
+INLINE bool read_steps(reader *r, u32 *steps, size_t count, u32 *large, u32 *scratch) {
+    for (size_t start = 0; start < count; start += 32) {
+        unsigned run = count - start < 32 ? count - start : 32;
+        u32 signs = read_bits(r, run);
+        for (unsigned i = 0; i < run; i++) steps[start + i] = 1 - 2 * (signs >> i & 1);
+    }
+    u32 larger;
+    if (!read_number(r, 0, count, &larger)) return false;
+    if (!larger) return true;
+    if (!read_subset(r, large, larger, count, scratch) || !read_list(r, scratch, larger)) return false;
+    for (size_t i = 0; i < larger; i++) steps[large[i]] *= scratch[i] + 2;
+    return true;
+}
+
+/* Returns the number of changes. The caller frees the table, also after an error. */
+INLINE ptrdiff_t read_changes(reader *r, size_t words, bool with_steps, change_table *table) {
+    for (u32 class = 0, count = 0; class < CLASSES; class++) {
+        if (!read_number(r, bit_length(count), words - table->first[class], &count)) return DAMAGED;
+        table->first[class + 1] = table->first[class] + count;
+    }
+    if (!allocate(table, table->first[CLASSES])) return NO_MEMORY;
+    for (unsigned class = 0; class < CLASSES; class++) {
+        u32 first = table->first[class], count = table->first[class + 1] - first;
+        if (!count) continue;
+        if (!read_subset(r, table->ranks + first, count, words, table->scratch)) return DAMAGED;
+        if (with_steps && !read_steps(r, table->steps + first, count, table->large, table->scratch)) return DAMAGED;
+    }
+    return finished(r) ? (ptrdiff_t)table->first[CLASSES] : DAMAGED;
+}
+
+/* Where in the tile the word of this class and rank lies. */
+INLINE unsigned locate(isa level, const tile *t, unsigned class, unsigned rank) {
+    const u16 *column = &t->before[0][class];
+    size_t row = 0;
+    for (size_t jump = TILE_GROUPS / 2 * CLASSES; jump >= CLASSES; jump /= 2)
+        row = column[row + jump] <= rank ? row + jump : row;
+    size_t group = row / CLASSES;
+    return group * GROUP + select_one(level, members_of(t->planes[group], class), rank - column[row]);
+}
+
+/* With steps, `out` gets the target's words; without, the positions of the changes. */
+INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps, u8 *out) {
+    const word_format format = b.format;
+    u32 seen[CLASSES] = {0}, next[CLASSES];
+    memcpy(next, table->first, sizeof next);
+    tile t;
+    u16 places[TILE + 3];
+    for (size_t start = 0, placed = 0; start < b.words; start += TILE) {
+        block part = tile_of(b, start);
+        scan_tile(level, &t, part, NULL, lowest);
+        u8 *words = with_steps ? out + start * format.width : NULL;
+        if (with_steps && words != part.base) memcpy(words, part.base, part.words * format.width);
+
+        for (unsigned class = 0; class < CLASSES; class++) {
+            u32 i = next[class], end = table->first[class + 1];
+            u32 passed = seen[class], members = t.before[TILE_GROUPS][class];
+            for (; i < end && table->ranks[i] - passed < members; i++) {
+                unsigned place = locate(level, &t, class, table->ranks[i] - passed);
+                if (place >= part.words) return false;
+                if (with_steps) {
+                    u32 moved = ordinal(load_word(words, place, format.width), format) + table->steps[i];
+                    store_word(words, place, format.width, ordinal(moved, format));
+                } else {
+                    t.changed[place / GROUP] |= (u64)1 << place % GROUP;
+                }
+            }
+            next[class] = i, seen[class] += members;
+        }
+        for (size_t i = 0, listed = with_steps ? 0 : list_changed(level, &t, places); i < listed; i++)
+            store_word(out, placed++, 4, start + places[i]);
+    }
+    return memcmp(next, table->first + 1, sizeof next) == 0;
+}
+
+INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *out) {
+    reader r = {.data = payload, .size = size};
+    change_table table = {0};
+    unsigned lowest = read_bits(&r, 8);
+    ptrdiff_t count = read_changes(&r, b.words, with_steps, &table);
+    if (count >= 0) {
+        word_format bf16 = {2, 7, 0xFF};
+        bool placed = with_steps && memcmp(&b.format, &bf16, sizeof bf16) == 0
+                          ? place_changes(level, (block){b.base, b.words, bf16}, lowest, &table, true, out)
+                          : place_changes(level, b, lowest, &table, with_steps, out);
+        count = placed ? count : DAMAGED;
+    }
+    free(table.ranks);
+    return count;
+}
+
+INLINE size_t compare(isa level, block b, const u8 *target, u8 *positions) {
+    size_t count = 0;
+    tile t;
+    u16 places[TILE + 3];
+    for (size_t start = 0; start < b.words; start += TILE) {
+        scan_tile(level, &t, tile_of(b, start), target + start * b.format.width, 0);
+        for (size_t i = 0, listed = list_changed(level, &t, places); i < listed; i++)
+            store_word(positions, count++, 4, start + places[i]);
+    }
+    return count;
+}
+
+/* The same source, compiled once for each instruction set. */
+
+#define COMPILE(level, attributes)                                                                        \
+    attributes static ptrdiff_t encode_##level(block b, const u8 *target, bool with_steps, u8 *payload,   \
+                                               size_t capacity, size_t *changes) {                        \
+        return encode(level, b, target, with_steps, payload, capacity, changes);                          \
+    }                                                                                                     \
+    attributes static ptrdiff_t decode_##level(block b, const u8 *payload, size_t size, bool with_steps,  \
+                                               u8 *out) {                                                 \
+        return decode(level, b, payload, size, with_steps, out);                                          \
+    }                                                                                                     \
+    attributes static size_t compare_##level(block b, const u8 *target, u8 *positions) {                  \
+        return compare(level, b, target, positions);                                                      \
+    }
+COMPILE(PORTABLE, )
+COMPILE(AVX2, FOR_AVX2)
+COMPILE(AVX512, FOR_AVX512)
+#define PICK(name, level) (level == AVX512 ? name##_AVX512 : level == AVX2 ? name##_AVX2 : name##_PORTABLE)
+
+ptrdiff_t sparse_encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
+                        size_t *changes) {
+    return PICK(encode, level)(b, target, with_steps, payload, capacity, changes);
+}
+
+ptrdiff_t sparse_decode(isa level, block b, const u8 *payload, size_t size, u8 *target) {
+    return PICK(decode, level)(b, payload, size, true, target);
+}
+
+ptrdiff_t sparse_positions(isa level, block b, const u8 *payload, size_t size, u8 *positions) {
+    return PICK(decode, level)(b, payload, size, false, positions);
+}
+
+size_t differences(isa level, block b, const u8 *target, u8 *positions) {
+    return PICK(compare, level)(b, target, positions);
+}

@@ -1,0 +1,58 @@
+"""The C kernels behind the reference's interface. They release the GIL."""
+
+import numpy as np
+
+from pulse_cli.kernels import _native
+from pulse_cli.kernels.reference import Kernel
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
+
+_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_WRITE_SLACK = 8
+_output = Scratch()
+
+
+class NativeKernel(Kernel):
+    def __init__(self, isa: int) -> None:
+        self._isa = isa
+        self.name = _INSTRUCTION_SETS[isa]
+
+    def encode(
+        self, base: Bytes, target: Bytes, words: WordFormat, *, with_steps: bool = True
+    ) -> tuple[bytes | None, int]:
+        payload = _output.take(len(base) + _WRITE_SLACK)
+        size, changes = _native.encode(self._isa, words, base, target, with_steps, payload)
+        return (payload[:size].tobytes() if size >= 0 else None), changes
+
+    def decode(self, base: Bytes, payload: bytes, words: WordFormat, out: Bytes) -> None:
+        _checked(_native.decode(self._isa, words, base, payload, True, out))
+
+    def positions(self, base: Bytes, payload: bytes, words: WordFormat) -> Positions:
+        out = _output.take(4 * (len(base) // words.width))
+        count = _checked(_native.decode(self._isa, words, base, payload, False, out))
+        return out.view(np.uint32)[:count].copy()
+
+    def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:
+        out = _output.take(4 * (len(base) // width))
+        count = _native.differences(self._isa, width, base, target, out)
+        return out.view(np.uint32)[:count].copy()
+
+    def split_planes(self, data: Bytes, width: int, planes: Bytes) -> None:
+        _native.split_planes(data, width, planes)
+
+    def join_planes(self, planes: Bytes, width: int, out: Bytes) -> None:
+        _native.join_planes(planes, width, out)
+
+    def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
+        _native.round_to_bf16(floats, out)
+
+
+def _checked(count: int) -> int:
+    if count < 0:
+        raise DecodeError("a sparse block does not fit its base")
+    return count
+
+
+def supported() -> list[Kernel]:
+    """The kernels that this processor can run, the fastest last."""
+    return [NativeKernel(isa) for isa in range(_native.best_isa() + 1)]
