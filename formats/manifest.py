@@ -1,0 +1,181 @@
+"""A patch's table of contents: the target's files, and where each of their segments comes from."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pulse_cli.formats import limits, safetensors
+from pulse_cli.formats.blocks import Codec
+from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.fields import MALFORMED, compact_json, natural, parse_json, typed
+from pulse_cli.formats.layout import Spec, block_count, checked_spec, opaque
+from pulse_cli.formats.paths import check_paths
+
+Column = NDArray[np.int64]
+
+
+class Source(NamedTuple):
+    """The base's segment that a segment is coded against. The tag decides; the rest are clues."""
+
+    path: str
+    spec: Spec
+    tag: int
+
+
+class Entry(NamedTuple):
+    """A segment of the target. It has either its literal bytes or a run of blocks."""
+
+    spec: Spec
+    tag: int = 0
+    changed: int = 0
+    source: Source | None = None
+    literal: bytes | None = None
+
+    @property
+    def blocks(self) -> int:
+        return block_count(self.spec.size) if self.literal is None else 0
+
+
+def literal_entry(data: bytes) -> Entry:
+    return Entry(opaque(len(data)), literal=data)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    codec: Codec
+    base: str | None  # the weights digest; an anchor has none
+    target: Fingerprint
+    files: dict[str, list[Entry]]
+    removed: list[str]  # files of the base that the target lacks
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        return ((path, entry) for path, entries in self.files.items() for entry in entries)
+
+
+def pack(manifest: Manifest, modes: list[int], sizes: list[int]) -> bytes:
+    literals: list[bytes] = []
+    outline = {
+        "codec": manifest.codec,
+        "base": manifest.base,
+        "target": manifest.target._asdict(),
+        "removed": manifest.removed,
+        "files": {path: _rows(path, entries, literals) for path, entries in manifest.files.items()},
+    }
+    coded = [entry for _, entry in manifest.entries() if entry.literal is None]
+    columns = [
+        _pack_column([entry.tag for entry in coded], 4),
+        _pack_column([entry.source.tag if entry.source else 0 for entry in coded], 4),
+        _pack_column([entry.changed for entry in coded], 8),
+        _pack_column(modes, 1),
+        _pack_column(sizes, 4),
+    ]
+    return b"".join([compact_json(outline), b"\n", *literals, *columns])
+
+
+def _rows(path: str, entries: list[Entry], literals: list[bytes]) -> list[list[Any]]:
+    rows: list[list[Any]] = []
+    for entry in entries:
+        source = entry.source
+        if entry.literal is not None:
+            metadata = None if rows else _standard_metadata(entry.literal, entries[1:])
+            literals.append(entry.literal if metadata is None else metadata)
+            rows.append(["literal" if metadata is None else "header", len(literals[-1])])
+        elif source is None:
+            rows.append(["new", *entry.spec])
+        elif (source.path, source.spec) == (path, entry.spec):
+            rows.append(["same", *entry.spec])
+        else:
+            rows.append(["from", *entry.spec, source.path, *source.spec])
+    return rows
+
+
+def _standard_metadata(header: bytes, rest: list[Entry]) -> bytes | None:
+    """A safetensors header's metadata, if all else in it follows from the file's tensors."""
+    if safetensors.header_size(header) != len(header):
+        return None
+    try:
+        metadata = safetensors.metadata_of(header)
+    except MALFORMED:
+        return None
+    return metadata if safetensors.standard_header([e.spec for e in rest], metadata) == header else None
+
+
+def _pack_column(values: list[int], width: int) -> bytes:
+    """All first bytes, then all second bytes..., which compresses better."""
+    return np.array(values, f"<u{width}").view(np.uint8).reshape(-1, width).T.tobytes()
+
+
+class _Cursor:
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self._at = data, at
+
+    def take(self, size: int) -> bytes:
+        if self._at + size > len(self._data):
+            raise ValueError("the manifest is cut off")
+        self._at += size
+        return self._data[self._at - size : self._at]
+
+    def column(self, count: int, width: int) -> Column:
+        planes = np.frombuffer(self.take(count * width), np.uint8).reshape(width, count)
+        return np.ascontiguousarray(planes.T).view(f"<u{width}").ravel().astype(np.int64)
+
+    def finish(self) -> None:
+        if self._at != len(self._data):
+            raise ValueError("stray bytes follow the manifest")
+
+
+def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
+    """The manifest, and the mode and size of each block. Raises one of `fields.MALFORMED`."""
+    end = data.index(b"\n")
+    limits.require(data.count(b'["', 0, end), 3 * limits.TENSORS, "the number of segments")
+    outline, cursor = parse_json(data[:end]), _Cursor(data, end + 1)
+    files, removed = typed(outline["files"], dict), [typed(path, str) for path in outline["removed"]]
+    limits.require(len(files), limits.FILES, "the number of files")
+    check_paths(list(files))
+    check_paths(removed)
+    if outline["codec"] not in get_args(Codec) or not files:
+        raise ValueError("the codec is unknown, or there are no files")
+
+    rows = [row for rows in files.values() for row in rows]
+    literals = [cursor.take(natural(row[1])) for row in rows if row[0] in ("literal", "header")]
+    columns = [cursor.column(len(rows) - len(literals), width).tolist() for width in (4, 4, 8)]
+    unused_literals, numbers = iter(literals), zip(*columns, strict=True)
+    manifest = Manifest(
+        codec=outline["codec"],
+        base=None if outline["base"] is None else typed(outline["base"], str),
+        target=Fingerprint(typed(outline["target"]["weights"], str), typed(outline["target"]["files"], str)),
+        files={path: _entries(path, rows, unused_literals, numbers) for path, rows in files.items()},
+        removed=removed,
+    )
+    entries = [entry for _, entry in manifest.entries()]
+    limits.require(sum(entry.spec.size for entry in entries), limits.CHECKPOINT_BYTES, "the target's size")
+    blocks = sum(entry.blocks for entry in entries)
+    modes, sizes = cursor.column(blocks, 1), cursor.column(blocks, 4)
+    cursor.finish()
+    return manifest, modes, sizes
+
+
+def _entries(
+    path: str, rows: list[list[Any]], literals: Iterator[bytes], numbers: Iterator[tuple[int, ...]]
+) -> list[Entry]:
+    entries = []
+    for kind, *fields in rows:
+        if kind in ("literal", "header"):
+            entries.append(literal_entry(next(literals)))
+            continue
+        spec, (tag, source_tag, changed) = checked_spec(*fields[:4]), next(numbers)
+        source = Source(path, spec, source_tag) if kind == "same" else None
+        if kind == "from":
+            source = Source(typed(fields[4], str), checked_spec(*fields[5:]), source_tag)
+        elif kind not in ("same", "new"):
+            raise ValueError("a segment is of an unknown kind")
+        if not 0 <= changed <= spec.words or (source and source.spec.dtype != spec.dtype):
+            raise ValueError("a segment does not fit its source")
+        entries.append(Entry(spec, tag, changed, source))
+    if rows and rows[0][0] == "header":
+        tensors = [entry.spec for entry in entries[1:]]
+        entries[0] = literal_entry(safetensors.standard_header(tensors, entries[0].literal or b""))
+    return entries

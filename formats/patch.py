@@ -1,0 +1,88 @@
+"""The patch: blocks and a manifest in a container. docs/patch-format.md specifies it."""
+
+import numpy as np
+import xxhash
+
+from pulse_cli.formats import manifest as manifests
+from pulse_cli.formats.blocks import Coded, Mode
+from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, Kind, Write, read_table
+from pulse_cli.formats.errors import DamagedError
+from pulse_cli.formats.fields import MALFORMED
+from pulse_cli.formats.layout import BLOCK, Read
+from pulse_cli.formats.manifest import Column, Manifest
+
+PATCH = Kind("patch", b"\x89PULSE\r\n", 1)
+
+_REPEAT = 4  # in place of a mode: the block is coded exactly as an earlier one
+_LARGEST_PAYLOAD = BLOCK + 64
+_WORTH_REPEATING = 256
+
+
+class PatchWriter:
+    """Takes the blocks in the manifest's order, and the manifest last."""
+
+    def __init__(self, write: Write) -> None:
+        self._container = ContainerWriter(PATCH, write)
+        self._modes: list[int] = []
+        self._sizes: list[int] = []
+        self._seen: dict[int, int] = {}
+
+    def add(self, block: Coded) -> int:
+        """Gives the bytes that the block takes in the patch."""
+        number = first = len(self._modes)
+        if len(block.payload) >= _WORTH_REPEATING:  # tied weights that are saved twice cost once
+            first = self._seen.setdefault(xxhash.xxh3_128_intdigest(block.payload, block.mode), number)
+        if first != number:
+            self._modes.append(_REPEAT)
+            self._sizes.append(number - first)
+            return 0
+        self._modes.append(block.mode)
+        self._sizes.append(len(block.payload))
+        self._container.add(block.payload)
+        return len(block.payload)
+
+    def finish(self, manifest: Manifest) -> int:
+        """Gives the size of the patch."""
+        self._container.finish(manifests.pack(manifest, self._modes, self._sizes))
+        return self._container.size
+
+
+class Patch:
+    """An open patch whose checksum and structure have been checked."""
+
+    def __init__(self, read: Read, size: int, label: str) -> None:
+        self._read, self.size, self.label = read, size, label
+        table, payloads_end = read_table(PATCH, read, size, label)
+        try:
+            self.manifest, modes, sizes = manifests.unpack(table)
+            self._locate(modes, sizes, payloads_end)
+        except MALFORMED as error:
+            raise DamagedError(f"{label} has a malformed manifest", detail=str(error)) from None
+
+    def _locate(self, modes: Column, sizes: Column, payloads_end: int) -> None:
+        repeats = modes == _REPEAT
+        stored = np.where(repeats, 0, sizes)
+        origins = np.arange(len(modes)) - np.where(repeats, sizes, 0)
+        if origins.min(initial=0) < 0 or modes[origins].max(initial=0) > Mode.DENSE:
+            raise ValueError("a block is of an unknown mode")
+        if stored.max(initial=0) > _LARGEST_PAYLOAD or FIRST_PAYLOAD + stored.sum() != payloads_end:
+            raise ValueError("the sizes of the blocks do not add up")
+        self.modes = modes[origins].astype(np.uint8).tobytes()
+        self._offsets = (FIRST_PAYLOAD + np.cumsum(stored) - stored)[origins]
+        self._sizes, self._stored = stored[origins], stored
+
+        self.blocks: list[range] = []  # the block numbers of each entry of the manifest
+        first = 0
+        for _, entry in self.manifest.entries():
+            self.blocks.append(range(first, first := first + entry.blocks))
+            if entry.source is None and self.modes_of(self.blocks[-1]) - {Mode.DENSE}:
+                raise ValueError("a segment without a source has a sparse block")
+
+    def modes_of(self, blocks: range) -> set[int]:
+        return set(self.modes[blocks.start : blocks.stop])
+
+    def bytes_of(self, blocks: range) -> int:
+        return int(self._stored[blocks.start : blocks.stop].sum())
+
+    def payload(self, block: int) -> bytes:
+        return self._read(self._offsets.item(block), self._sizes.item(block))

@@ -1,0 +1,88 @@
+"""The safetensors header: an 8-byte length, and JSON that says where each tensor lies.
+
+The safetensors library gives tensors, and a lossless patch needs their offsets.
+"""
+
+import json
+from collections.abc import Iterable, Sequence
+
+from pulse_cli.formats import limits
+from pulse_cli.formats.fields import MALFORMED, natural, parse_json, typed
+from pulse_cli.formats.layout import DTYPE_BITS, Read, Spec, checked_spec, opaque
+
+_PREFIX = 8
+_METADATA = "__metadata__"
+_METADATA_START = b'{"__metadata__":'
+_DTYPE_ORDER = {dtype: place for place, dtype in enumerate(DTYPE_BITS)}
+
+
+def header_size(start: bytes) -> int:
+    """The size of the header, length included, from a file's first 8 bytes."""
+    return _PREFIX + int.from_bytes(start[:_PREFIX], "little")
+
+
+def read_layout(read: Read, size: int) -> list[Spec]:
+    """The header, then the tensors in the order of their data. Raises ValueError."""
+    if size < _PREFIX:
+        raise ValueError(f"it is truncated: it has only {size} bytes")
+    start = header_size(read(0, _PREFIX))
+    if start - _PREFIX > limits.HEADER_BYTES:
+        raise ValueError(f"its header claims more than the limit of {limits.HEADER_BYTES:,} bytes")
+    if start > size:
+        raise ValueError("it is truncated inside its header")
+
+    layout, end = [opaque(start)], 0
+    for offset, spec in sorted(_entries(read(_PREFIX, start - _PREFIX)), key=lambda e: (e[0], e[1].size)):
+        if offset != end:
+            raise ValueError(f"there is a gap or an overlap before tensor {spec.name}")
+        layout.append(spec)
+        end += spec.size
+    if start + end > size:
+        raise ValueError(f"it is truncated: it has {size:,} of {start + end:,} bytes")
+    if start + end < size:
+        raise ValueError(f"{size - start - end:,} stray bytes follow its last tensor")
+    return layout
+
+
+def _entries(text: bytes) -> list[tuple[int, Spec]]:
+    limits.require(text.count(b'"data_offsets"'), limits.TENSORS, "the number of tensors")
+    entries = []
+    try:
+        for name, entry in typed(parse_json(text), dict).items():
+            if name != _METADATA:
+                first, last = map(natural, entry["data_offsets"])
+                entries.append((first, checked_spec(name, entry["dtype"] or None, entry["shape"], last - first)))
+    except MALFORMED as error:
+        raise ValueError(f"its header is malformed ({error})") from None
+    return entries
+
+
+def in_standard_order(specs: Iterable[Spec]) -> list[Spec]:
+    """Widest dtype first, which keeps every tensor aligned."""
+    return sorted(specs, key=lambda spec: (-_DTYPE_ORDER.get(spec.dtype, 0), spec.name))
+
+
+def standard_header(tensors: Sequence[Spec], metadata: bytes = b"") -> bytes:
+    """The header that the safetensors library writes. `metadata` is JSON text, or empty."""
+    quoted = json.JSONEncoder(ensure_ascii=False).encode
+    entries, end = [], 0
+    for name, dtype, shape, size in tensors:
+        entries.append(
+            f'{quoted(name)}:{{"dtype":{quoted(dtype)},"shape":[{",".join(map(str, shape))}],'
+            f'"data_offsets":[{end},{end + size}]}}'.encode(errors="backslashreplace")
+        )
+        end += size
+    text = b"{%b}" % b",".join([_METADATA_START[1:] + metadata, *entries] if metadata else entries)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_PREFIX, "little") + text
+
+
+def metadata_of(header: bytes) -> bytes:
+    """The JSON text of a header's metadata; empty if it has none. Raises ValueError."""
+    if _METADATA.encode() not in header:
+        return b""
+    if header.startswith(_METADATA_START, _PREFIX):  # as usual; it spares parsing every tensor
+        text = header[_PREFIX + len(_METADATA_START) :].decode().lstrip()
+        return text[: json.JSONDecoder().raw_decode(text)[1]].encode()
+    metadata = typed(parse_json(header[_PREFIX:]), dict).get(_METADATA)
+    return b"" if metadata is None else json.dumps(metadata, separators=(",", ":")).encode()
