@@ -1,6 +1,7 @@
 """Which kernel runs: the fastest one, unless PULSE_KERNEL names another."""
 
 import functools
+import logging
 import os
 
 from pulse_cli.kernels.reference import Kernel
@@ -17,7 +18,7 @@ def available() -> dict[str, Kernel]:
     try:
         from pulse_cli.kernels import native
     except ImportError:  # installed without a compiler
-        pass
+        logging.getLogger("pulse").warning("pulse is on the slow path: install it again with a C compiler")
     else:
         kernels += native.supported()
     return {kernel.name: kernel for kernel in kernels}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from pulse_cli.kernels import _native
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
@@ -45,6 +46,15 @@ class NativeKernel(Kernel):
 
     def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
         _native.round_to_bf16(floats, out)
+
+    def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
+        return _native.gate(self._isa, settings, theta, trained, buffer, *out)
+
+    def add_at(self, total: Floats, positions: Positions, values: Floats) -> None:
+        _native.add_at(total, positions, values)
+
+    def outer_step(self, settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
+        return _native.outer_step(self._isa, settings, total, theta, momentum)
 
 
 def _checked(count: int) -> int:

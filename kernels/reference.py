@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pulse_cli.kernels import sparse_reference
+from pulse_cli.kernels import loco_reference, sparse_reference
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
 
@@ -47,7 +48,17 @@ class Kernel:
         rotated[:] = (rotated >> 1) | (rotated << (8 * width - 1))
 
     def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
-        """To nearest, ties to even; every NaN becomes 0xFFFF, as in torch on x86-64."""
-        bits = floats.view("<u4")
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        out.view("<u2")[:] = np.where((bits & 0x7FFFFFFF) > 0x7F800000, 0xFFFF, rounded)
+        out.view("<u2")[:] = loco_reference.bf16_bits(floats.view("<f4"))
+
+    def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
+        """Split a trainer's update into what is sent and what stays in `buffer`. False if any is not finite."""
+        return loco_reference.gate(settings, theta, trained, buffer, out)
+
+    def add_at(self, total: Floats, positions: Positions, values: Floats) -> None:
+        """The positions are distinct."""
+        with np.errstate(all="ignore"):
+            total[positions] += values
+
+    def outer_step(self, settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
+        """Nesterov's step with the mean of what the trainers sent. False if theta is no longer finite."""
+        return loco_reference.outer_step(settings, total, theta, momentum)

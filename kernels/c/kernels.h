@@ -26,6 +26,16 @@ typedef float loose_f32 __attribute__((aligned(1), may_alias));
 
 typedef enum { PORTABLE, AVX2, AVX512 } isa;
 
+#if defined(__x86_64__)
+#define FOR_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
+#define FOR_AVX512 \
+    __attribute__((target("avx512f,avx512bw,avx512vl,avx512cd,avx512vpopcntdq,avx2,bmi,bmi2,lzcnt,popcnt")))
+#else
+#define FOR_AVX2
+#define FOR_AVX512
+#endif
+#define PICK(name, level) (level == AVX512 ? name##_AVX512 : level == AVX2 ? name##_AVX2 : name##_PORTABLE)
+
 /* A word of `width` bytes, whose exponent is (word >> shift) & mask. Integers have mask 0. */
 typedef struct {
     unsigned width, shift, mask;
@@ -57,6 +67,22 @@ void split_planes(const u8 *words, size_t count, unsigned width, u8 *planes);
 void join_planes(const u8 *planes, size_t count, unsigned width, u8 *words);
 void round_to_bf16(const u8 *floats, size_t count, u8 *halves);
 
+typedef struct {
+    float gain;
+    unsigned value_bits;
+    int is_gated, from_bf16;
+} gate_settings;
+
+typedef struct {
+    float lr, momentum, trainers;
+} step_settings;
+
+/* The first two say whether all results are finite, and the third whether all positions fit. */
+bool gate(isa, gate_settings, size_t count, const void *theta, const void *trained, void *buffer, void *sent,
+          void *before, void *after);
+bool outer_step(isa, step_settings, size_t count, const void *total, void *theta, void *momentum);
+bool add_at(loose_f32 *total, size_t size, const loose_u32 *positions, const loose_f32 *values, size_t count);
+
 INLINE u32 load_word(const u8 *words, size_t index, unsigned width) {
     if (width == 1) return words[index];
     return width == 2 ? ((const loose_u16 *)words)[index] : ((const loose_u32 *)words)[index];
@@ -71,5 +97,5 @@ INLINE void store_word(u8 *words, size_t index, unsigned width, u32 word) {
 /* To nearest, ties to even; every NaN becomes 0xFFFF, as in torch on x86-64. */
 INLINE u16 bf16_of(u32 bits) {
     bool is_nan = (int32_t)(bits & 0x7FFFFFFF) > 0x7F800000;
-    return is_nan ? 0xFFFF : (u16)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+    return (u16)((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 | -(u32)is_nan);
 }

@@ -9,9 +9,11 @@
 #define REQUIRE(condition) \
     if (!(condition)) return PyErr_Format(PyExc_ValueError, "kernel called without %s", #condition)
 
+static bool is_isa(int level) { return level >= PORTABLE && level <= (int)best_isa(); }
+
 static bool is_block(int level, block *b, const Py_buffer *base) {
     word_format f = b->format;
-    if (level < PORTABLE || level > (int)best_isa()) return false;
+    if (!is_isa(level)) return false;
     if ((f.width != 1 && f.width != 2 && f.width != 4) || f.shift >= 8 * f.width || f.mask > 0xFF) return false;
     b->base = base->buf, b->words = (size_t)base->len / f.width;
     return base->len % f.width == 0 && b->words > 0 && b->words <= MAX_WORDS;
@@ -79,6 +81,43 @@ static PyObject *py_round_to_bf16(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *py_gate(PyObject *self, PyObject *args) {
+    BUFFER theta = {0}, trained = {0}, buffer = {0}, sent = {0}, before = {0}, after = {0};
+    gate_settings s;
+    int level;
+    if (!PyArg_ParseTuple(args, "i(fIpp)y*y*w*w*w*w*", &level, &s.gain, &s.value_bits, &s.is_gated, &s.from_bf16,
+                          &theta, &trained, &buffer, &sent, &before, &after))
+        return NULL;
+    REQUIRE(is_isa(level) && s.value_bits <= 23 && trained.len == theta.len && buffer.len == theta.len);
+    REQUIRE(sent.len == theta.len && 2 * before.len == theta.len && after.len == before.len);
+    bool finite;
+    WITHOUT_GIL(finite = gate(level, s, theta.len / 4, theta.buf, trained.buf, buffer.buf, sent.buf, before.buf,
+                              after.buf));
+    return PyBool_FromLong(finite);
+}
+
+static PyObject *py_outer_step(PyObject *self, PyObject *args) {
+    BUFFER total = {0}, theta = {0}, momentum = {0};
+    step_settings s;
+    int level;
+    if (!PyArg_ParseTuple(args, "i(fff)y*w*w*", &level, &s.lr, &s.momentum, &s.trainers, &total, &theta, &momentum))
+        return NULL;
+    REQUIRE(is_isa(level) && theta.len == total.len && momentum.len == total.len);
+    bool finite;
+    WITHOUT_GIL(finite = outer_step(level, s, total.len / 4, total.buf, theta.buf, momentum.buf));
+    return PyBool_FromLong(finite);
+}
+
+static PyObject *py_add_at(PyObject *self, PyObject *args) {
+    BUFFER total = {0}, positions = {0}, values = {0};
+    if (!PyArg_ParseTuple(args, "w*y*y*", &total, &positions, &values)) return NULL;
+    REQUIRE(positions.len == values.len);
+    bool positions_in_range;
+    WITHOUT_GIL(positions_in_range = add_at(total.buf, total.len / 4, positions.buf, values.buf, values.len / 4));
+    REQUIRE(positions_in_range);
+    Py_RETURN_NONE;
+}
+
 static PyMethodDef methods[] = {
     {"best_isa", py_best_isa, METH_NOARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
@@ -87,6 +126,9 @@ static PyMethodDef methods[] = {
     {"split_planes", py_split_planes, METH_VARARGS, NULL},
     {"join_planes", py_join_planes, METH_VARARGS, NULL},
     {"round_to_bf16", py_round_to_bf16, METH_VARARGS, NULL},
+    {"gate", py_gate, METH_VARARGS, NULL},
+    {"outer_step", py_outer_step, METH_VARARGS, NULL},
+    {"add_at", py_add_at, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

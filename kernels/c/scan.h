@@ -58,12 +58,3 @@ INLINE unsigned select_one(isa level, u64 bits, unsigned skip) {
     while (skip--) bits &= bits - 1;
     return __builtin_ctzll(bits);
 }
-
-#if defined(__x86_64__)
-#define FOR_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
-#define FOR_AVX512 \
-    __attribute__((target("avx512f,avx512bw,avx512vl,avx512cd,avx512vpopcntdq,avx2,bmi,bmi2,lzcnt,popcnt")))
-#else
-#define FOR_AVX2
-#define FOR_AVX512
-#endif

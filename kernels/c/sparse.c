@@ -283,7 +283,6 @@ INLINE size_t compare(isa level, block b, const u8 *target, u8 *positions) {
 COMPILE(PORTABLE, )
 COMPILE(AVX2, FOR_AVX2)
 COMPILE(AVX512, FOR_AVX512)
-#define PICK(name, level) (level == AVX512 ? name##_AVX512 : level == AVX2 ? name##_AVX2 : name##_PORTABLE)
 
 ptrdiff_t sparse_encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
                         size_t *changes) {

@@ -1,0 +1,58 @@
+"""The journal of an update in place: absolute values, so that it can be replayed any number of times.
+
+A half-written block has lost the exponents that a patch needs; these edits need nothing.
+"""
+
+import struct
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from pulse_cli.kernels.words import Bytes, Positions, as_bytes
+
+_HEAD = struct.Struct("<IQII")
+
+
+class Edit(NamedTuple):
+    """New words within one block of a file; without positions, all the block's bytes."""
+
+    file: int
+    offset: int
+    size: int
+    positions: Positions
+    values: Bytes
+
+    def pack(self) -> bytes:
+        head = _HEAD.pack(self.file, self.offset, self.size, len(self.positions))
+        body = b"".join([head, self.positions.data, self.values.data])
+        return xxhash.xxh3_64_digest(body) + body
+
+    @staticmethod
+    def is_intact(data: bytes) -> bool:
+        return xxhash.xxh3_64_digest(memoryview(data)[8:]) == data[:8]
+
+    @staticmethod
+    def unpack(data: bytes) -> "Edit":
+        file, offset, size, count = _HEAD.unpack_from(data, 8)
+        body = as_bytes(data)[8 + _HEAD.size :]
+        return Edit(file, offset, size, body[: 4 * count].view(np.uint32), body[4 * count :])
+
+    def apply(self, block: Bytes) -> None:
+        if len(self.positions):
+            words = f"<u{len(self.values) // len(self.positions)}"
+            block.view(words)[self.positions] = self.values.view(words)
+        else:
+            block[:] = self.values
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an update does to each file. Writing it is the commit."""
+
+    edited: dict[str, str]  # with the first bytes of each file, in hex; they are written last
+    numbered: list[str]  # the files that edits refer to
+    replaced: list[str]
+    removed: list[str]
+    edit_sizes: list[int]

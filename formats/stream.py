@@ -1,0 +1,75 @@
+"""The records of a stream. docs/stream-format.md specifies them."""
+
+import re
+from dataclasses import dataclass
+
+PART_BYTES = 16 << 20
+
+
+def check_key(key: str) -> None:
+    """A record may only name what lies in its own stream or run."""
+    if not re.fullmatch(r"([\w-][\w.-]*/)*[\w-][\w.-]*", key, re.ASCII):
+        raise ValueError(f"{key!r} is not a valid key")
+
+
+@dataclass(frozen=True)
+class StoredObject:
+    """Bytes kept in parts of PART_BYTES. `sha256` is the hash of the parts' hashes, in order."""
+
+    key: str
+    size: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        check_key(self.key)
+        if not 0 < self.size <= 1 << 44 or not re.fullmatch("[0-9a-f]{64}", self.sha256):
+            raise ValueError("an object's size or hash is not valid")
+
+    def parts(self) -> list[tuple[str, int]]:
+        starts = range(0, self.size, PART_BYTES)
+        return [(part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts]
+
+
+def part_key(key: str, number: int) -> str:
+    return f"{key}.{number}" if number else key
+
+
+@dataclass(frozen=True)
+class Version:
+    stream: str
+    number: int
+    id: str
+    parent: str | None
+    step: int
+    run_start: int  # steps rise from this version up to here; a rewind starts a new run
+    time: float
+    weights: str
+    files: str
+    size: int
+    elements: int
+    changed: int
+    patch: StoredObject | None
+    anchor: StoredObject | None  # where the version cannot be had without one
+    anchor_due: bool  # an Anchor record follows, unless the writer dies
+    chain_length: int  # patches since the last anchor, this one included
+    chain_bytes: int
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):
+            raise ValueError("a version's run or objects are not valid")
+
+
+@dataclass(frozen=True)
+class Anchor:
+    stream: str
+    number: int
+    version_id: str
+    object: StoredObject
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """Objects of versions, or rounds, before `first_kept` may be gone."""
+
+    number: int
+    first_kept: int

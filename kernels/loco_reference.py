@@ -1,0 +1,65 @@
+"""PULSELoCo's arithmetic in NumPy: the executable specification of `c/loco.c` and of the Triton gate."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Halves = NDArray[np.uint16]
+
+
+class Gate(NamedTuple):
+    gain: float
+    value_bits: int
+    is_gated: bool
+    from_bf16: bool  # the trainer started from bf16(theta)
+
+
+class OuterStep(NamedTuple):
+    lr: float
+    momentum: float
+    trainers: int
+
+
+class Gated(NamedTuple):
+    """What the gate writes. `after` differs from `before`, which is bf16(theta), where something is sent."""
+
+    sent: Floats
+    before: Halves
+    after: Halves
+
+
+def bf16_bits(values: Floats) -> Halves:
+    """To nearest, ties to even; every NaN becomes 0xFFFF, as in torch on x86-64."""
+    bits = values.view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where((bits & 0x7FFFFFFF) > 0x7F800000, 0xFFFF, rounded).astype(np.uint16)
+
+
+def widened(bits: Halves) -> Floats:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+@np.errstate(all="ignore")
+def gate(settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
+    visible = bf16_bits(theta)
+    update = ((widened(visible) if settings.from_bf16 else theta) - trained) + buffer
+    bits, dropped = update.view(np.uint32), 23 - settings.value_bits
+    if dropped:
+        bits = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped << dropped
+    shows = bf16_bits(theta - np.float32(settings.gain) * update) != visible
+    is_sent = (shows | (not settings.is_gated)) & (bits << 1 != 0)
+    out.sent[:] = np.where(is_sent, bits.view(np.float32), np.float32(0))
+    buffer[:] = update - out.sent
+    out.before[:], out.after[:] = visible, visible ^ is_sent
+    return bool(np.isfinite(update).all() and np.isfinite(bits.view(np.float32)).all())
+
+
+@np.errstate(all="ignore")
+def outer_step(settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
+    lr, mu, trainers = map(np.float32, settings)
+    gradient = total / trainers
+    momentum[:] = mu * momentum + gradient
+    theta[:] = theta - lr * (gradient + mu * momentum)
+    return bool(np.isfinite(theta).all())

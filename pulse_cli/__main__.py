@@ -1,0 +1,3 @@
+from pulse_cli.commands.main import run
+
+run()

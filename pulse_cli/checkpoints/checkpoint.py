@@ -1,0 +1,66 @@
+"""The one model of a checkpoint, be it on disk, in memory, cast, or a patch over another."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from pulse_cli.checkpoints.contents import Content, InputFile, Memory, read_all
+from pulse_cli.formats import safetensors
+from pulse_cli.formats.digests import Fingerprint, fingerprint
+from pulse_cli.formats.layout import Spec, opaque
+from pulse_cli.kernels.words import as_bytes
+
+
+class Segment(NamedTuple):
+    spec: Spec
+    content: Content
+    tag: int | None = None  # what the content must hash to, where that is known
+
+
+def literal(data: bytes) -> Segment:
+    return Segment(opaque(len(data)), Memory(as_bytes(data)))
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Files by relative path, in the order of those paths."""
+
+    label: str
+    files: dict[str, list[Segment]] = field(default_factory=dict)
+    inputs: Sequence[InputFile] = ()
+    expected: Fingerprint | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(segment.spec.size for _, segment in self.segments())
+
+    def segments(self) -> Iterator[tuple[str, Segment]]:
+        return ((path, segment) for path, segments in self.files.items() for segment in segments)
+
+    def tensors(self) -> dict[str, Segment]:
+        return {segment.spec.name: segment for _, segment in self.segments() if segment.spec.is_tensor}
+
+    def mapped(self, change: Callable[[Segment], Segment]) -> "Checkpoint":
+        files = {path: [change(segment) for segment in segments] for path, segments in self.files.items()}
+        return replace(self, files=files, expected=None)
+
+    def fingerprint(self, digests: Sequence[bytes]) -> Fingerprint:
+        layouts = [(path, [segment.spec for segment in segments]) for path, segments in self.files.items()]
+        return fingerprint(layouts, digests)
+
+    def check_unchanged(self) -> None:
+        for file in self.inputs:
+            file.check_unchanged()
+
+
+def is_safetensors(segments: Sequence[Segment]) -> bool:
+    if len(segments) < 2 or segments[0].spec.is_tensor or not all(s.spec.is_tensor for s in segments[1:]):
+        return False
+    return safetensors.header_size(read_all(segments[0].content)) == segments[0].spec.size
+
+
+def safetensors_file(tensors: Sequence[Segment], metadata: bytes = b"") -> list[Segment]:
+    """The file that the safetensors library would write."""
+    by_name = {segment.spec.name: segment for segment in tensors}
+    specs = safetensors.in_standard_order(segment.spec for segment in tensors)
+    return [literal(safetensors.standard_header(specs, metadata)), *(by_name[spec.name] for spec in specs)]

@@ -1,0 +1,140 @@
+"""Where a segment's bytes come from. All are read block by block, from any thread."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.layout import BLOCK, block_count
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.words import Bytes
+
+
+class Content(Protocol):
+    size: int
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        """One block: in `buffer`, which has its size, or in memory that must not be changed."""
+        ...
+
+
+def read_block(content: Content, index: int, scratch: Scratch) -> Bytes:
+    return content.block(index, scratch.take(min(BLOCK, content.size - index * BLOCK)))
+
+
+def read_into(content: Content, out: Bytes) -> None:
+    for index in range(block_count(content.size)):
+        copy_block(content, index, out[index * BLOCK : (index + 1) * BLOCK])
+
+
+def copy_block(content: Content, index: int, out: Bytes) -> None:
+    if (block := content.block(index, out)) is not out:
+        out[:] = block
+
+
+def read_all(content: Content) -> bytes:
+    data = np.empty(content.size, np.uint8)
+    read_into(content, data)
+    return data.tobytes()
+
+
+class InputFile:
+    """A file that must not change while it is in use.
+
+    It is read and not mapped: a mapping shows later writes, and dies when the file is cut.
+    It is opened for each read, so any number of files can be in use at once.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.shown, self.path = path, Path(os.path.realpath(path))
+        status = self.path.stat()
+        self.size, self._stamp = status.st_size, _stamp(status)
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self._changed() from None
+        except PermissionError:
+            raise InputError(f"cannot read {self.shown}: permission denied") from None
+        try:
+            while buffer:
+                if not (count := os.preadv(descriptor, [buffer], offset)):
+                    raise self._changed()
+                buffer, offset = buffer[count:], offset + count
+        finally:
+            os.close(descriptor)
+
+    def check_unchanged(self) -> None:
+        if not self.path.exists() or _stamp(self.path.stat()) != self._stamp:
+            raise self._changed()
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.shown} changed while it was read", hint="wait until it is saved, and run again")
+
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class FileRange:
+    def __init__(self, file: InputFile, offset: int, size: int) -> None:
+        self.file, self.offset, self.size = file, offset, size
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        self.file.read_into(self.offset + index * BLOCK, buffer.data)
+        return buffer
+
+
+class Memory:
+    def __init__(self, data: Bytes) -> None:
+        self.data, self.size = data, len(data)
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        return self.data[index * BLOCK : (index + 1) * BLOCK]
+
+
+class Zeros:
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        buffer[:] = 0
+        return buffer
+
+
+class Resized:
+    """Another content, cut short or filled up with zeros."""
+
+    def __init__(self, inner: Content, size: int) -> None:
+        self._inner, self.size = inner, size
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        length = min(BLOCK, self._inner.size - index * BLOCK)
+        if length == len(buffer):
+            return self._inner.block(index, buffer)
+        buffer[:] = 0
+        if length > 0:
+            buffer[:length] = self._inner.block(index, np.empty(length, np.uint8))[: len(buffer)]
+        return buffer
+
+
+class RoundedToBf16:
+    _floats = Scratch()
+
+    def __init__(self, inner: Content) -> None:
+        self._inner, self.size = inner, inner.size // 2
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        for half, start in enumerate(range(0, len(buffer), BLOCK // 2)):
+            floats = read_block(self._inner, 2 * index + half, self._floats)
+            kernel().round_to_bf16(floats, buffer[start : start + BLOCK // 2])
+        return buffer

@@ -1,0 +1,59 @@
+"""Which reader understands a file. A file that none does is one opaque segment."""
+
+import functools
+import re
+from pathlib import Path
+
+from pulse_cli.checkpoints.contents import InputFile
+from pulse_cli.formats import gguf, limits, safetensors, torch_zip
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.layout import Spec, opaque
+from pulse_cli.formats.patch import PATCH
+
+WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf")
+
+UPDATING = b"\xffPULSE\xff\xff"
+"""How a file starts while it is updated in place. No loader accepts it."""
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class LayoutReader:
+    def __init__(self) -> None:
+        self._distcp_items = functools.cache(_distcp_items)
+
+    def layout(self, file: InputFile) -> list[Spec]:
+        start, name = file.read(0, min(file.size, 32)), file.shown
+        if start.startswith(UPDATING):
+            raise InputError(f"{name} is half updated", hint="run the interrupted --in-place command again")
+        if start.startswith(_LFS_POINTER) and name.suffix in WEIGHT_SUFFIXES:
+            raise InputError(f"{name} is a Git LFS pointer, not weights", hint="run `git lfs pull`")
+        try:
+            return self._known_layout(file, start) or [opaque(file.size)]
+        except ValueError as error:
+            raise InputError(f"cannot use {name}", detail=str(error)) from None
+
+    def _known_layout(self, file: InputFile, start: bytes) -> list[Spec] | None:
+        suffix = file.shown.suffix
+        if suffix == ".safetensors" or re.match(rb'...[\0-\5]\0\0\0\0\{"', start, re.DOTALL):
+            return safetensors.read_layout(file.read, file.size)
+        if suffix == ".distcp":
+            items = self._distcp_items(file.shown.with_name(".metadata")).get(file.shown.name, [])
+            return torch_zip.read_distcp_layout(file.read, file.size, items)
+        if suffix in WEIGHT_SUFFIXES and start.startswith(torch_zip.MAGIC):
+            return torch_zip.read_layout(file.read, file.size)
+        return gguf.read_layout(file.read, file.size) if gguf.is_readable(start) else None
+
+
+def _distcp_items(path: Path) -> dict[str, list[torch_zip.Item]]:
+    if not path.is_file() or path.stat().st_size > limits.PICKLE_BYTES:
+        return {}
+    return torch_zip.distcp_items(path.read_bytes())
+
+
+def looks_like_patch(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(len(PATCH.magic))
+    return bool(start) and PATCH.is_start(start)

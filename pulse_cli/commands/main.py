@@ -1,0 +1,74 @@
+"""The `pulse` command."""
+
+import re
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import pulse_cli
+from pulse_cli.commands import loco, patches, stats, transfer, upkeep
+from pulse_cli.commands.output import Output, Terminated, reporting
+from pulse_cli.formats.errors import InputError
+
+# Plain help starts in half the time of rich's, and leaves the examples ready to copy.
+app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+
+for command in (
+    *(patches.diff, patches.apply, patches.inspect, patches.verify, stats.stats),
+    *(transfer.push, transfer.pull, upkeep.log, upkeep.status, upkeep.prune, transfer.mirror, upkeep.keygen),
+    *(loco.loco_init, loco.loco_pull, loco.loco_push, loco.loco_merge, loco.loco_status, loco.loco_set),
+):
+    app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        with reporting(as_json=False, quiet=False):
+            name = pulse_cli.kernel_name()
+        remark = "; the slow path, without the C kernels" if name == "numpy" else ""
+        print(f"pulse {pulse_cli.__version__} (kernel: {name}{remark})")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def pulse(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and the kernel.")
+    ] = False,
+) -> None:
+    """Tiny, bit-exact patches between model checkpoints, and streams of them.
+
+    \b
+    Exit codes: 0 done, 1 other failure, 2 usage or unusable input, 3 wrong base, 4 damaged data,
+    5 conflict, 6 store unreachable or access denied, 7 timed out, 130 interrupted.
+    """
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(InputError.exit_code)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
+
+
+def run() -> None:
+    signal.signal(signal.SIGTERM, _terminate)
+    for stream in (sys.stdout, sys.stderr):
+        getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    try:
+        sys.exit(app(prog_name="pulse", standalone_mode=False))
+    except Exception as error:
+        # typer has moved its usage errors between modules, but they all have this method.
+        if not (describe := getattr(error, "format_message", None)):
+            raise
+        command = getattr(getattr(error, "ctx", None), "command_path", "pulse")
+        Output("--json" in sys.argv, False).error(InputError(_without_values(describe()), hint=f"see `{command} --help`"))
+        sys.exit(InputError.exit_code)
+
+
+def _without_values(message: str) -> str:
+    """A stray KEY=VALUE was meant for --storage-option, and may be a secret."""
+    return re.sub(r"(?<=\w)=[^\s)]+", "=...", message)

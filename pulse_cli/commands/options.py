@@ -1,0 +1,84 @@
+"""Arguments and flags that mean the same in every command."""
+
+import json
+import re
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from pulse_cli.formats.errors import InputError
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
+_BITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+_NUMBER = r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)"
+_TEXT_OPTION = re.compile("key|secret|token|password|passphrase|username|profile")
+
+
+class Cast(StrEnum):
+    bf16 = "bf16"
+
+
+def seconds(text: str | None) -> float | None:
+    if text is None:
+        return None
+    if not re.fullmatch(rf"(?:{_NUMBER}(?:ms|[smhd]))+|{_NUMBER}", text):
+        raise InputError(f"{text!r} is not a duration", hint="write it as 500ms, 30s, 10m, 1h30m or 2d")
+    return sum(float(number) * _SECONDS[unit] for number, unit in re.findall(rf"{_NUMBER}(ms|[smhd]?)", text))
+
+
+def required_seconds(text: str) -> float:
+    return seconds(text) or 0.0
+
+
+def bits_per_second(text: str) -> float:
+    match = re.fullmatch(rf"{_NUMBER} ?([kKmMgG]?)(bit|bps|b|B)(?:/s)?", text)
+    if not match or not float(match[1]):
+        raise InputError(f"{text!r} is not a bandwidth", hint="write it as 200Mbit, 1Gbit or 50MB/s")
+    return float(match[1]) * _BITS[match[2].lower()] * (8 if match[3] == "B" else 1)
+
+
+def storage(pairs: list[str] | None) -> dict[str, Any]:
+    """KEY=VALUE pairs. A value that is JSON is read as such, and a dot in a key nests it."""
+    options: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        *parents, name = key.split(".")
+        inner = options
+        for parent in parents:
+            inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else inner
+        if not equals or not name or not isinstance(inner, dict):
+            raise InputError("a storage option must be KEY=VALUE")  # it may hold a secret, so it is not shown
+        try:
+            is_text = _TEXT_OPTION.fullmatch(name) and not text.startswith("{")
+            inner[name] = text if is_text else json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            inner[name] = text
+    return options
+
+
+def refuse_together(flag: str, **others: object) -> None:
+    if given := [name for name, value in others.items() if value is not None and value is not False]:
+        raise InputError(f"--{given[0].replace('_', '-')} cannot go with {flag}")
+
+
+Json = Annotated[bool, Option("--json", help="Print the result, or the error, as one JSON object.")]
+Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="Default: the CPUs that pulse may use.")]
+Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
+CastTo = Annotated[Cast | None, Option("--cast", help="Use the BF16 view of FP32 tensors.")]
+Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves in FP32.")]
+Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
+AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although a shard is missing.")]
+InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves; needs no room for a copy.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
+Storage = Annotated[list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")]
+Trust = Annotated[list[str] | None, Option(metavar="KEY", help="Accept only records signed by this public key.")]
+SignKey = Annotated[str | None, Option(metavar="FILE", help="Sign the stream's records with this private key.")]
+Wait = Annotated[str | None, Option(metavar="DURATION", help="Wait this long for it, such as 10m; then exit 7.")]
+Interval = Annotated[str, Option(metavar="DURATION", help="How often to look for news.")]
+Follow = Annotated[bool, Option("--follow", help="Keep going until SIGTERM.")]
+StreamUrl = Annotated[str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh:// or http(s)://.")]
+CheckpointPath = Annotated[str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file.")]
+Dest = Annotated[str, Argument(metavar="DEST", help="The local model folder.")]

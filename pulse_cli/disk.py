@@ -1,0 +1,197 @@
+"""Every change to a local disk. Tests replace `perform` to fail any one of them, or to cut the power."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from pulse_cli.formats.errors import PulseError
+
+Data = bytes | bytearray | memoryview
+
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
+_WORTH_FLUSHING_EARLY = 1 << 16
+
+
+def perform(operation: Callable[..., object], *arguments: Any) -> None:
+    operation(*arguments)
+
+
+def create(path: Path) -> None:
+    """An empty file. The name must be free, so nothing is ever written through a link."""
+    perform(_create, path)
+
+
+def write_at(path: Path, offset: int, data: Data, *, flush: bool = True) -> None:
+    """With `flush` the disk starts on the data at once, so that a later `sync` has little left to do."""
+    perform(_write_at, path, offset, data, flush)
+
+
+def sync(path: Path) -> None:
+    """Make a file's bytes, or a folder's names, outlast a power cut."""
+    perform(_sync, path)
+
+
+def rename(source: Path, destination: Path) -> None:
+    perform(os.replace, source, destination)
+
+
+def exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step. False where the file system cannot."""
+    try:
+        perform(_exchange, first, second)
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            return False
+        raise
+    return True
+
+
+def link(source: Path, destination: Path) -> None:
+    perform(os.link, source, destination)
+
+
+def symlink(target: str, path: Path) -> None:
+    perform(os.symlink, target, path)
+
+
+def make_folder(path: Path) -> None:
+    perform(os.mkdir, path)
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder. What is already gone is no error."""
+    if os.path.lexists(path):
+        perform(_remove, path)
+
+
+def remove_empty_folders(folder: Path, top: Path) -> None:
+    """Remove `folder`, and its parents below `top`, as far as they are empty."""
+    while folder != top and folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        perform(os.rmdir, folder)
+        folder = folder.parent
+
+
+def ensure_folder(path: Path) -> None:
+    if not path.is_dir():
+        ensure_folder(path.parent)
+        try:
+            make_folder(path)
+        except FileExistsError:
+            if not path.is_dir():
+                raise
+        sync(path.parent)
+
+
+def write_new(path: Path, data: Data) -> None:
+    create(path)
+    write_at(path, 0, data)
+    sync(path)
+
+
+class Appender:
+    """A new file that is written from start to end."""
+
+    def __init__(self, path: Path) -> None:
+        create(path)
+        self.path, self.size = path, 0
+        self._pending = bytearray()
+
+    def write(self, data: Data) -> None:
+        self._pending += data
+        if len(self._pending) >= 1 << 20:
+            self.flush()
+
+    def flush(self) -> None:
+        write_at(self.path, self.size, self._pending)
+        self.size += len(self._pending)
+        self._pending = bytearray()
+
+
+def has_space(folder: Path, size: int) -> bool:
+    usage = shutil.disk_usage(folder)
+    return usage.free >= size or not usage.total  # some network mounts report no sizes
+
+
+def require_space(folder: Path, size: int) -> None:
+    if not has_space(folder, size):
+        free = shutil.disk_usage(folder).free
+        raise PulseError(f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free")
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Hold the advisory lock of an existing file or folder; a killed process loses it.
+
+    Gives False if `wait` is off and another holds it. A mount without locks counts as free.
+    """
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        held = True
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            held = False
+        except OSError as error:
+            if error.errno not in (*_UNSUPPORTED, errno.ENOLCK, errno.EBADF):
+                raise
+        yield held
+    finally:
+        os.close(descriptor)
+
+
+def _create(path: Path) -> None:
+    os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+
+
+def _write_at(path: Path, offset: int, data: Data, flush: bool) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
+    try:
+        rest, at = memoryview(data), offset
+        while rest:
+            written = os.pwrite(descriptor, rest, at)
+            rest, at = rest[written:], at + written
+        if sys.platform == "linux" and flush and len(data) >= _WORTH_FLUSHING_EARLY:
+            # On dirty pages this starts the write-back, and drops nothing.
+            os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        os.close(descriptor)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+
+
+def _exchange(first: Path, second: Path) -> None:
+    libc, here, swap = ctypes.CDLL(None, use_errno=True), -100, 2
+    if hasattr(libc, "renameat2"):
+        failed = libc.renameat2(here, bytes(first), here, bytes(second), swap)
+    elif hasattr(libc, "renamex_np"):
+        failed = libc.renamex_np(bytes(first), bytes(second), swap)
+    else:
+        raise OSError(errno.ENOSYS, "no atomic exchange")
+    if failed:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(second))

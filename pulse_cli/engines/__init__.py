@@ -1,0 +1,1 @@
+"""Inference servers that reload what a pull has staged."""

@@ -1,0 +1,65 @@
+"""The verbs that take a patch, a stream or a run alike, and find out which it is."""
+
+import contextlib
+import os
+
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError
+from pulse_cli.loco import upkeep as runs
+from pulse_cli.loco.run import Run
+from pulse_cli.patches.locations import Location, local_path
+from pulse_cli.patches.verify import PatchCheck, verify_patch
+from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.prune import PruneResult, prune_stream
+from pulse_cli.streams.stream import Keys, Stream
+from pulse_cli.streams.verify import StoreCheck, verify_stream
+from pulse_cli.waiting import NotYetError
+from pulse_cli.workers import Progress, Workers
+
+
+def verify(
+    subject: Location,
+    base: StrPath | None = None,
+    *,
+    deep: bool = False,
+    trust: Keys = (),
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> PatchCheck | StoreCheck:
+    """Check a patch, a stream or a run. What is wrong is raised.
+
+    With a `base`, a patch is applied and nothing is written. With `deep`, each kept version or round is rebuilt.
+    """
+    workers, path = Workers(threads, progress), local_path(subject)
+    if base is None and isinstance(subject, str | os.PathLike) and (path.is_dir() if path else not _names_patch(subject)):
+        with open_store(subject, storage_options) as store:
+            if not trust and Run.exists_in(store):
+                return runs.verify_run(Run(store), deep, workers)
+            with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
+                return verify_stream(Stream(store, trust), deep, workers)
+    if trust or (deep and base is None):
+        raise InputError("--deep and --trust are for streams", hint="--base gives a patch a full dry run")
+    return verify_patch(subject, base, storage_options, workers)
+
+
+def _names_patch(url: Url) -> bool:
+    return os.fspath(url).partition("?")[0].endswith(".pulse")
+
+
+def prune(
+    url: Url,
+    *,
+    keep_last: int,
+    grace: float = 3600.0,
+    dry_run: bool = False,
+    storage_options: StorageOptions | None = None,
+) -> PruneResult:
+    """Delete what neither the last versions or rounds need, nor those current within `grace` seconds."""
+    if keep_last < 1 or grace < 0:
+        raise InputError("--keep-last must be 1 or more, and --grace cannot be negative")
+    with open_store(url, storage_options) as store:
+        if Run.exists_in(store):
+            return runs.prune_run(Run(store), keep_last, grace, dry_run)
+        return prune_stream(Stream(store), keep_last, grace, dry_run)

@@ -1,0 +1,1 @@
+"""Patches between checkpoints: make, apply, describe and check them."""

@@ -1,0 +1,45 @@
+from typing import get_args
+
+from pulse_cli.checkpoints import casting
+from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
+from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
+from pulse_cli.formats.blocks import Codec
+from pulse_cli.formats.errors import InputError
+from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.patches.locations import Location, patch_output
+from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.workers import Progress, Workers
+
+
+def diff(
+    base: StrPath,
+    target: StrPath,
+    out: Location,
+    *,
+    cast: str | None = None,
+    keep: Globs = (),
+    codec: Codec = "context",
+    include: Globs = (),
+    exclude: Globs = (),
+    allow_missing: bool = False,
+    force: bool = False,
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> PatchInfo:
+    """Write the patch that turns `base` into `target`.
+
+    `out` is a path, a URL or a binary file. An older patch there is replaced; any other file needs `force`.
+    """
+    if codec not in get_args(Codec):
+        raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
+    workers = Workers(threads, progress)
+    selection = Selection(as_globs(include), as_globs(exclude))
+    old, new = (
+        casting.cast(open_checkpoint(path, selection, allow_missing=allow_missing), cast, as_globs(keep))
+        for path in (base, target)
+    )
+    with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
+        encoded = encode_patch(old, new, write, workers, codec)
+    return summarize(*encoded)

@@ -1,0 +1,167 @@
+"""Turns a checkpoint on disk into another with extra space for the changes alone."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from pulse_cli import disk
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.completeness import is_index, shards_named_by
+from pulse_cli.checkpoints.contents import Content, read_block
+from pulse_cli.checkpoints.hashing import Block, scan
+from pulse_cli.checkpoints.layouts import UPDATING
+from pulse_cli.checkpoints.writing import create_files, sync_files
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.fields import MALFORMED
+from pulse_cli.formats.journal import Edit, Plan
+from pulse_cli.formats.paths import SINGLE_FILE
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.words import word_format
+from pulse_cli.patches.journal import Journal, is_editable
+from pulse_cli.workers import Workers
+
+_old_buffer = Scratch()
+
+
+class Editor:
+    def __init__(self, root: Path, workers: Workers) -> None:
+        self._root, self._workers = root, workers
+        name = xxhash.xxh3_64_hexdigest(os.fsencode(root.name))
+        self._journal = Journal(root / ".pulse-journal" if root.is_dir() else root.with_name(f".pulse-journal-{name}"), root)
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, path: Path, workers: Workers) -> Iterator["Editor"]:
+        """Wait for other updates of a checkpoint, and finish one that was interrupted."""
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        root = Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
+        with disk.locked(root if root.is_dir() else root.parent):
+            editor = cls(root, workers)
+            editor._journal.finish(workers)
+            yield editor
+
+    def update(self, base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> None:
+        """`base` is what is on disk. Of its files, those in `removed` and superseded shards go.
+
+        Raises DecodeError, with nothing changed, if the target does not verify.
+        """
+        if (SINGLE_FILE in base.files) != (SINGLE_FILE in target.files):
+            raise InputError("a file cannot become a folder in place, nor a folder a file", hint="use -o")
+        gone = sorted(_superseded(base, target, removed))
+        try:
+            disk.make_folder(self._journal.folder)
+            disk.sync(self._journal.folder.parent)
+            plan = self._prepare(base, target, gone)
+            if plan.edited or plan.replaced or plan.removed:
+                self._journal.commit(plan)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._journal.abandon()
+            raise
+        try:
+            self._journal.finish(self._workers)
+        except KeyboardInterrupt:  # stopping here would leave a model that does not load
+            self._journal.finish(self._workers)
+            raise
+
+    def _prepare(self, base: Checkpoint, target: Checkpoint, gone: list[str]) -> Plan:
+        alike = {path for path, segments in target.files.items() if _is_laid_out_alike(base.files.get(path), segments)}
+        editable = [path for path in sorted(alike) if self._can_edit(path)]
+        numbers = {path: number for number, path in enumerate(editable)}
+        fresh = [path for path in target.files if path not in numbers]
+        drafts = {path: self._journal.folder / f"draft-{number}" for number, path in enumerate(fresh)}
+        disk.require_space(self._journal.folder, sum(s.spec.size for path in fresh for s in target.files[path]))
+        create_files(drafts.values())
+
+        old = {(path, offset): content for path in alike for offset, content in _offsets(base.files[path])}
+        edits, sizes, lock = disk.Appender(self._journal.edits), list[int](), threading.Lock()
+        starts, differing = {path: bytearray(len(UPDATING)) for path in editable}, set(fresh) - alike
+
+        def visit(block: Block) -> None:
+            if block.path in drafts:
+                disk.write_at(drafts[block.path], block.offset, block.data.data)
+            elif block.offset < len(UPDATING):
+                head = block.data[: len(UPDATING) - block.offset]
+                starts[block.path][block.offset : block.offset + len(head)] = head.tobytes()
+            if block.path in alike and (edit := _edit_for(block, old[block.path, block.segment_offset])):
+                differing.add(block.path)
+                if block.path in numbers:
+                    packed = edit._replace(file=numbers[block.path]).pack()
+                    with lock:
+                        edits.write(packed)
+                        sizes.append(len(packed))
+
+        scan(target, self._workers, "verify", visit)
+        edits.flush()
+        replaced = [path for path in fresh if path in differing]
+        for number, path in enumerate(replaced):
+            self._check_can_replace(path, gone)
+            disk.rename(drafts[path], self._journal.replacement(number))
+        for path in gone:
+            self._check_can_replace(path, gone)
+        sync_files([edits.path, *map(self._journal.replacement, range(len(replaced)))])
+        edited = {path: starts[path].hex() for path in editable if path in differing}
+        return Plan(edited, editable, replaced, gone, sizes)
+
+    def _can_edit(self, path: str) -> bool:
+        return is_editable(self._root, path) and (self._root / path).stat().st_size >= len(UPDATING)
+
+    def _check_can_replace(self, path: str, gone: list[str]) -> None:
+        """Whatever would stop the update half-way must stop it before the commit."""
+        file = self._root / path
+        for folder in (folder for folder in file.parents if folder.is_relative_to(self._root)):
+            name = folder.relative_to(self._root).as_posix()
+            if name not in gone and (folder.is_symlink() or folder.is_file()):
+                raise InputError(f"cannot update {file} in place: {folder} is a link or a file", hint="use -o")
+        if file.is_dir() and not all(p.relative_to(self._root).as_posix() in gone for p in file.iterdir()):
+            raise InputError(f"cannot update in place: the folder {file} is in the way", hint="use -o")
+
+
+def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
+    def outline(segments: list[Segment]) -> list[tuple[str, int]]:
+        return [(segment.spec.name, segment.spec.size) for segment in segments]
+
+    return old is not None and outline(old) == outline(new)
+
+
+def _offsets(segments: list[Segment]) -> Iterator[tuple[int, Content]]:
+    offset = 0
+    for segment in segments:
+        if segment.spec.size:
+            yield offset, segment.content
+        offset += segment.spec.size
+
+
+def _edit_for(block: Block, old: Content) -> Edit | None:
+    words, new = word_format(block.segment.spec.dtype), block.data
+    positions = kernel().differences(read_block(old, block.number, _old_buffer), new, words.width)
+    if not len(positions):
+        return None
+    if len(positions) * (4 + words.width) >= len(new):
+        return Edit(0, block.offset, len(new), positions[:0], new)
+    return Edit(0, block.offset, len(new), positions, np.take(new.view(words.unsigned), positions).view(np.uint8))
+
+
+def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:
+    """What the patches remove; and, of a base that is sharded otherwise, its shards and their index."""
+    strangers = set(base.files) - set(target.files)
+    gone = strangers.intersection(removed)
+
+    def tensors(path: str, checkpoint: Checkpoint) -> set[tuple[Path, str, str]]:
+        kind = Path(path).parent, Path(path).suffix
+        return {(*kind, segment.spec.name) for segment in checkpoint.files[path] if segment.spec.is_tensor}
+
+    arriving = {tensor for path in set(target.files) - set(base.files) for tensor in tensors(path, target)}
+    gone |= {path for path in strangers if tensors(path, base) & arriving}
+    for path in filter(is_index, strangers):
+        with contextlib.suppress(*MALFORMED):
+            if shards_named_by(path, base.files[path]) & gone:
+                gone.add(path)
+    return gone

@@ -1,0 +1,140 @@
+"""Carries out a committed update in place. Every step can be repeated after a crash.
+
+1. Mark: each file that will change gets a start that no loader accepts.
+2. Edit: the journal's values go into the files.
+3. Unmark: files get their real starts, and replacements move in.
+
+From the first byte of new weights until the last, some file is marked, so no loader sees a mix.
+"""
+
+import os
+from itertools import accumulate
+from pathlib import Path
+
+from pulse_cli import disk
+from pulse_cli.checkpoints.contents import InputFile
+from pulse_cli.checkpoints.layouts import UPDATING
+from pulse_cli.formats.errors import DamagedError
+from pulse_cli.formats.journal import Edit, Plan
+from pulse_cli.formats.paths import check_paths
+from pulse_cli.formats.records import seal, unseal
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.workers import Workers, all_of, in_order
+
+_buffer = Scratch()
+
+
+class Journal:
+    def __init__(self, folder: Path, root: Path) -> None:
+        self.folder, self._root = folder, root
+        self.edits = folder / "edits"
+        self._plan = folder / "plan.json"
+
+    def replacement(self, number: int) -> Path:
+        return self.folder / f"new-{number}"
+
+    def commit(self, plan: Plan) -> None:
+        """The edits and replacements must be synced."""
+        disk.write_new(self.folder / "draft", seal(plan))
+        disk.sync(self.folder)
+        disk.rename(self.folder / "draft", self._plan)
+        disk.sync(self.folder)
+
+    def finish(self, workers: Workers) -> None:
+        """Carry out the update if it is committed, and drop the journal."""
+        if self._plan.exists():
+            plan = unseal(self._plan.read_bytes(), Plan, str(self._plan))
+            self._check(plan, workers)
+            self._mark(plan)
+            self._edit(plan, workers)
+            self._unmark(plan)
+        self.abandon()
+
+    def abandon(self) -> None:
+        if self._plan.exists():  # it goes first, so that no crash leaves a plan without its edits
+            disk.remove(self._plan)
+            disk.sync(self.folder)
+        disk.remove(self.folder)
+
+    def _places(self, plan: Plan) -> list[tuple[int, int]]:
+        return list(zip(accumulate(plan.edit_sizes, initial=0), plan.edit_sizes, strict=False))
+
+    def _check(self, plan: Plan, workers: Workers) -> None:
+        edits = InputFile(self.edits)
+        try:
+            check_paths(plan.numbered + plan.replaced)
+            check_paths(list(plan.edited))
+            check_paths(plan.removed)
+            if edits.size != sum(plan.edit_sizes):
+                raise ValueError("its edits are cut off")
+            if not all(all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)):
+                raise ValueError("an edit does not match its checksum")
+            if not all(is_editable(self._root, path) for path in plan.edited):
+                raise ValueError("a file that it edits is gone, or has become a link")
+        except ValueError as error:
+            raise DamagedError(f"cannot finish the update in {self.folder}", detail=str(error)) from None
+
+    def _waiting(self, plan: Plan) -> list[tuple[Path, Path]]:
+        """The replacements that have not moved in yet, and where they go."""
+        moves = [(self.replacement(number), self._root / path) for number, path in enumerate(plan.replaced)]
+        return [(new, path) for new, path in moves if new.exists()]
+
+    def _mark(self, plan: Plan) -> None:
+        for path in plan.edited:
+            disk.write_at(self._root / path, 0, UPDATING)
+            disk.sync(self._root / path)
+        # Links must not be written through, so these files are marked by a stand-in.
+        others = [path for _, path in self._waiting(plan)] + [self._root / path for path in plan.removed]
+        for path in others:
+            if path.is_file() or path.is_symlink():
+                disk.remove(self.folder / "mark")
+                disk.write_new(self.folder / "mark", UPDATING)
+                disk.rename(self.folder / "mark", path)
+        self._sync_folders(others)
+
+    def _edit(self, plan: Plan, workers: Workers) -> None:
+        edits, files = InputFile(self.edits), [InputFile(self._root / path) for path in plan.numbered]
+
+        def write(place: tuple[int, int]) -> int:
+            edit = Edit.unpack(edits.read(*place))
+            file, block = files[edit.file], _buffer.take(edit.size)
+            file.read_into(edit.offset, block.data)
+            edit.apply(block)
+            marked = max(len(UPDATING) - edit.offset, 0)
+            disk.write_at(file.path, edit.offset + marked, block[marked:].data)
+            return sum(place)
+
+        with in_order(write, self._places(plan), workers.threads) as results:
+            for done in results:
+                workers.report("update", done, edits.size)
+        for path in plan.edited:
+            disk.sync(self._root / path)
+
+    def _unmark(self, plan: Plan) -> None:
+        removed = [self._root / path for path in plan.removed]
+        for path in removed:
+            if not path.is_dir():
+                disk.remove(path)
+                disk.remove_empty_folders(path.parent, self._root)
+        for new, path in self._waiting(plan):
+            disk.ensure_folder(path.parent)
+            disk.rename(new, path)
+        self._sync_folders(removed + [self._root / path for path in plan.replaced])
+        for name, start in plan.edited.items():
+            disk.write_at(self._root / name, 0, bytes.fromhex(start))
+            disk.sync(self._root / name)
+
+    def _sync_folders(self, files: list[Path]) -> None:
+        top = self.folder.parent
+        folders = {folder for file in files for folder in file.parents if folder.is_relative_to(top)}
+        for folder in sorted(filter(Path.is_dir, folders)):
+            disk.sync(folder)
+
+
+def is_editable(root: Path, path: str) -> bool:
+    """Whether writing into the file is allowed, and is seen under no other name."""
+    file = root / path
+    if not file.is_file() or Path(os.path.realpath(file)) != file:
+        return False
+    status = file.stat()
+    return status.st_nlink == 1 and bool(status.st_mode & 0o200) and os.access(file, os.W_OK)

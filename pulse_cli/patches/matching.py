@@ -1,0 +1,71 @@
+"""Picks the segment of the base that a segment of the target is coded against.
+
+A poor pick costs bytes and never correctness, so these rules can change without a new format.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from pulse_cli.checkpoints.checkpoint import Segment
+from pulse_cli.checkpoints.contents import read_block
+from pulse_cli.formats.layout import Spec
+from pulse_cli.kernels.scratch import Scratch
+
+_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_MOST_LOOKALIKES = 8
+_SAMPLE = 1 << 12
+_buffer = Scratch()
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what DDP, FSDP and torch.compile add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+class Matcher:
+    def __init__(self, base: Sequence[tuple[str, Segment]]) -> None:
+        self._base = base
+        self._by_file: dict[tuple[str, str, str], list[int]] = defaultdict(list)
+        self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
+        self._by_shape: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
+        for number, (path, (spec, *_)) in enumerate(base):
+            self._by_file[path, spec.name, spec.dtype].append(number)
+            if spec.is_tensor:
+                self._by_name[unwrapped(spec.name), spec.dtype].append(number)
+                self._by_shape[spec.dtype, spec.shape].append(number)
+
+    def source_of(self, path: str, segment: Segment) -> int | None:
+        """The place in the base's list."""
+        spec = segment.spec
+        if not spec.size:
+            return None
+        if same_file := self._by_file.get((path, spec.name, spec.dtype)):
+            return self._best(segment, same_file)
+        if same_name := self._by_name.get((unwrapped(spec.name), spec.dtype)):
+            return self._best(segment, same_name)
+        # A tied weight that only the target saves under a second name.
+        lookalikes = self._by_shape.get((spec.dtype, spec.shape), [])
+        if 0 < len(lookalikes) <= _MOST_LOOKALIKES and spec.size >= _SAMPLE:
+            best = self._best(segment, lookalikes)
+            return best if _likeness(segment, self._base[best][1]) > 0.5 else None
+        return None
+
+    def _best(self, segment: Segment, candidates: list[int]) -> int:
+        if len(candidates) == 1:
+            return candidates[0]
+        nearest = sorted(candidates, key=lambda number: _distance(segment.spec, self._base[number][1].spec))
+        return max(nearest[:_MOST_LOOKALIKES], key=lambda number: _likeness(segment, self._base[number][1]))
+
+
+def _distance(first: Spec, second: Spec) -> int:
+    return abs(first.size - second.size)
+
+
+def _likeness(first: Segment, second: Segment) -> float:
+    """The share of equal bytes at the start."""
+    if not (size := min(first.spec.size, second.spec.size, _SAMPLE)):
+        return 0.0
+    samples = [read_block(segment.content, 0, _buffer)[:size].copy() for segment in (first, second)]
+    return float(np.mean(samples[0] == samples[1]))

@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.patches.locations import Location, opened_patch
+from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.workers import Workers
+
+
+@dataclass(frozen=True)
+class PatchCheck:
+    """`deep` says that the target was rebuilt and hashed."""
+
+    kind: str
+    base_digest: str | None
+    target_digest: str
+    deep: bool
+    already_target: bool
+
+
+def verify_patch(
+    location: Location, base: StrPath | None, storage_options: StorageOptions | None, workers: Workers
+) -> PatchCheck:
+    with opened_patch(location, storage_options) as patch:
+        needed = 1
+        if base is not None:
+            needed = rebuild(open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers)
+        return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)

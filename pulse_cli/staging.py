@@ -1,0 +1,73 @@
+"""Work happens out of sight, and its result gets its name in one step."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from pulse_cli import disk
+from pulse_cli.formats.errors import InputError
+
+_PREFIX = ".pulse-tmp-"
+
+
+def token() -> str:
+    return os.urandom(8).hex()
+
+
+@contextlib.contextmanager
+def workspace(parent: Path) -> Iterator[Path]:
+    """A private folder, removed afterwards. If this process is killed, the next one removes it."""
+    disk.ensure_folder(parent)
+    for abandoned in parent.glob(f"{_PREFIX}*"):
+        remove_if_unused(abandoned)
+    with contextlib.ExitStack() as stack:
+        while True:  # until it is locked, another process may take it for abandoned
+            folder = parent / f"{_PREFIX}{token()}"
+            stack.callback(_discard, folder)
+            disk.make_folder(folder)
+            with contextlib.suppress(FileNotFoundError):
+                stack.enter_context(disk.locked(folder))
+            if folder.is_dir():
+                break
+        yield folder
+
+
+def remove_if_unused(folder: Path) -> None:
+    with contextlib.suppress(OSError), disk.locked(folder, wait=False) as unused:
+        if unused:
+            disk.remove(folder)
+
+
+def _discard(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # the next workspace tries again
+        disk.remove(folder)
+
+
+def publish(staged: Path, out: Path) -> None:
+    """Move a synced file or folder from a workspace to `out`, in place of whatever is there."""
+    if not os.path.lexists(out) or not (staged.is_dir() or out.is_dir()):
+        disk.rename(staged, out)
+    elif not disk.exchange(staged, out):
+        disk.rename(out, staged.with_name("replaced"))
+        disk.rename(staged, out)
+    disk.sync(out.parent)
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    with workspace(path.parent) as folder:
+        disk.write_new(folder / "new", data)
+        publish(folder / "new", path)
+
+
+def check_output(out: Path, inputs: Iterable[Path], *, force: bool) -> None:
+    """Refuse an output that would change an input, by whatever links the two are reached."""
+    places = {Path(os.path.realpath(out)), Path(os.path.realpath(out.parent)) / out.name}
+    for given in inputs:
+        real = Path(os.path.realpath(given))
+        if any(real.is_relative_to(place) or place.is_relative_to(real) for place in places):
+            raise InputError(f"writing {out} would change the input {given}", hint="choose another output")
+    if any(Path.cwd().is_relative_to(place) for place in places):
+        raise InputError(f"{out} is or holds the working directory", hint="choose another output")
+    if os.path.lexists(out) and not force:
+        raise InputError(f"{out} exists", hint="--force replaces it")

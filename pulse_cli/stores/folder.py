@@ -1,0 +1,74 @@
+"""A folder, local or mounted, as a store."""
+
+import contextlib
+import errno
+from collections.abc import Iterator
+from pathlib import Path
+
+from pulse_cli import disk, staging
+from pulse_cli.formats.errors import StoreError
+from pulse_cli.stores.backend import CHUNK, Backend, MissingError, NotExclusiveError, TakenError, chunks_of
+
+
+class FolderBackend(Backend):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def read(self, key: str, offset: int) -> Iterator[bytes]:
+        with _translated(), (self._root / key).open("rb", buffering=0) as file:
+            file.seek(offset)
+            yield from iter(lambda: file.read(CHUNK), b"")
+
+    def size(self, key: str) -> int:
+        with _translated():
+            return (self._root / key).stat().st_size
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        with self._staged(key, data) as staged:
+            disk.rename(staged, self._root / key)
+
+    def create(self, key: str, data: bytes) -> None:
+        with self._staged(key, data) as staged:
+            try:
+                disk.link(staged, self._root / key)  # unlike a rename, it never replaces
+            except FileExistsError:
+                raise TakenError from None
+            except OSError as error:
+                if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+                    raise NotExclusiveError("its file system has no hard links") from None
+                raise
+
+    def delete(self, key: str) -> None:
+        with _translated():
+            disk.remove(self._root / key)
+
+    def list(self, folder: str) -> dict[str, int]:
+        sizes = {}
+        with _translated():
+            for path in (self._root / folder).iterdir():
+                with contextlib.suppress(FileNotFoundError):
+                    sizes[path.name] = -1 if path.is_dir() else path.stat().st_size
+        return sizes
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, data: bytes | Path) -> Iterator[Path]:
+        with _translated(), staging.workspace(self._root) as folder:
+            disk.create(staged := folder / "object")
+            offset = 0
+            for chunk in chunks_of(data):
+                disk.write_at(staged, offset, chunk)
+                offset += len(chunk)
+            disk.sync(staged)
+            disk.ensure_folder((self._root / key).parent)
+            yield staged
+            disk.sync((self._root / key).parent)
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError:
+        raise MissingError from None
+    except OSError as error:
+        raise StoreError(error.strerror or str(error)) from None

@@ -1,0 +1,129 @@
+"""Numbered records that are created once, in order, and never deleted.
+
+So a missing record always means "nothing new", and the last one is found without a listing.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+from pulse_cli.formats.errors import DamagedError, StoreError
+from pulse_cli.formats.records import Sign, seal, unseal
+from pulse_cli.formats.stream import Horizon
+from pulse_cli.stores.store import Store
+from pulse_cli.workers import all_of
+
+
+class Numbered(Protocol):
+    @property
+    def number(self) -> int: ...
+
+
+R = TypeVar("R", bound=Numbered)
+
+Check = Callable[[bytes, str], None]
+"""Raises DamagedError unless a record, with this label, can be trusted."""
+
+_REMEMBERED = 512
+_READS_AT_ONCE = 16
+
+
+class Ledger(Generic[R]):
+    def __init__(self, store: Store, folder: str, kind: type[R], check: Check | None = None, first: int = 1):
+        self._store, self._folder, self._kind, self._check, self._first = store, folder, kind, check, first
+        self._remembered: dict[int, bytes] = {}
+        self._lock = threading.Lock()
+
+    def key(self, number: int) -> str:
+        return f"{self._folder}/{number:010}.json"
+
+    def forget(self) -> None:
+        self._remembered.clear()
+
+    def raw(self, number: int) -> bytes | None:
+        data = self._remembered.get(number)
+        if data is None and (data := self._store.get(self.key(number))) is not None:
+            with self._lock:
+                self._remembered[number] = data
+                if len(self._remembered) > _REMEMBERED:
+                    del self._remembered[next(iter(self._remembered))]
+        return data
+
+    def find(self, number: int) -> R | None:
+        if number < self._first or (data := self.raw(number)) is None:
+            return None
+        label = self._store.label(self.key(number))
+        record = unseal(data, self._kind, label)
+        if self._check:
+            self._check(data, label)
+        if record.number != number:
+            raise DamagedError(f"{label} holds record {record.number}")
+        return record
+
+    def get(self, number: int) -> R:
+        """A record that must exist."""
+        if (record := self.find(number)) is None:
+            raise DamagedError(f"{self._store.label(self.key(number))} is missing")
+        return record
+
+    def get_all(self, numbers: Iterable[int]) -> list[R]:
+        return all_of(self.get, numbers, _READS_AT_ONCE)
+
+    def prefetch(self, numbers: Iterable[int]) -> None:
+        all_of(self.raw, [number for number in numbers if number not in self._remembered], _READS_AT_ONCE)
+
+    def last_number(self, known: int | None = None) -> int | None:
+        """By doubling and halving, from a number that is known to exist, or else from the hint."""
+        low = known if known is not None else self._hinted()
+        if low is None:
+            return None
+        jump = 1
+        while self.raw(low + jump) is not None:
+            low, jump = low + jump, jump if low == known else 2 * jump
+        high = low + jump
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if self.raw(middle) is not None else (low, middle)
+        return low
+
+    def last(self) -> R | None:
+        number = self.last_number()
+        return None if number is None else self.get(number)
+
+    def create(self, record: R, sign: Sign | None = None) -> bool:
+        """Whether this record won its number."""
+        return self._store.create(self.key(record.number), seal(record, sign))
+
+    def append(self, record: R, sign: Sign | None = None) -> bool:
+        if won := self.create(record, sign):
+            self.hint(record.number)
+        return won
+
+    def hint(self, number: int) -> None:
+        with contextlib.suppress(StoreError):  # it only saves readers a few requests
+            self._store.put(f"{self._folder}/latest", str(number).encode())
+
+    def _hinted(self) -> int | None:
+        hint = (self._store.get(f"{self._folder}/latest") or b"")[:18].strip()
+        candidates = [max(int(hint), self._first), self._first] if hint.isdigit() else [self._first]
+        return next((number for number in candidates if self.raw(number) is not None), None)
+
+
+class Horizons:
+    """How far a stream or run has been pruned. A horizon is recorded before anything is deleted."""
+
+    def __init__(self, store: Store) -> None:
+        self._ledger = Ledger(store, "horizons", Horizon)
+
+    def first_kept(self) -> int:
+        last = self._ledger.last()
+        return last.first_kept if last else 0
+
+    def advance(self, first_kept: int) -> None:
+        while True:
+            last = self._ledger.last()
+            if last and last.first_kept >= first_kept:
+                return
+            if self._ledger.append(Horizon(last.number + 1 if last else 1, first_kept)):
+                return

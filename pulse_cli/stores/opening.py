@@ -1,0 +1,63 @@
+"""From a URL to a store. A back end's library is imported only when it is used."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.stores.backend import Backend
+from pulse_cli.stores.folder import FolderBackend
+from pulse_cli.stores.store import Store
+from pulse_cli.stores.urls import StorageOptions, Url, is_url, redacted, scrubbed, secrets_in
+
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "ssh": "ssh", "sftp": "ssh"}
+
+
+def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store:
+    text, options = os.fspath(url), dict(storage_options or {})
+    single_writer = bool(options.pop("single_writer", False))
+    if not text:
+        raise InputError("the URL is empty")
+    if not is_url(text) or text.startswith("file://"):
+        path = Path(unquote(text.removeprefix("file://")) if is_url(text) else text)
+        if path.is_file():
+            raise InputError(f"{path} is a file, where a folder or a URL is needed")
+        return Store(FolderBackend(path.absolute()), str(path), single_writer=single_writer)
+
+    scheme, secrets = text.partition("://")[0].lower(), secrets_in(text, options)
+    try:
+        return Store(_backend(scheme, text, options), redacted(text), secrets, single_writer=single_writer)
+    except ImportError as error:
+        hint = f"pip install 'pulse-delta[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
+        raise InputError(f"{scheme}:// needs a package that is not installed", hint=hint) from None
+    except (PulseError, ValueError, TypeError) as error:
+        kind = type(error) if isinstance(error, PulseError) else InputError
+        cause = scrubbed(str(error), secrets)
+        raise kind(f"cannot use {redacted(text)}", detail=cause, hint=getattr(error, "hint", None)) from None
+
+
+def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
+    match _EXTRAS.get(scheme, scheme):
+        case "s3":
+            from pulse_cli.stores.s3 import S3Backend
+
+            return S3Backend(url, options)
+        case "ssh":
+            from pulse_cli.stores.ssh import SshBackend
+
+            return SshBackend(url, options)
+        case "http" | "https":
+            from pulse_cli.stores.http import HttpBackend
+
+            return HttpBackend(url, options)
+        case other:
+            import fsspec
+
+            from pulse_cli.stores.filesystem import FsspecBackend
+
+            if other == "gcs":
+                return FsspecBackend.of_gcs(url, options)
+            fsspec.get_filesystem_class(scheme.partition("::")[0])  # an unknown one is bad input, not an outage
+            return FsspecBackend.of(url, options)

@@ -1,0 +1,110 @@
+"""S3 and its likes, through s3fs's client and so with its options and credentials.
+
+The requests are made directly: the file-like layer hides which error occurred, and starts a
+broken download again from its first byte.
+"""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import botocore.exceptions
+import s3fs
+from fsspec.asyn import sync
+
+from pulse_cli.formats.errors import InputError, StoreError
+from pulse_cli.stores.backend import CHUNK, Backend, OutageError, error_for_status, size_of, timeout
+
+_PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
+_SETUP_ERRORS = (
+    botocore.exceptions.NoCredentialsError,
+    botocore.exceptions.PartialCredentialsError,
+    botocore.exceptions.ProfileNotFound,
+    botocore.exceptions.SSLError,
+)
+
+
+class S3Backend(Backend):
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self._bucket, _, prefix = url.partition("://")[2].partition("/")
+        if not self._bucket or ":" in self._bucket:
+            raise InputError("an S3 URL is s3://bucket/prefix", hint="credentials go in the usual AWS variables")
+        self._prefix = f"{prefix.strip('/')}/".lstrip("/")
+        config = {
+            "connect_timeout": timeout(),
+            "read_timeout": timeout(),
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": 32,
+            # The default checksums break several compatible stores, and objects carry their own.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+        }
+        own = {"config_kwargs": config | options.get("config_kwargs", {}), "fixed_upload_size": True}
+        self._fs = s3fs.S3FileSystem(**{**options, **own}, skip_instance_cache=True, use_listings_cache=False)
+        self._fs.retries = 1
+        logging.getLogger("s3fs").setLevel(logging.ERROR)
+
+    def read(self, key: str, offset: int) -> Iterator[bytes]:
+        body = self._call("get_object", key, **({"Range": f"bytes={offset}-"} if offset else {}))["Body"]
+        try:
+            with _translated():
+                while chunk := sync(self._fs.loop, body.read, CHUNK, timeout=timeout()):
+                    yield chunk
+        finally:
+            self._fs.loop.call_soon_threadsafe(body.close)
+
+    def size(self, key: str) -> int:
+        return int(self._call("head_object", key)["ContentLength"])
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        if isinstance(data, bytes):
+            self._call("put_object", key, Body=data)
+            return
+        with _translated():
+            self._fs.put_file(str(data), f"{self._bucket}/{self._prefix}{key}", timeout=timeout(size_of(data)))
+
+    def create(self, key: str, data: bytes) -> None:
+        self._call("put_object", key, Body=data, IfNoneMatch="*")
+
+    def delete(self, key: str) -> None:
+        self._call("delete_object", key)
+
+    def list(self, folder: str) -> dict[str, int]:
+        prefix = self._prefix + f"{folder}/".lstrip("/")
+        sizes: dict[str, int] = {}
+        more: dict[str, str] = {}
+        while True:
+            page = self._call("list_objects_v2", None, Prefix=prefix, Delimiter="/", **more)
+            sizes |= {entry["Prefix"][len(prefix) : -1]: -1 for entry in page.get("CommonPrefixes", [])}
+            sizes |= {entry["Key"][len(prefix) :]: entry["Size"] for entry in page.get("Contents", [])}
+            if not page.get("IsTruncated"):
+                return sizes
+            more = {"ContinuationToken": page["NextContinuationToken"]}
+
+    def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
+        if key is not None:
+            arguments["Key"] = self._prefix + key
+        seconds = timeout(len(arguments.get("Body", b"")))
+        with _translated():
+            return self._fs.call_s3(method, Bucket=self._bucket, timeout=seconds, **arguments)
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except _SETUP_ERRORS as error:
+        raise StoreError(str(error)) from None
+    except (botocore.exceptions.ParamValidationError, TypeError) as error:
+        raise InputError("the S3 URL or an option is not valid", detail=str(error)) from None
+    except Exception as error:
+        answer = error if isinstance(error, botocore.exceptions.ClientError) else error.__cause__
+        if not isinstance(answer, botocore.exceptions.ClientError):
+            raise OutageError(str(error) or "timed out") from None
+        code, message = (answer.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
+        if code == "NoSuchBucket":
+            raise StoreError("the bucket does not exist") from None
+        status = 503 if code in _PASSING else answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+        raise error_for_status(status, f"{code}: {message}") from None

@@ -1,0 +1,41 @@
+"""One file at a URL of its own, outside any stream."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO
+from urllib.parse import unquote
+
+from pulse_cli.formats.errors import InputError
+from pulse_cli.stores.backend import MissingError
+from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.urls import StorageOptions, redacted
+
+
+def _split(url: str) -> tuple[str, str]:
+    is_web = url.startswith(("http://", "https://"))
+    path, mark, query = url.partition("?") if is_web else (url, "", "")
+    folder, _, name = path.rpartition("/")
+    if not name or folder.endswith(":/"):
+        raise InputError(f"{redacted(url)} names no file")
+    return f"{folder}/{mark}{query}", unquote(name) if is_web else name
+
+
+def download(url: str, file: IO[bytes], storage_options: StorageOptions | None) -> None:
+    folder, name = _split(url)
+    with open_store(folder, storage_options) as store:
+        try:
+            file.writelines(store.chunks(name))
+        except MissingError:
+            raise InputError(f"{redacted(url)} does not exist") from None
+
+
+@contextlib.contextmanager
+def uploading(url: str, storage_options: StorageOptions | None) -> Iterator[Callable[[bytes], object]]:
+    """What is written is uploaded at the end, unless the block raises."""
+    folder, name = _split(url)
+    with open_store(folder, storage_options) as store, tempfile.NamedTemporaryFile(prefix="pulse-") as spool:
+        yield spool.write
+        spool.flush()
+        store.put(name, Path(spool.name))

@@ -1,0 +1,153 @@
+"""What happens once a version is on disk, and the record of whether it worked."""
+
+import contextlib
+import logging
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+
+from pulse_cli import disk, staging
+from pulse_cli.formats.errors import DamagedError, PulseError
+from pulse_cli.formats.records import seal, unseal
+from pulse_cli.streams.destination import Destination, Identity
+
+log = logging.getLogger("pulse")
+
+_LONGEST_BACK_OFF = 60.0
+_STANDARD_ERROR = 2
+
+
+@dataclass(frozen=True)
+class Update:
+    """`path` holds the version, and stays as it is until the hook returns."""
+
+    url: str
+    dest: Path
+    path: Path
+    identity: Identity
+    digest: str
+
+
+class Hook(Protocol):
+    name: str  # is shown and stored, so it holds no secret
+    key: str  # tells hooks apart; only its hash is stored
+
+    def run(self, update: Update) -> None:
+        """Raises PulseError."""
+
+    def has_lapsed(self, update: Update) -> bool:
+        """Whether the effect of a successful run is gone, as when a server has restarted."""
+
+
+class CommandHook:
+    name = "on-update"
+
+    def __init__(self, command: str, timeout: float) -> None:
+        self.key, self._timeout = command, timeout
+
+    def run(self, update: Update) -> None:
+        # Facts go through the environment alone, so no name from a store is ever read by the shell.
+        facts = {
+            "PULSE_PATH": update.path,
+            "PULSE_DEST": update.dest,
+            "PULSE_URL": update.url,
+            "PULSE_VERSION": update.identity.number,
+            "PULSE_STEP": update.identity.step,
+            "PULSE_DIGEST": update.digest,
+        }
+        environment = os.environ | {name: str(value) for name, value in facts.items()}
+        process = subprocess.Popen(
+            self.key, shell=True, env=environment, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR, process_group=0
+        )
+        try:
+            if code := process.wait(self._timeout):
+                raise PulseError(f"it exited with code {code}")
+        except subprocess.TimeoutExpired:
+            raise PulseError(f"it ran longer than {self._timeout:g} s") from None
+        finally:
+            _stop(process)
+
+    def has_lapsed(self, update: Update) -> bool:
+        return False
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, how)
+                process.wait(5)
+
+
+@dataclass(frozen=True)
+class HookState:
+    name: str
+    succeeded: Identity | None
+    error: str | None
+
+
+def hook_states(destination: Destination) -> list[HookState]:
+    return [state for file in sorted((destination.own / "hooks").glob("*.json")) if (state := _read(file))]
+
+
+def _read(file: Path) -> HookState | None:
+    with contextlib.suppress(FileNotFoundError, DamagedError):
+        return unseal(file.read_bytes(), HookState, str(file))
+    return None
+
+
+class HookRunner:
+    def __init__(self, hooks: Sequence[Hook], destination: Destination, url: str) -> None:
+        self._destination, self._url, self._folder = destination, url, destination.own / "hooks"
+        self._hooks = {self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(hook.key))}.json": hook for hook in hooks}
+        self._retries: dict[Path, tuple[str, float, float]] = {}  # the version, when to try again, the last pause
+
+    def register(self) -> None:
+        """Before a version is visible, so that `status` never takes a hook that is yet to run for none."""
+        if not self._hooks:
+            return
+        disk.ensure_folder(self._folder)
+        for file in set(self._folder.glob("*.json")).difference(self._hooks):
+            disk.remove(file)
+        for file, hook in self._hooks.items():
+            if not _read(file):
+                staging.replace_file(file, seal(HookState(hook.name, None, None)))
+
+    def run_due(self) -> tuple[int, list[str]]:
+        """Run the hooks that lag behind the disk, unless they are backing off. Gives how many ran, and all errors."""
+        if not self._hooks:
+            return 0, []
+        with disk.locked(self._folder), self._destination.pinned() as (path, holding):
+            update = Update(self._url, self._destination.path.absolute(), path, holding.identity, holding.weights)
+            ran = sum(self._run_if_due(file, hook, update) for file, hook in self._hooks.items())
+            return ran, [f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error]
+
+    def pause(self) -> None:
+        """Sleep until the hooks that failed may run again."""
+        time.sleep(max([0, *(at - time.monotonic() for _, at, _ in self._retries.values())]))
+
+    def _run_if_due(self, file: Path, hook: Hook, update: Update) -> bool:
+        state = _read(file) or HookState(hook.name, None, None)
+        if state.succeeded == update.identity and not state.error and not hook.has_lapsed(update):
+            return False
+        version, at, pause = self._retries.pop(file, ("", 0.0, 0.0))
+        if version == update.identity.id and time.monotonic() < at:
+            self._retries[file] = version, at, pause
+            return False
+        try:
+            hook.run(update)
+            state = HookState(hook.name, update.identity, None)
+        except PulseError as error:
+            pause = min(2 * pause, _LONGEST_BACK_OFF) if version == update.identity.id else 0.5
+            self._retries[file] = update.identity.id, time.monotonic() + pause, pause
+            state = HookState(hook.name, state.succeeded, str(error))
+            log.warning("%s failed for version %d: %s", hook.name, update.identity.number, error)
+        staging.replace_file(file, seal(state))
+        return True

@@ -1,0 +1,141 @@
+"""Copies a stream byte for byte, so that its signatures hold at the mirror."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pulse_cli.formats.errors import ConflictError
+from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.stores.objects import BrokenObjectError, exists, read_through
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.stream import Keys, Stream, opened_stream
+from pulse_cli.waiting import poll
+from pulse_cli.workers import Progress
+
+
+@dataclass(frozen=True)
+class MirrorResult:
+    """`version` and `step` are those of the head that the mirror now has."""
+
+    url: str
+    mirror_url: str
+    version: int
+    step: int
+    copied_versions: int
+    copied_bytes: int
+
+
+def mirror(
+    url: Url,
+    mirror_url: Url,
+    *,
+    trust: Keys = (),
+    storage_options: StorageOptions | None = None,
+    mirror_options: StorageOptions | None = None,
+    progress: Progress | None = None,
+) -> MirrorResult:
+    """Copy what the mirror lacks. `storage_options` are for the source, and `mirror_options` for the mirror."""
+    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
+        return _Relay(source, copy, progress).sync()
+
+
+def follow_mirror(
+    url: Url,
+    mirror_url: Url,
+    *,
+    interval: float = 2.0,
+    stop: threading.Event | None = None,
+    trust: Keys = (),
+    storage_options: StorageOptions | None = None,
+    mirror_options: StorageOptions | None = None,
+    progress: Progress | None = None,
+) -> Iterator[MirrorResult]:
+    """Mirror until `stop` is set, through outages, and yield whenever something was copied."""
+    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
+        relay = _Relay(source, copy, progress)
+        yield from poll(lambda: result if (result := relay.sync()).copied_bytes else None, interval, stop)
+
+
+class _Relay:
+    def __init__(self, source: Stream, copy: Stream, progress: Progress | None) -> None:
+        self._source, self._copy, self._progress = source, copy, progress
+        self._known: int | None = None
+        self._bytes = 0
+
+    def sync(self) -> MirrorResult:
+        self._bytes = 0
+        head, last = self._source.require_head(self._known), self._copy.head(self._known)
+        shared = min(last.number, head.number) if last else 0
+        if shared and self._source.versions.raw(shared) != self._copy.versions.raw(shared):
+            raise self._diverged()
+        if last and shared == last.number:
+            self._add_late_anchor(last)
+        while shared < head.number:
+            first_kept = self._source.horizons.first_kept()
+            try:
+                self._extend(shared, head.number, first_kept)
+                break
+            except BrokenObjectError:
+                if self._source.horizons.first_kept() == first_kept:
+                    raise
+                head = self._source.require_head()
+        self._known = head.number
+        return MirrorResult(self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes)
+
+    def _extend(self, have: int, head: int, first_kept: int) -> None:
+        self._copy.store.check_exclusive()
+        for number in range(max(have + 1, first_kept), head + 1):
+            version = self._source.versions.get(number)
+            for stored in dict.fromkeys(filter(None, (version.patch, version.anchor))):
+                self._copy_object(stored)
+            if number == first_kept:  # here the anchor is the only way in
+                self._add_anchor(version)
+            self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
+            if number != first_kept:
+                self._add_anchor(version)
+        if first_kept > have + 1:
+            # Pruned versions keep their records. Readers see nothing new until the lowest is there.
+            self._copy.horizons.advance(first_kept)
+            for number in range(first_kept - 1, have, -1):
+                if (first_kept - 1 - number) % 64 == 0:
+                    self._source.versions.prefetch(range(max(number - 63, have + 1), number + 1))
+                self._source.versions.get(number)
+                self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
+        self._copy.versions.hint(head)
+
+    def _add_late_anchor(self, version: Version) -> None:
+        if version.anchor_due and not self._copy.anchor_of(version) and version.number >= self._source.horizons.first_kept():
+            self._add_anchor(version)
+
+    def _add_anchor(self, version: Version) -> None:
+        if version.anchor_due and (anchor := self._source.anchor_of(version)):
+            self._copy_object(anchor)
+            self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
+
+    def _copy_object(self, stored: StoredObject) -> None:
+        sizes: list[int] = []
+
+        def put(key: str, data: bytes) -> None:
+            self._copy.store.put(key, data)
+            sizes.append(len(data))
+            if self._progress:
+                self._progress("copy", sum(sizes), stored.size)
+
+        # Parts go up before the whole is verified. Another relay's good copy must not be overwritten by them.
+        if not exists(self._copy.store, stored) or not self._is_sound(stored):
+            read_through(self._source.store, stored, put)
+            self._bytes += stored.size
+
+    def _is_sound(self, stored: StoredObject) -> bool:
+        try:
+            read_through(self._copy.store, stored)
+        except BrokenObjectError:
+            return False
+        return True
+
+    def _copy_record(self, key: str, data: bytes | None) -> None:
+        if data is None or not self._copy.store.create(key, data):
+            raise self._diverged()
+
+    def _diverged(self) -> ConflictError:
+        return ConflictError(f"{self._copy.url} holds another history than {self._source.url}", hint="mirror to a new URL")

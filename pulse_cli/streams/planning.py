@@ -1,0 +1,93 @@
+"""Decisions about a stream, as pure functions: the cheapest route, when to anchor, what to delete."""
+
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.stream import StoredObject, Version
+
+LONGEST_CHAIN = 100
+_ANCHOR_SHARE = 0.68  # of a BF16 checkpoint's size
+_OBJECT_NAME = re.compile(r"(\d{10})-(patch|anchor)-([0-9a-f]+)\.pulse.*")
+
+
+class Route(NamedTuple):
+    """Objects to apply in order, with the version that each gives, to local copy number `start` or to nothing."""
+
+    start: int | None
+    hops: list[tuple[StoredObject, Version]]
+
+    @property
+    def cost(self) -> int:
+        return sum(stored.size for stored, _ in self.hops)
+
+
+def cheapest_route(
+    history: Iterable[Version],
+    anchor_of: Callable[[Version], StoredObject | None],
+    held: Sequence[Fingerprint],
+    broken: Collection[str] = (),
+) -> Route | None:
+    """`history` runs from the target backwards, and is read only as far as a cheaper route may lie."""
+    best: Route | None = None
+    hops: list[tuple[StoredObject, Version]] = []
+    spent = 0
+    for version in history:
+        patch = version.patch if version.patch and version.patch.key not in broken else None
+        if not hops and (same := _place(held, lambda copy: copy.files == version.files)) is not None:  # noqa: B023
+            return Route(same, [])
+        start = _place(held, lambda copy: copy.weights == version.weights)  # noqa: B023
+        if start is not None and hops:
+            return Route(start, hops[::-1])
+        if start is not None and patch:  # the weights are there, and the patch tells how to file them
+            return Route(start, [(patch, version)])
+
+        anchor = anchor_of(version)
+        if anchor and anchor.key not in broken and (best is None or spent + anchor.size < best.cost):
+            best = Route(None, [(anchor, version), *hops[::-1]])
+        if not patch or (best and spent + patch.size >= best.cost):
+            break
+        hops.append((patch, version))
+        spent += patch.size
+        if best and not held:  # an older anchor is about as large, and further away
+            break
+    return best
+
+
+def _place(held: Sequence[Fingerprint], fits: Callable[[Fingerprint], bool]) -> int | None:
+    return next((place for place, copy in enumerate(held) if fits(copy)), None)
+
+
+def is_anchor_due(chain_length: int, chain_bytes: int, checkpoint_bytes: int, every: int | None) -> bool:
+    """By default: once the chain costs a joiner as much as the anchor before it, or gets long."""
+    if every is not None:
+        return 0 < every <= chain_length
+    return chain_length >= LONGEST_CHAIN or chain_bytes >= _ANCHOR_SHARE * checkpoint_bytes
+
+
+def object_key(number: int, kind: str, token: str) -> str:
+    return f"objects/{number:010}-{kind}-{token}.pulse"
+
+
+def contested(names: Iterable[str]) -> set[int]:
+    """The versions for which more than one writer, or attempt, has left objects of one kind."""
+    tokens: dict[tuple[int, str], set[str]] = {}
+    for match in filter(None, map(_OBJECT_NAME.fullmatch, names)):
+        tokens.setdefault((int(match[1]), match[2]), set()).add(match[3] + ("~" if ".tmp-" in match[0] else ""))
+    return {number for (number, _), found in tokens.items() if len(found) > 1}
+
+
+def doomed(names: Iterable[str], first_kept: int, winners: Mapping[tuple[int, str], str]) -> list[str]:
+    """The objects before the horizon, and those that lost to the key that a record names.
+
+    Any other object may belong to a push that is still under way.
+    """
+    keys = []
+    for match in filter(None, map(_OBJECT_NAME.fullmatch, names)):
+        number, kind = int(match[1]), match[2]
+        winner = winners.get((number, kind))
+        has_lost = winner is not None and (winner != object_key(number, kind, match[3]) or ".tmp-" in match[0])
+        if number < first_kept or has_lost:
+            keys.append(f"objects/{match[0]}")
+    return sorted(keys)

@@ -1,0 +1,193 @@
+import contextlib
+import logging
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pulse_cli.checkpoints.listing import as_globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.stream import Version
+from pulse_cli.stores.urls import StorageOptions, Url, is_url
+from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.fetching import PrunedError, Trip
+from pulse_cli.streams.hooks import CommandHook, Hook, HookRunner
+from pulse_cli.streams.stream import Keys, Stream, opened_stream
+from pulse_cli.streams.updating import update
+from pulse_cli.waiting import NotYetError, poll, wait_for
+from pulse_cli.workers import Progress, Workers
+
+log = logging.getLogger("pulse")
+
+_HOOK_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class PullResult:
+    """`anchor` is the version whose anchor the route started from. `seconds` has an entry for each phase."""
+
+    url: str
+    dest: str
+    version: int
+    step: int
+    digest: str
+    updated: bool
+    anchor: int | None
+    patches: int
+    downloaded_bytes: int
+    seconds: dict[str, float]
+    hook_errors: list[str]
+
+
+def pull(
+    url: Url,
+    dest: StrPath,
+    *,
+    step: int | None = None,
+    version: int | None = None,
+    seed: StrPath | None = None,
+    wait: float | None = None,
+    in_place: bool = False,
+    trust: Keys = (),
+    on_update: str | None = None,
+    engines: str | Iterable[str] = (),
+    hook_timeout: float = 1800.0,
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> PullResult:
+    """Bring the folder `dest` to a version of a stream, by default the latest.
+
+    `wait` is how many seconds the stream, step or version may take to appear. A hook that keeps
+    failing raises PulseError, with the version on disk.
+    """
+    hooks = _hooks(on_update, engines, hook_timeout)
+    with opened_stream(url, storage_options, trust) as stream:
+        puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
+        target, trip = wait_for(lambda: puller.update(step, version, rehash=True), wait)
+        result = puller.conclude(target, trip, _HOOK_ATTEMPTS)
+    if result.hook_errors:
+        raise PulseError(f"version {result.version} is in {dest}, but a hook failed", detail="; ".join(result.hook_errors))
+    return result
+
+
+def follow(
+    url: Url,
+    dest: StrPath,
+    *,
+    interval: float = 2.0,
+    stop: threading.Event | None = None,
+    seed: StrPath | None = None,
+    in_place: bool = False,
+    trust: Keys = (),
+    on_update: str | None = None,
+    engines: str | Iterable[str] = (),
+    hook_timeout: float = 1800.0,
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Iterator[PullResult]:
+    """Keep `dest` at the head of a stream until `stop` is set, through outages and failing hooks.
+
+    It yields the version that it starts with, and each one after that.
+    """
+    hooks = _hooks(on_update, engines, hook_timeout)
+    with opened_stream(url, storage_options, trust) as stream:
+        puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
+        yield from poll(puller.follow_once, interval, stop)
+
+
+@contextlib.contextmanager
+def hold(dest: StrPath) -> Iterator[Path]:
+    """The current version of a pulled folder, at a path that no pull changes or removes meanwhile."""
+    with Destination(dest, Workers(1)).pinned() as (path, _):
+        yield path
+
+
+def _hooks(on_update: str | None, engines: str | Iterable[str], timeout: float) -> list[Hook]:
+    hooks: list[Hook] = []
+    if specs := as_globs(engines):
+        from pulse_cli.engines.servers import engine_hook
+
+        hooks += [engine_hook(spec, timeout) for spec in specs]
+    return [*hooks, CommandHook(on_update, timeout)] if on_update else hooks
+
+
+class _Puller:
+    def __init__(
+        self, stream: Stream, dest: StrPath, workers: Workers, hooks: list[Hook], seed: StrPath | None, in_place: bool
+    ) -> None:
+        if is_url(dest):
+            raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
+        if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
+            raise InputError(f"{dest} is the stream itself")
+        self._stream, self._workers, self._seed, self._in_place = stream, workers, seed, in_place
+        self._destination = Destination(dest, workers)
+        self._hooks = HookRunner(hooks, self._destination, stream.url)
+        self._reported: str | None = None
+        self._is_registered = False
+
+    def follow_once(self) -> PullResult | None:
+        try:
+            target, trip = self.update(None, None, rehash=self._reported is None)
+        except PulseError:
+            if self._is_registered and self._destination.holding():
+                self._hooks.run_due()  # a restarted server need not wait for the store
+            raise
+        result = self.conclude(target, trip, 1)
+        is_news = trip is not None or self._reported != target.id
+        self._reported, self._seed = target.id, None
+        return result if is_news else None
+
+    def update(self, step: int | None, number: int | None, *, rehash: bool) -> tuple[Version, Trip | None]:
+        if not self._destination.own.exists():
+            self._stream.select(step=step, number=number)  # leave no folder behind for a mistyped URL
+        with self._destination.locked():
+            if not self._is_registered:
+                self._hooks.register()
+                self._is_registered = True
+            while True:
+                target = self._select(step, number)
+                try:
+                    return target, update(
+                        self._stream, target, self._destination, self._workers,
+                        seed=self._seed, in_place=self._in_place, rehash=rehash,
+                    )  # fmt: skip
+                except PrunedError:  # the head may have been pruned while we were on our way
+                    if self._select(step, number) == target:
+                        raise
+
+    def _select(self, step: int | None, number: int | None) -> Version:
+        held = holding.identity if (holding := self._destination.holding()) else None
+        target = self._stream.select(step=step, number=number, known=held.number if held else None)
+        if held and (step, number) == (None, None) and held.origin == target.stream and held.number > target.number:
+            raise NotYetError(
+                f"{self._stream.url} is at version {target.number}, behind {self._destination.path}",
+                hint=f"a mirror or a cache may lag; --version {target.number} goes back on purpose",
+            )
+        return target
+
+    def conclude(self, target: Version, trip: Trip | None, attempts: int) -> PullResult:
+        done = trip or Trip()
+        with done.timing("hooks"):
+            ran, errors = self._hooks.run_due()
+            for _ in range(attempts - 1):
+                if errors:
+                    self._hooks.pause()
+                    ran, errors = self._hooks.run_due()
+        if not ran:
+            del done.seconds["hooks"]
+        return PullResult(
+            url=self._stream.url,
+            dest=str(self._destination.path),
+            version=target.number,
+            step=target.step,
+            digest=target.weights,
+            updated=trip is not None,
+            anchor=done.anchor,
+            patches=done.patches,
+            downloaded_bytes=done.downloaded_bytes,
+            seconds={phase: round(seconds, 4) for phase, seconds in done.seconds.items()},
+            hook_errors=errors,
+        )

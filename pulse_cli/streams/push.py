@@ -1,0 +1,153 @@
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pulse_cli.cache import cache_folder
+from pulse_cli.checkpoints import casting
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.listing import TRAINING_STATE, Globs, Selection, as_globs, list_files, matches
+from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.formats.errors import DamagedError, InputError, PulseError
+from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.kernels.words import DecodeError
+from pulse_cli.stores.urls import StorageOptions, Url, is_url
+from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.fetching import fingerprint_in
+from pulse_cli.streams.publishing import Published, Writer
+from pulse_cli.streams.stream import opened_stream
+from pulse_cli.streams.updating import as_folder, identity_of, update
+from pulse_cli.workers import Progress, Workers
+
+log = logging.getLogger("pulse")
+
+
+@dataclass(frozen=True)
+class PushResult:
+    """`pushed` is False if the stream's head already was this checkpoint."""
+
+    url: str
+    version: int
+    step: int
+    digest: str
+    pushed: bool
+    patch_bytes: int | None
+    anchor_bytes: int | None
+    target_bytes: int
+    density: float
+    left_out: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How a trainer's folder becomes the checkpoint to publish."""
+
+    cast: str | None
+    keep: tuple[str, ...]
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    training_state: bool
+    allow_missing: bool = False
+
+    def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
+        """The checkpoint, and the files of training state that are left out."""
+        chosen = Selection(self.include, self.exclude)
+        selection = chosen if self.training_state else Selection(self.include, self.exclude + TRAINING_STATE)
+        checkpoint = open_checkpoint(path, selection, allow_missing=self.allow_missing)
+        present = list_files(Path(path)) if Path(path).is_dir() else []
+        left_out = [name for name in present if name in chosen and name not in selection]
+        return as_folder(casting.cast(checkpoint, self.cast, self.keep)), left_out
+
+
+def push(
+    checkpoint: StrPath,
+    url: Url,
+    *,
+    step: int | None = None,
+    anchor_every: int | None = None,
+    rewind: bool = False,
+    cast: str | None = None,
+    keep: Globs = (),
+    include: Globs = (),
+    exclude: Globs = (),
+    training_state: bool = False,
+    allow_missing: bool = False,
+    sign_key: StrPath | None = None,
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> PushResult:
+    """Publish a checkpoint as the next version of a stream, which the first push creates.
+
+    Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
+    """
+    workers = Workers(threads, progress)
+    reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
+    check_apart(checkpoint, url)
+    target, left_out = reading.open(checkpoint)
+    with opened_stream(url, storage_options) as stream:
+        return push_checkpoint(Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out)
+
+
+def check_apart(checkpoint: StrPath, url: Url) -> None:
+    if not is_url(url) and Path(url).resolve().is_relative_to(Path(checkpoint).resolve()):
+        raise InputError(f"the stream {url} would lie inside the checkpoint {checkpoint}")
+
+
+def push_checkpoint(
+    writer: Writer, target: Checkpoint, step: int | None, rewind: bool = False, left_out: Sequence[str] = ()
+) -> PushResult:
+    """The base of the next push is a copy in the cache, since trainers delete and overwrite theirs."""
+    cache = _BaseCache(writer)
+    with cache.destination.locked():
+        try:
+            published = writer.publish(target, step, rewind, cache.base_for)
+        except DecodeError:
+            target.check_unchanged()
+            cache.is_suspect = True
+            published = writer.publish(target, step, rewind, cache.base_for)
+        version = published.version
+        if published.info:
+            cache.remember(target, version)
+        cache.is_suspect = not published.info
+        anchor = writer.add_anchor(version, lambda: cache.base_for(version) or target)
+    return push_result(writer, published, anchor, left_out)
+
+
+def push_result(writer: Writer, published: Published, anchor: StoredObject | None, left_out: Sequence[str]) -> PushResult:
+    version, info = published.version, published.info
+    return PushResult(
+        url=writer.stream.url,
+        version=version.number,
+        step=version.step,
+        digest=version.weights,
+        pushed=info is not None,
+        patch_bytes=version.patch.size if version.patch else None,
+        anchor_bytes=anchor.size if anchor else None,
+        target_bytes=version.size,
+        density=version.changed / max(version.elements, 1),
+        left_out=list(left_out),
+        notes=info.notes if info else [],
+    )
+
+
+class _BaseCache:
+    def __init__(self, writer: Writer) -> None:
+        self._stream, self._workers = writer.stream, writer.workers
+        self.destination = Destination(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
+        self.is_suspect = False
+
+    def base_for(self, version: Version) -> Checkpoint | None:
+        try:
+            update(self._stream, version, self.destination, self._workers, rehash=self.is_suspect)
+        except DamagedError as error:
+            log.warning("%s; this push sends the whole checkpoint", error)
+            return None
+        return self.destination.checkpoint()
+
+    def remember(self, target: Checkpoint, version: Version) -> None:
+        try:
+            self.destination.install(replace(target, expected=fingerprint_in(version)), identity_of(version))
+        except (DecodeError, PulseError, OSError) as error:  # the version is committed whatever happens here
+            log.warning("no copy was kept as the next base (%s); it will be rebuilt from the stream", error)

@@ -1,0 +1,101 @@
+"""Reads a stream's records. Nothing here lists the store, so any web server can serve it."""
+
+import bisect
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.stores.ledger import Horizons, Ledger
+from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.store import Store
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.waiting import NotYetError
+
+Keys = StrPath | Iterable[StrPath]
+
+_LARGEST_BATCH = 64
+
+
+class Stream:
+    def __init__(self, store: Store, trust: Keys = ()) -> None:
+        keys, check = [trust] if isinstance(trust, str | os.PathLike) else list(trust), None
+        if keys:
+            from pulse_cli.streams.signing import Trust
+
+            check = Trust.of(keys).check
+        self.store, self.url = store, store.url
+        self.versions = Ledger(store, "versions", Version, check)
+        self.anchors = Ledger(store, "anchors", Anchor, check)
+        self.horizons = Horizons(store)
+
+    def head(self, known: int | None = None) -> Version | None:
+        """The latest version. A reader that knows an earlier one needs two requests if nothing is new."""
+        self.versions.forget()  # the stream may have been deleted, or made anew
+        self.anchors.forget()
+        if known and self.versions.raw(known) is None:
+            known = None
+        number = self.versions.last_number(known)
+        return None if number is None else self.versions.get(number)
+
+    def require_head(self, known: int | None = None) -> Version:
+        if (head := self.head(known)) is None:
+            raise NotYetError(f"there is no stream at {self.url}", hint="the first `pulse push` creates it")
+        return head
+
+    def select(self, *, step: int | None = None, number: int | None = None, known: int | None = None) -> Version:
+        if step is not None and number is not None:
+            raise InputError("give a step or a version, not both")
+        head = self.require_head(known)
+        if number is not None:
+            if not 1 <= number <= head.number:
+                kind = NotYetError if number > head.number else InputError
+                raise kind(f"{self.url} has no version {number}", detail=f"the latest is {head.number}")
+            return self.versions.get(number)
+        return head if step is None else self._with_step(head, step)
+
+    def _with_step(self, head: Version, step: int) -> Version:
+        """The latest version with this step. Within a run steps rise, so each run is bisected."""
+        last: Version | None = head
+        while last:
+            run = range(last.run_start, last.number + 1)
+            place = bisect.bisect_left(run, step, key=lambda number: self.versions.get(number).step)
+            if place < len(run) and (found := self.versions.get(run[place])).step == step:
+                return found
+            last = self.versions.find(last.run_start - 1)
+        kind = NotYetError if step > head.step else InputError
+        raise kind(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
+
+    def anchor_of(self, version: Version) -> StoredObject | None:
+        if version.anchor or not version.anchor_due:
+            return version.anchor
+        if (anchor := self.anchors.find(version.number)) and anchor.version_id != version.id:
+            raise DamagedError(f"{self.store.label(self.anchors.key(version.number))} is of another version")
+        return anchor.object if anchor else None
+
+    def history(self, version: Version, first: int = 1) -> Iterator[Version]:
+        """This version and its ancestors, as far as their records are sound. They are read in growing batches."""
+        batch = 1
+        fetched = version.number
+        while True:
+            yield version
+            if version.number <= max(first, 1):
+                return
+            if version.number == fetched:
+                self.versions.prefetch(range(max(fetched - batch, first, 1), fetched))
+                fetched, batch = fetched - batch, min(2 * batch, _LARGEST_BATCH)
+            try:
+                parent = self.versions.get(version.number - 1)
+            except DamagedError:
+                return
+            if parent.id != version.parent:
+                return
+            version = parent
+
+
+@contextlib.contextmanager
+def opened_stream(url: Url, storage_options: StorageOptions | None, trust: Keys = ()) -> Iterator[Stream]:
+    with open_store(url, storage_options) as store:
+        yield Stream(store, trust)

@@ -1,0 +1,96 @@
+"""Brings a destination to a version of a stream."""
+
+import contextlib
+import logging
+from dataclasses import replace
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.hashing import fingerprint_of
+from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection
+from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
+from pulse_cli.formats.stream import Version
+from pulse_cli.streams.destination import Destination, Identity
+from pulse_cli.streams.fetching import Copy, Trip, fetch, fingerprint_in
+from pulse_cli.streams.stream import Stream
+from pulse_cli.workers import Workers
+
+log = logging.getLogger("pulse")
+
+
+def identity_of(version: Version) -> Identity:
+    return Identity(version.stream, version.number, version.id, version.step)
+
+
+def as_folder(checkpoint: Checkpoint) -> Checkpoint:
+    """A stream carries folders, so a single file goes into one, under its own name."""
+    if SINGLE_FILE not in checkpoint.files:
+        return checkpoint
+    name = checkpoint.inputs[0].shown.name
+    name = "model.safetensors" if is_bookkeeping(name) else name
+    return replace(checkpoint, files={name: checkpoint.files[SINGLE_FILE]})
+
+
+def update(
+    stream: Stream,
+    target: Version,
+    destination: Destination,
+    workers: Workers,
+    *,
+    seed: StrPath | None = None,
+    in_place: bool = False,
+    rehash: bool = True,
+) -> Trip | None:
+    """None if the destination holds the target already. The caller holds its lock.
+
+    Without `rehash`, files that have kept their size and time of change count as intact.
+    """
+    holding, copies = destination.holding(), []
+    is_believable = holding is not None and destination.looks_intact(holding)
+    is_there = holding is not None and holding.identity.id == target.id
+    if is_there and is_believable and not rehash:
+        return None
+    if current := destination.checkpoint():
+        # A copy that is only a base needs no hashing: a right result will prove it.
+        is_trusted = holding and is_believable and holding.files != target.files
+        fingerprint = holding.fingerprint if holding and is_trusted else fingerprint_of(current, workers)
+        if fingerprint == fingerprint_in(target):
+            destination.confirm(identity_of(target), fingerprint)
+            return None if is_there else Trip()
+        copies.append(Copy(fingerprint, current))
+    if holding and not (copies and copies[0].fingerprint == holding.fingerprint):
+        log.warning("%s is damaged, and will be mended", destination.path)
+
+    if seed is not None:
+        copies.append(_seed(seed, workers))
+    own = None
+    if in_place and not current:
+        with contextlib.suppress(InputError):
+            copies.append(own := _seed(destination.path, workers))
+
+    def consume(checkpoint: Checkpoint) -> None:
+        if SINGLE_FILE in checkpoint.files:
+            raise InputError(f"version {target.number} of {stream.url} is not a folder")
+        if own and checkpoint.inputs == own.checkpoint.inputs:
+            destination.links.check_no_other_model(checkpoint.files)
+            raise _AdoptFirst([path for path in checkpoint.files if path in own.checkpoint.files])
+        (destination.edit if in_place else destination.install)(checkpoint, identity_of(target))
+
+    try:
+        return fetch(stream, target, copies, consume, destination.downloads, workers)
+    except _AdoptFirst as adoption:
+        destination.adopt(adoption.paths)
+        return update(stream, target, destination, workers, seed=seed, in_place=True) or Trip()
+
+
+class _AdoptFirst(Exception):  # noqa: N818 - a detour, not an error
+    """Only the target's manifest tells which of the user's files an update in place may take over."""
+
+    def __init__(self, paths: list[str]) -> None:
+        self.paths = paths
+
+
+def _seed(path: StrPath, workers: Workers) -> Copy:
+    checkpoint = as_folder(open_checkpoint(path, Selection(exclude=TRAINING_STATE)))
+    return Copy(fingerprint_of(checkpoint, workers), checkpoint)

@@ -1,0 +1,99 @@
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.formats.errors import DamagedError, WrongBaseError
+from pulse_cli.formats.patch import Patch
+from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.stores.objects import Downloads, read_through
+from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.fetching import fingerprint_in
+from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.updating import identity_of
+from pulse_cli.workers import Workers
+
+
+@dataclass(frozen=True)
+class StoreCheck:
+    """All from `first_kept` to `head` is sound. `kind` is "stream" or "run"; `deep` says that each was rebuilt."""
+
+    kind: str
+    url: str
+    first_kept: int
+    head: int
+    deep: bool
+
+
+def raise_problems(url: str, problems: list[str]) -> None:
+    if problems:
+        more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
+        raise DamagedError(f"{url} is damaged", detail="\n".join(problems[:10] + more))
+
+
+def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
+    """Every kept record and object is read and hashed. `deep` also decodes them, in a temporary folder."""
+    head, first_kept = stream.require_head(), max(stream.horizons.first_kept(), 1)
+    problems: list[tuple[int, str]] = []
+    with tempfile.TemporaryDirectory(prefix="pulse-verify-") as folder:
+        check = _Rebuilder(stream, Path(folder), workers).check if deep else partial(_hash, stream)
+        parent: Version | None = None  # the version before, if it can be rebuilt
+        for number in range(first_kept, head.number + 1):
+            if (number - first_kept) % 64 == 0:
+                stream.versions.prefetch(range(number, min(number + 64, head.number + 1)))
+            parent, found = _check_version(stream, number, parent, check)
+            problems += [(number, problem) for problem in found]
+
+    if (now_kept := max(stream.horizons.first_kept(), 1)) != first_kept and problems:
+        return verify_stream(stream, deep, workers)  # a prune ran meanwhile
+    raise_problems(stream.url, [f"version {number}: {problem}" for number, problem in problems])
+    return StoreCheck("stream", stream.url, now_kept, head.number, deep)
+
+
+Check = Callable[[StoredObject, Version, bool], None]
+"""Takes an object, the version that it gives, and whether what it applies to has been checked."""
+
+
+def _check_version(
+    stream: Stream, number: int, parent: Version | None, check: Check
+) -> tuple[Version | None, list[str]]:
+    try:
+        version = stream.versions.get(number)
+        anchor = stream.anchor_of(version)
+    except DamagedError as error:
+        return None, [str(error)]
+    problems, is_reachable = [], False
+    follows = parent is not None and parent.id == version.parent
+    for stored in dict.fromkeys(filter(None, (version.patch, anchor))):
+        try:
+            check(stored, version, follows or stored == anchor)
+            is_reachable |= follows or stored == anchor
+        except (DamagedError, WrongBaseError) as error:
+            problems.append(str(error))
+    return (version, problems) if is_reachable else (None, problems or ["no chain of patches leads to it"])
+
+
+def _hash(stream: Stream, stored: StoredObject, version: Version, is_applicable: bool) -> None:
+    read_through(stream.store, stored)
+
+
+class _Rebuilder:
+    def __init__(self, stream: Stream, folder: Path, workers: Workers) -> None:
+        self._stream, self._workers = stream, workers
+        self._copy = Destination(folder, workers, keep_previous=False)
+        self._downloads = Downloads(stream.store, self._copy.downloads, workers.report)
+
+    def check(self, stored: StoredObject, version: Version, is_applicable: bool) -> None:
+        self._downloads.keep_only([])
+        patch = Patch(self._downloads.fetch([stored])[0], stored.size, self._stream.store.label(stored.key))
+        if patch.manifest.target != fingerprint_in(version):
+            raise DamagedError(f"{patch.label} is not what its record says")
+        if is_applicable:
+            with self._copy.locked():
+                base = self._copy.checkpoint() if patch.manifest.base else None
+                install = partial(self._copy.install, identity=identity_of(version))
+                rebuild(base or Checkpoint("nothing"), [patch], install, self._workers)

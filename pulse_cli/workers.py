@@ -1,0 +1,108 @@
+"""Threads that work through blocks in order and in bounded memory, and report their progress."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.layout import BLOCK
+from pulse_cli.kernels.choice import UnknownKernelError, kernel
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Progress = Callable[[str, int, int], None]
+"""Called with the name of a phase, the bytes done and the bytes in all."""
+
+_MOST_THREADS = 16  # memory is saturated by then, and each thread holds about 20 MB
+_BYTES_IN_FLIGHT = 64 << 20
+_LEAST_BLOCK_COST = 1 << 15
+
+
+def kernel_name() -> str:
+    """The kernel in use: avx512, avx2, portable or numpy."""
+    try:
+        return kernel().name
+    except UnknownKernelError as error:
+        raise InputError(str(error)) from None
+
+
+def usable_cpus() -> int:
+    """The CPUs that this process may use, by affinity and by a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count
+
+
+@contextlib.contextmanager
+def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[Iterator[R]]:
+    """Like `map`, on threads that run at most `ahead` items ahead. No work outlives the block."""
+    pool = ThreadPoolExecutor(threads, "pulse")
+
+    def results() -> Iterator[R]:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) >= (ahead or 2 * threads):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    try:
+        yield results()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def all_of(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    with in_order(function, items, threads) as results:
+        return list(results)
+
+
+class Workers:
+    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+        if threads is not None and threads < 1:
+            raise InputError(f"the number of threads must be 1 or more, not {threads}")
+        kernel_name()
+        self.threads = min(threads or usable_cpus(), _MOST_THREADS)
+        self.report: Progress = progress or (lambda phase, done, total: None)
+
+    def quietly(self) -> "Workers":
+        return Workers(self.threads)
+
+    @contextlib.contextmanager
+    def blocks(self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]) -> Iterator[Iterator[R]]:
+        """`work(segment, block)` for each block of segments of these sizes."""
+        total = sum(sizes)
+
+        def run(batch: tuple[list[tuple[int, int]], int]) -> tuple[list[R], int]:
+            return [work(segment, block) for segment, block in batch[0]], batch[1]
+
+        def flattened(batches: Iterator[tuple[list[R], int]]) -> Iterator[R]:
+            self.report(phase, 0, total)
+            for results, done in batches:
+                self.report(phase, done, total)
+                yield from results
+
+        with in_order(run, self._batches(sizes), self.threads) as batches:
+            yield flattened(batches)
+
+    def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[list[tuple[int, int]], int]]:
+        """Handing a thread one block at a time would cost as much as coding it."""
+        batch, cost, done = [], 0, 0
+        for segment, size in enumerate(sizes):
+            for start in range(0, size, BLOCK):
+                batch.append((segment, start // BLOCK))
+                length = min(BLOCK, size - start)
+                cost, done = cost + max(length, _LEAST_BLOCK_COST), done + length
+                if cost >= _BYTES_IN_FLIGHT // (2 * max(self.threads, 4)):
+                    yield batch, done
+                    batch, cost = [], 0
+        if batch:
+            yield batch, done
