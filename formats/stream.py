@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 PART_BYTES = 16 << 20
+RUN_KEY = "run.json"  # where it exists, the URL holds a LoCo run and no stream
 
 
 def check_key(key: str) -> None:
@@ -27,7 +28,9 @@ class StoredObject:
 
     def parts(self) -> list[tuple[str, int]]:
         starts = range(0, self.size, PART_BYTES)
-        return [(part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts]
+        return [
+            (part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts
+        ]
 
 
 def part_key(key: str, number: int) -> str:

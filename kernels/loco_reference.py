@@ -45,10 +45,11 @@ def widened(bits: Halves) -> Floats:
 def gate(settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
     visible = bf16_bits(theta)
     update = ((widened(visible) if settings.from_bf16 else theta) - trained) + buffer
-    bits, dropped = update.view(np.uint32), 23 - settings.value_bits
+    bits: np.ndarray = update.view(np.uint32)
+    dropped = 23 - settings.value_bits
     if dropped:
         bits = (bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)) >> dropped << dropped
-    shows = bf16_bits(theta - np.float32(settings.gain) * update) != visible
+    shows = bf16_bits((theta - np.float32(settings.gain) * update).view(np.float32)) != visible
     is_sent = (shows | (not settings.is_gated)) & (bits << 1 != 0)
     out.sent[:] = np.where(is_sent, bits.view(np.float32), np.float32(0))
     buffer[:] = update - out.sent

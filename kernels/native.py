@@ -1,6 +1,7 @@
 """The C kernels behind the reference's interface. They release the GIL."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
@@ -37,6 +38,9 @@ class NativeKernel(Kernel):
         out = _output.take(4 * (len(base) // width))
         count = _native.differences(self._isa, width, base, target, out)
         return out.view(np.uint32)[:count].copy()
+
+    def scatter(self, words: np.ndarray, indices: NDArray[np.int64], values: np.ndarray) -> None:
+        _native.scatter(words, words.itemsize, indices, values)
 
     def split_planes(self, data: Bytes, width: int, planes: Bytes) -> None:
         _native.split_planes(data, width, planes)

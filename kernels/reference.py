@@ -1,6 +1,7 @@
 """The NumPy kernel: the contract of every back end, and the fallback where no compiler exists."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pulse_cli.kernels import loco_reference, sparse_reference
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
@@ -35,6 +36,10 @@ class Kernel:
     def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:
         """The rising positions of the words that differ."""
         return np.flatnonzero(base.view(f"<u{width}") != target.view(f"<u{width}")).astype(np.uint32)
+
+    def scatter(self, words: np.ndarray, indices: NDArray[np.int64], values: np.ndarray) -> None:
+        """Words and values are integers of one width."""
+        words[indices] = values
 
     def split_planes(self, data: Bytes, width: int, planes: Bytes) -> None:
         """Rotate each word left by one bit, and gather all first bytes, then all second bytes..."""

@@ -14,13 +14,13 @@ SAMPLES = 64
 
 
 def exponents(data: Bytes, words: WordFormat) -> Bytes:
-    return ((data.view(words.unsigned) >> words.shift) & words.mask).astype(np.uint8)
+    return np.asarray((data.view(words.unsigned) >> words.shift) & words.mask, np.uint8)
 
 
 def steps_between(old: Integers, new: Integers, words: WordFormat) -> Integers:
     """How many representable values each word moved, the shorter way round."""
     half = 1 << (8 * words.width - 1)
-    return (_ordinals(new, words) - _ordinals(old, words) + half) % (2 * half) - half
+    return np.asarray((_ordinals(new, words) - _ordinals(old, words) + half) % (2 * half) - half)
 
 
 def _ordinals(bits: Integers, words: WordFormat) -> Integers:
@@ -30,7 +30,7 @@ def _ordinals(bits: Integers, words: WordFormat) -> Integers:
 
 
 def _classes(exponent: Bytes, lowest: int) -> Bytes:
-    return np.minimum(np.maximum(exponent, lowest) - lowest, CLASSES - 1).astype(np.uint8)
+    return np.asarray(np.minimum(np.maximum(exponent, lowest) - lowest, CLASSES - 1), np.uint8)
 
 
 def encode(base: Bytes, target: Bytes, words: WordFormat, with_steps: bool) -> tuple[bytes, int]:
@@ -54,7 +54,9 @@ def encode(base: Bytes, target: Bytes, words: WordFormat, with_steps: bool) -> t
         out.subset(ranks)
         if with_steps:
             places = members[ranks]
-            _write_steps(out, steps_between(old[places].astype(np.int64), new[places].astype(np.int64), words))
+            _write_steps(
+                out, steps_between(old[places].astype(np.int64), new[places].astype(np.int64), words)
+            )
     return out.to_bytes(), sum(counts)
 
 
@@ -75,7 +77,9 @@ def _read_steps(bits: BitReader, count: int) -> Integers:
     return steps
 
 
-def read_changes(base: Bytes, payload: bytes, words: WordFormat, with_steps: bool) -> tuple[Integers, Integers]:
+def read_changes(
+    base: Bytes, payload: bytes, words: WordFormat, with_steps: bool
+) -> tuple[Integers, Integers]:
     """The positions of the changes and their steps, class by class."""
     bits = BitReader(payload)
     classes = _classes(exponents(base, words), bits.field(8))

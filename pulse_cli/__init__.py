@@ -38,30 +38,42 @@ _PUBLIC = {
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from pulse_cli.formats.errors import PulseError as PulseError, InputError as InputError, WrongBaseError as WrongBaseError, DamagedError as DamagedError, ConflictError as ConflictError, StoreError as StoreError, TimedOutError as TimedOutError
-    from pulse_cli.workers import kernel_name as kernel_name
+    from pulse_cli.analysis.stats import Stats as Stats, stats as stats
+    from pulse_cli.formats.errors import (
+        ConflictError as ConflictError,
+        DamagedError as DamagedError,
+        InputError as InputError,
+        PulseError as PulseError,
+        StoreError as StoreError,
+        TimedOutError as TimedOutError,
+        WrongBaseError as WrongBaseError,
+    )
+    from pulse_cli.loco.merge import MergeResult as MergeResult, loco_merge as loco_merge
+    from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull
+    from pulse_cli.loco.push import LocoPushResult as LocoPushResult, loco_push as loco_push
+    from pulse_cli.loco.setup import loco_init as loco_init, loco_set as loco_set
+    from pulse_cli.loco.status import RunStatus as RunStatus, loco_status as loco_status
+    from pulse_cli.maintenance import prune as prune, verify as verify
+    from pulse_cli.patches.apply import ApplyResult as ApplyResult, apply as apply
+    from pulse_cli.patches.changes import Change as Change, changes as changes
     from pulse_cli.patches.diff import diff as diff
-    from pulse_cli.patches.apply import apply as apply, ApplyResult as ApplyResult
-    from pulse_cli.patches.inspect import inspect as inspect, CheckpointInfo as CheckpointInfo
+    from pulse_cli.patches.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
-    from pulse_cli.patches.changes import changes as changes, Change as Change
-    from pulse_cli.maintenance import verify as verify, prune as prune
-    from pulse_cli.analysis.stats import stats as stats, Stats as Stats
-    from pulse_cli.streams.push import push as push, PushResult as PushResult
-    from pulse_cli.streams.watch import watch as watch
-    from pulse_cli.streams.pull import pull as pull, follow as follow, hold as hold, PullResult as PullResult
-    from pulse_cli.streams.log import log as log, Log as Log
-    from pulse_cli.streams.status import status as status, Status as Status
-    from pulse_cli.streams.mirror import mirror as mirror, follow_mirror as follow_mirror, MirrorResult as MirrorResult
+    from pulse_cli.streams.log import Log as Log, log as log
+    from pulse_cli.streams.mirror import (
+        MirrorResult as MirrorResult,
+        follow_mirror as follow_mirror,
+        mirror as mirror,
+    )
     from pulse_cli.streams.prune import PruneResult as PruneResult
+    from pulse_cli.streams.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
+    from pulse_cli.streams.push import PushResult as PushResult, push as push
+    from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
+    from pulse_cli.streams.status import Status as Status, status as status
     from pulse_cli.streams.verify import StoreCheck as StoreCheck
-    from pulse_cli.streams.signing import keygen as keygen, KeyFiles as KeyFiles
-    from pulse_cli.loco.setup import loco_init as loco_init, loco_set as loco_set
-    from pulse_cli.loco.pull import loco_pull as loco_pull, LocoPullResult as LocoPullResult
-    from pulse_cli.loco.push import loco_push as loco_push, LocoPushResult as LocoPushResult
-    from pulse_cli.loco.merge import loco_merge as loco_merge, MergeResult as MergeResult
-    from pulse_cli.loco.status import loco_status as loco_status, RunStatus as RunStatus
+    from pulse_cli.streams.watch import watch as watch
+    from pulse_cli.workers import kernel_name as kernel_name
 else:
     __all__ = sorted(_HOMES)
 

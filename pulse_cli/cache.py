@@ -9,12 +9,14 @@ import xxhash
 from pulse_cli.stores.store import Store
 
 
-def cache_folder(purpose: str, store: Store) -> Path:
+def cache_root() -> Path:
     if chosen := os.environ.get("PULSE_CACHE_DIR"):
-        root = Path(chosen)
-    elif sys.platform == "darwin":
-        root = Path.home() / "Library/Caches/pulse"
-    else:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pulse"
+        return Path(chosen).absolute()
+    if sys.platform == "darwin":
+        return Path.home() / "Library/Caches/pulse"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pulse"
+
+
+def cache_folder(purpose: str, store: Store) -> Path:
     place = store.url.rstrip("/") if "://" in store.url else os.path.realpath(store.url)
-    return root / purpose / xxhash.xxh3_64_hexdigest(os.fsencode(place))
+    return cache_root() / purpose / xxhash.xxh3_64_hexdigest(os.fsencode(place))

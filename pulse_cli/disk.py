@@ -89,6 +89,13 @@ def ensure_folder(path: Path) -> None:
         sync(path.parent)
 
 
+def can_write_in(folder: Path) -> bool:
+    """The folder is made if it is missing."""
+    with contextlib.suppress(OSError):
+        ensure_folder(folder)
+    return folder.is_dir() and os.access(folder, os.W_OK)
+
+
 def write_new(path: Path, data: Data) -> None:
     create(path)
     write_at(path, 0, data)
@@ -122,7 +129,9 @@ def has_space(folder: Path, size: int) -> bool:
 def require_space(folder: Path, size: int) -> None:
     if not has_space(folder, size):
         free = shutil.disk_usage(folder).free
-        raise PulseError(f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free")
+        raise PulseError(
+            f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free"
+        )
 
 
 @contextlib.contextmanager
@@ -135,7 +144,9 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
     try:
         held = True
         try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(
+                descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+            )
         except BlockingIOError:
             held = False
         except OSError as error:

@@ -33,7 +33,11 @@ def verify(
     With a `base`, a patch is applied and nothing is written. With `deep`, each kept version or round is rebuilt.
     """
     workers, path = Workers(threads, progress), local_path(subject)
-    if base is None and isinstance(subject, str | os.PathLike) and (path.is_dir() if path else not _names_patch(subject)):
+    if (
+        base is None
+        and isinstance(subject, str | os.PathLike)
+        and (path.is_dir() if path else not _names_patch(subject))
+    ):
         with open_store(subject, storage_options) as store:
             if not trust and Run.exists_in(store):
                 return runs.verify_run(Run(store), deep, workers)

@@ -41,7 +41,9 @@ def usable_cpus() -> int:
 
 
 @contextlib.contextmanager
-def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[Iterator[R]]:
+def in_order(
+    function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0
+) -> Iterator[Iterator[R]]:
     """Like `map`, on threads that run at most `ahead` items ahead. No work outlives the block."""
     pool = ThreadPoolExecutor(threads, "pulse")
 
@@ -60,8 +62,8 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead
         pool.shutdown(cancel_futures=True)
 
 
-def all_of(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
-    with in_order(function, items, threads) as results:
+def all_of(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> list[R]:
+    with in_order(function, items, threads, ahead) as results:
         return list(results)
 
 
@@ -77,7 +79,9 @@ class Workers:
         return Workers(self.threads)
 
     @contextlib.contextmanager
-    def blocks(self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]) -> Iterator[Iterator[R]]:
+    def blocks(
+        self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]
+    ) -> Iterator[Iterator[R]]:
         """`work(segment, block)` for each block of segments of these sizes."""
         total = sum(sizes)
 

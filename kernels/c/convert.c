@@ -27,6 +27,17 @@ void join_planes(const u8 *planes, size_t count, unsigned width, u8 *words) {
     else join(planes, count, 4, words);
 }
 
+/* Each write misses the cache, so the next ones are fetched meanwhile. */
+bool scatter(u8 *words, size_t size, unsigned width, const loose_u64 *indices, const u8 *values, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (i + 32 < count) __builtin_prefetch((const void *)((uintptr_t)words + indices[i + 32] * width), 1);
+        if (indices[i] >= size) return false;
+        if (width == 8) ((loose_u64 *)words)[indices[i]] = ((const loose_u64 *)values)[i];
+        else store_word(words, indices[i], width, load_word(values, i, width));
+    }
+    return true;
+}
+
 void round_to_bf16(const u8 *floats, size_t count, u8 *halves) {
     for (size_t i = 0; i < count; i++) store_word(halves, i, 2, bf16_of(load_word(floats, i, 4)));
 }

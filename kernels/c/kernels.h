@@ -63,6 +63,9 @@ ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, u8 *target);
 ptrdiff_t sparse_positions(isa, block, const u8 *payload, size_t size, u8 *positions);
 size_t differences(isa, block, const u8 *target, u8 *positions);
 
+/* False, after writing some, if an index is out of range. */
+bool scatter(u8 *words, size_t size, unsigned width, const loose_u64 *indices, const u8 *values, size_t count);
+
 void split_planes(const u8 *words, size_t count, unsigned width, u8 *planes);
 void join_planes(const u8 *planes, size_t count, unsigned width, u8 *words);
 void round_to_bf16(const u8 *floats, size_t count, u8 *halves);

@@ -61,6 +61,17 @@ static PyObject *py_differences(PyObject *self, PyObject *args) {
     return PyLong_FromSize_t(count);
 }
 
+static PyObject *py_scatter(PyObject *self, PyObject *args) {
+    BUFFER words = {0}, indices = {0}, values = {0};
+    unsigned width;
+    if (!PyArg_ParseTuple(args, "w*Iy*y*", &words, &width, &indices, &values)) return NULL;
+    REQUIRE((width == 1 || width == 2 || width == 4 || width == 8) && indices.len / 8 * width == values.len);
+    bool indices_in_range;
+    WITHOUT_GIL(indices_in_range = scatter(words.buf, words.len / width, width, indices.buf, values.buf, indices.len / 8));
+    REQUIRE(indices_in_range);
+    Py_RETURN_NONE;
+}
+
 static PyObject *rearrange(PyObject *args, void (*kernel)(const u8 *, size_t, unsigned, u8 *)) {
     BUFFER in = {0}, out = {0};
     unsigned width;
@@ -123,6 +134,7 @@ static PyMethodDef methods[] = {
     {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"differences", py_differences, METH_VARARGS, NULL},
+    {"scatter", py_scatter, METH_VARARGS, NULL},
     {"split_planes", py_split_planes, METH_VARARGS, NULL},
     {"join_planes", py_join_planes, METH_VARARGS, NULL},
     {"round_to_bf16", py_round_to_bf16, METH_VARARGS, NULL},

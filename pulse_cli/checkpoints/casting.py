@@ -67,13 +67,13 @@ def retyped(checkpoint: Checkpoint, change: Callable[[Segment], Segment]) -> Che
     for path, segments in checkpoint.files.items():
         folder, name = posixpath.split(path)
         if folder in casts and name == "config.json":
-            files[path] = [literal(_with_dtypes(read_all(segments[0].content), casts[folder]))]
+            files[path] = [literal(with_dtypes(read_all(segments[0].content), casts[folder]))]
         elif folder in casts and is_index(path):
             files[path] = _with_total_size(path, files)
     return replace(checkpoint, files=files, expected=None)
 
 
-def _with_dtypes(config: bytes, casts: set[tuple[str, str]]) -> bytes:
+def with_dtypes(config: bytes, casts: set[tuple[str, str]]) -> bytes:
     for old, new in sorted(casts):
         stated = rb'("(?:torch_)?dtype"\s*:\s*"(?:torch\.)?)%b"' % _TORCH_NAMES[old]
         config = re.sub(stated, rb'\g<1>%b"' % _TORCH_NAMES[new], config)
@@ -86,4 +86,6 @@ def _with_total_size(path: str, files: dict[str, list[Segment]]) -> list[Segment
     except MALFORMED:  # an incomplete folder was allowed; its total is unknown
         return files[path]
     total = sum(segment.spec.size for shard in shards for segment in shard if segment.spec.is_tensor)
-    return [literal(re.sub(rb'("total_size"\s*:\s*)\d+', rb"\g<1>%d" % total, read_all(files[path][0].content)))]
+    return [
+        literal(re.sub(rb'("total_size"\s*:\s*)\d+', rb"\g<1>%d" % total, read_all(files[path][0].content)))
+    ]

@@ -13,7 +13,9 @@ from pulse_cli.commands.output import Output, Terminated, reporting
 from pulse_cli.formats.errors import InputError
 
 # Plain help starts in half the time of rich's, and leaves the examples ready to copy.
-app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+app = typer.Typer(
+    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
 
 for command in (
     *(patches.diff, patches.apply, patches.inspect, patches.verify, stats.stats),
@@ -36,7 +38,10 @@ def _print_version(is_wanted: bool) -> None:
 def pulse(
     context: typer.Context,
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and the kernel.")
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Show the version and the kernel."
+        ),
     ] = False,
 ) -> None:
     """Tiny, bit-exact patches between model checkpoints, and streams of them.
@@ -65,7 +70,9 @@ def run() -> None:
         if not (describe := getattr(error, "format_message", None)):
             raise
         command = getattr(getattr(error, "ctx", None), "command_path", "pulse")
-        Output("--json" in sys.argv, False).error(InputError(_without_values(describe()), hint=f"see `{command} --help`"))
+        Output("--json" in sys.argv, False).error(
+            InputError(_without_values(describe()), hint=f"see `{command} --help`")
+        )
         sys.exit(InputError.exit_code)
 
 

@@ -59,9 +59,17 @@ class Output(logging.Handler):
 
     def error(self, error: PulseError) -> None:
         self.clear_progress()
-        message, detail, hint = (text and redacted(text) for text in (error.message, error.detail, error.hint))
+        message, detail, hint = (
+            text and redacted(text) for text in (error.message, error.detail, error.hint)
+        )
         if self._as_json:
-            fields = {"kind": error.kind, "exit_code": error.exit_code, "message": message, "detail": detail, "hint": hint}
+            fields = {
+                "kind": error.kind,
+                "exit_code": error.exit_code,
+                "message": message,
+                "detail": detail,
+                "hint": hint,
+            }
             print(json.dumps({"ok": False, "error": fields}), file=self.stream, flush=True)
             return
         lines = [f"error: {message}", *(f"  {line}" for line in (detail.split("\n") if detail else []))]
@@ -90,9 +98,18 @@ def _fields(value: Any) -> Any:
 def _progress_bar() -> "rich.progress.Progress":
     from rich import console, progress
 
-    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()
+    columns = (
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+    )
     bar = progress.Progress(
-        "{task.description}", *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+        "{task.description}",
+        *columns,
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
     )
     bar.add_task("")
     bar.start()
@@ -131,6 +148,8 @@ def _as_pulse_error(failure: BaseException) -> PulseError:
         return InterruptedCommandError("interrupted", hint="running it again finishes the job")
     if isinstance(failure, OSError) and failure.strerror:
         hint = "free some space, and run it again" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else None
-        return PulseError(failure.strerror, detail=str(failure.filename2 or failure.filename or "") or None, hint=hint)
+        return PulseError(
+            failure.strerror, detail=str(failure.filename2 or failure.filename or "") or None, hint=hint
+        )
     hint = "this is a bug in pulse; PULSE_TRACEBACK=1 shows where"
     return PulseError(f"unexpected {type(failure).__name__}", detail=str(failure) or None, hint=hint)

@@ -14,7 +14,9 @@ from pulse_cli.stores.urls import redacted
 if TYPE_CHECKING:
     from pulse_cli import CheckpointInfo, PatchCheck, PatchInfo, StoreCheck
 
-Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from: a model folder or a weights file.")]
+Base = Annotated[
+    str, Argument(metavar="BASE", help="The checkpoint to start from: a model folder or a weights file.")
+]
 
 
 class Codec(StrEnum):
@@ -31,7 +33,9 @@ def _patch_input(name: str) -> str | BinaryIO:
 def diff(
     base: Base,
     target: Annotated[str, Argument(metavar="TARGET", help="The checkpoint to arrive at.")],
-    out: Annotated[str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")],
+    out: Annotated[
+        str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")
+    ],
     cast: o.CastTo = None,
     keep: o.Keep = None,
     codec: Annotated[Codec, Option(help="plain is larger, and decodes without the base.")] = Codec.context,
@@ -54,7 +58,9 @@ def diff(
         if out == "-":
             output.stream = sys.stderr
             if sys.stdout.isatty():
-                raise InputError("a patch is binary, and standard output is a terminal", hint="pipe it, or name a file")
+                raise InputError(
+                    "a patch is binary, and standard output is a terminal", hint="pipe it, or name a file"
+                )
         info = pulse_cli.diff(
             base,
             target,
@@ -78,7 +84,9 @@ def diff(
 
 def apply(
     base: Base,
-    patches: Annotated[list[str], Argument(metavar="PATCH...", help="Paths or URLs in order, or - for standard input.")],
+    patches: Annotated[
+        list[str], Argument(metavar="PATCH...", help="Paths or URLs in order, or - for standard input.")
+    ],
     out: Annotated[str | None, Option("--out", "-o", metavar="OUT", help="Where the target goes.")] = None,
     in_place: o.InPlace = False,
     force: o.Force = False,
@@ -113,7 +121,11 @@ def apply(
             threads=threads,
             progress=output.progress,
         )
-        how = "the base is already the target" if result.already_target else f"{plural(result.patches, 'patch')} applied"
+        how = (
+            "the base is already the target"
+            if result.already_target
+            else f"{plural(result.patches, 'patch')} applied"
+        )
         output.result(result, lambda: [f"{result.out}: {how}; {size(result.target_bytes)} verified"])
 
 
@@ -152,7 +164,13 @@ def inspect(
 
 def _patch_lines(info: "PatchInfo") -> list[str]:
     rows = [
-        (t.name, t.dtype, list(t.shape), "new" if t.is_new else percent(t.changed / t.elements), size(t.patch_bytes))
+        (
+            t.name,
+            t.dtype,
+            list(t.shape),
+            "new" if t.is_new else percent(t.changed / max(t.elements, 1)),
+            size(t.patch_bytes),
+        )
         for t in info.tensors
     ]
     summary = facts(
@@ -179,7 +197,9 @@ def _checkpoint_lines(info: "CheckpointInfo") -> list[str]:
 
 def verify(
     subject: Annotated[str, Argument(metavar="PATCH|URL", help="A patch, a stream or a LoCo run.")],
-    base: Annotated[str | None, Option(metavar="BASE", help="Apply the patch to this, and write nothing.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="BASE", help="Apply the patch to this, and write nothing.")
+    ] = None,
     deep: Annotated[bool, Option("--deep", help="Also rebuild every kept version or round.")] = False,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
@@ -213,4 +233,6 @@ def _verdict(check: "PatchCheck | StoreCheck") -> str:
         return f"{kept} {'were' if check.deep else 'can be'} rebuilt"
     if check.already_target:
         return "the patch is intact, and the base is already the target"
-    return "the patch is intact, and rebuilds its target from this base" if check.deep else "the patch is intact"
+    return (
+        "the patch is intact, and rebuilds its target from this base" if check.deep else "the patch is intact"
+    )

@@ -32,11 +32,18 @@ def log(
 
 def _log_lines(result: "Log") -> list[str]:
     if result.streams:
-        return table(("stream", "version", "step", "time"), [(s.name, s.version, s.step, s.time) for s in result.streams])
+        return table(
+            ("stream", "version", "step", "time"),
+            [(s.name, s.version, s.step, s.time) for s in result.streams],
+        )
     rows = [
         (
             *(v.version, v.step, v.time, size(v.patch_bytes), size(v.anchor_bytes)),
-            *(percent(v.density) if v.patch_bytes else "-", size(v.saved_bytes), "pruned" if v.pruned else ""),
+            *(
+                percent(v.density) if v.patch_bytes else "-",
+                size(v.saved_bytes),
+                "pruned" if v.pruned else "",
+            ),
         )
         for v in result.versions
     ]
@@ -47,7 +54,9 @@ def _log_lines(result: "Log") -> list[str]:
 def status(
     url: o.StreamUrl,
     dest: o.Dest,
-    max_lag: Annotated[int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")] = 0,
+    max_lag: Annotated[
+        int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")
+    ] = 0,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
@@ -60,13 +69,18 @@ def status(
       pulse status s3://bucket/policy model --max-lag 2
     """
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.status(url, dest, max_lag=max_lag, trust=trust or (), storage_options=o.storage(storage_option))
+        result = pulse_cli.status(
+            url, dest, max_lag=max_lag, trust=trust or (), storage_options=o.storage(storage_option)
+        )
         output.result(result, lambda: _status_lines(result))
         raise Exit(0 if result.ready else 1)
 
 
 def _status_lines(result: "Status") -> list[str]:
-    hooks = [(hook.name, f"succeeded for version {hook.version}" if hook.version else "no success yet") for hook in result.hooks]
+    hooks = [
+        (hook.name, f"succeeded for version {hook.version}" if hook.version else "no success yet")
+        for hook in result.hooks
+    ]
     lines = facts(
         ("stream", f"version {result.head_version}, step {result.head_step}"),
         ("on disk", f"version {result.version}, step {result.step}" if result.version else "nothing"),
@@ -77,8 +91,12 @@ def _status_lines(result: "Status") -> list[str]:
 
 def prune(
     url: Annotated[str, Argument(metavar="URL", help="A stream or a LoCo run.")],
-    keep_last: Annotated[int, Option(min=1, metavar="N", help="How many versions or rounds stay rebuildable.")],
-    grace: Annotated[str, Option(metavar="DURATION", help="Also keep what was current this recently.")] = "1h",
+    keep_last: Annotated[
+        int, Option(min=1, metavar="N", help="How many versions or rounds stay rebuildable.")
+    ],
+    grace: Annotated[
+        str, Option(metavar="DURATION", help="Also keep what was current this recently.")
+    ] = "1h",
     dry_run: o.DryRun = False,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
@@ -92,16 +110,26 @@ def prune(
     """
     with reporting(as_json, quiet) as output:
         result = pulse_cli.prune(
-            url, keep_last=keep_last, grace=o.required_seconds(grace), dry_run=dry_run, storage_options=o.storage(storage_option)
+            url,
+            keep_last=keep_last,
+            grace=o.required_seconds(grace),
+            dry_run=dry_run,
+            storage_options=o.storage(storage_option),
         )
         what = f"{'would delete' if dry_run else 'deleted'} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
         output.result(result, lambda: [f"{what}; {result.first_kept} to {result.head} stay"])
         if result.head - result.first_kept >= keep_last:
-            output.notes([f"more than {keep_last} stay: they go back to a full snapshot that is older than --grace {grace}"])
+            output.notes(
+                [
+                    f"more than {keep_last} stay: they go back to a full snapshot that is older than --grace {grace}"
+                ]
+            )
 
 
 def keygen(
-    file: Annotated[str, Argument(metavar="FILE", help="Gets the private key; FILE.pub gets the public one.")],
+    file: Annotated[
+        str, Argument(metavar="FILE", help="Gets the private key; FILE.pub gets the public one.")
+    ],
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
@@ -113,5 +141,8 @@ def keygen(
     """
     with reporting(as_json, quiet) as output:
         keys = pulse_cli.keygen(file)
-        pairs = ("push --sign-key", keys.private_key_file), ("pull --trust", f"{keys.public_key_file}, or {keys.public_key}")
+        pairs = (
+            ("push --sign-key", keys.private_key_file),
+            ("pull --trust", f"{keys.public_key_file}, or {keys.public_key}"),
+        )
         output.result(keys, lambda: facts(*pairs))

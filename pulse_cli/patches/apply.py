@@ -10,9 +10,9 @@ from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.patches import in_place as editing
-from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.patches.locations import Location, local_path, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.workers import Progress, Workers
 
 
@@ -60,7 +60,9 @@ def apply(
             editor = stack.enter_context(editing.Editor.of(Path(base), workers))
         old = open_checkpoint(base, selection, allow_missing=allow_missing)
         if out is not None:
-            staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
+            staging.check_output(
+                Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force
+            )
         chain = [stack.enter_context(opened_patch(location, storage_options)) for location in locations]
         if out is None:
             removed = {path for patch in chain for path in patch.manifest.removed}
@@ -73,4 +75,6 @@ def apply(
 
     manifest = chain[-1].manifest
     size = sum(entry.spec.size for _, entry in manifest.entries())
-    return ApplyResult(os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed)
+    return ApplyResult(
+        os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed
+    )

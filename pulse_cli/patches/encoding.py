@@ -57,7 +57,9 @@ def encode_patch(
         before = None
         if source is not None:
             origin = old[source][1].content
-            before = read_block(origin if origin.size == spec.size else Resized(origin, spec.size), number, _base_buffer)
+            before = read_block(
+                origin if origin.size == spec.size else Resized(origin, spec.size), number, _base_buffer
+            )
         coded = encode_block(before, new, word_format(spec.dtype), codec)
         digest = block_digest(new)
         return coded, digest, block_digest(before) if before is not None and coded.changed else digest
@@ -72,7 +74,10 @@ def encode_patch(
                 digests.append(digest_of(data))
                 segment_bytes.append(0)
                 continue
-            blocks = [(writer.add(c), c.changed, new, was) for c, new, was in islice(results, block_count(spec.size))]
+            blocks = [
+                (writer.add(c), c.changed, new, was)
+                for c, new, was in islice(results, block_count(spec.size))
+            ]
             stored, changed, new_digests, old_digests = zip(*blocks, strict=True) if blocks else [()] * 4
             digests.append(segment_digest(new_digests))
             entries.append(Entry(spec, tag_of(digests[-1]), sum(changed)))
@@ -105,7 +110,9 @@ def _plan(old: list[tuple[str, Segment]], target: Checkpoint) -> Iterator[_Job]:
             spec = segment.spec
             # Headers and indexes describe the sharding, in which a base is free to differ.
             if spec.is_tensor or not (
-                spec.size <= SMALL or path.endswith(".index.json") or (place == 0 and is_safetensors(segments))
+                spec.size <= SMALL
+                or path.endswith(".index.json")
+                or (place == 0 and is_safetensors(segments))
             ):
                 yield _Job(path, segment, source=matcher.source_of(path, segment))
             elif literal_bytes + spec.size <= _LITERAL_BYTES:

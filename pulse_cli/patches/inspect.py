@@ -4,9 +4,9 @@ from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.layouts import looks_like_patch
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import open_checkpoint
-from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.patches.locations import Location, local_path, opened_patch
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
+from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.workers import Progress, Workers
 
 
@@ -45,11 +45,15 @@ def inspect(
 ) -> PatchInfo | CheckpointInfo:
     """Describe a patch, without its base, or a checkpoint."""
     workers, path = Workers(threads, progress), local_path(location)
-    if not path or not (path.is_dir() or (path.is_file() and path.suffix != ".pulse" and not looks_like_patch(path))):
+    if not path or not (
+        path.is_dir() or (path.is_file() and path.suffix != ".pulse" and not looks_like_patch(path))
+    ):
         with opened_patch(location, storage_options) as patch:
             return summarize_patch(patch)
 
-    checkpoint = open_checkpoint(path, Selection(as_globs(include), as_globs(exclude)), allow_missing=allow_missing)
+    checkpoint = open_checkpoint(
+        path, Selection(as_globs(include), as_globs(exclude)), allow_missing=allow_missing
+    )
     tensors = [
         TensorInfo(spec.name, file, spec.dtype, spec.shape, spec.elements, spec.size)
         for file, (spec, *_) in checkpoint.segments()
@@ -57,4 +61,6 @@ def inspect(
     ]
     weights, files = fingerprint_of(checkpoint, workers)
     elements = sum(tensor.elements for tensor in tensors)
-    return CheckpointInfo("checkpoint", weights, files, checkpoint.size, elements, list(checkpoint.files), tensors)
+    return CheckpointInfo(
+        "checkpoint", weights, files, checkpoint.size, elements, list(checkpoint.files), tensors
+    )

@@ -67,7 +67,9 @@ class Journal:
             check_paths(plan.removed)
             if edits.size != sum(plan.edit_sizes):
                 raise ValueError("its edits are cut off")
-            if not all(all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)):
+            if not all(
+                all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)
+            ):
                 raise ValueError("an edit does not match its checksum")
             if not all(is_editable(self._root, path) for path in plan.edited):
                 raise ValueError("a file that it edits is gone, or has become a link")
@@ -80,9 +82,9 @@ class Journal:
         return [(new, path) for new, path in moves if new.exists()]
 
     def _mark(self, plan: Plan) -> None:
-        for path in plan.edited:
-            disk.write_at(self._root / path, 0, UPDATING)
-            disk.sync(self._root / path)
+        for name in plan.edited:
+            disk.write_at(self._root / name, 0, UPDATING)
+            disk.sync(self._root / name)
         # Links must not be written through, so these files are marked by a stand-in.
         others = [path for _, path in self._waiting(plan)] + [self._root / path for path in plan.removed]
         for path in others:

@@ -32,7 +32,9 @@ def rebuild(
 
     base = tagged(base, workers)
     catalog = Catalog(base)
-    done = next((count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0)
+    done = next(
+        (count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0
+    )
     target = chained(patched(base, patches[done - 1], reuse=True) if done else base, patches[done:])
     try:
         consume(target)
@@ -56,7 +58,9 @@ def _check_overwritten_sources(base: Checkpoint, patch: Patch, workers: Workers)
     catalog, unproven = Catalog(base), []
     for (_, entry), blocks in zip(patch.manifest.entries(), patch.blocks, strict=True):
         source = entry.source
-        overwrites = source and (source.spec.size > entry.spec.size or patch.modes_of(blocks) & {Mode.DENSE, Mode.PLAIN})
+        overwrites = source and (
+            source.spec.size > entry.spec.size or patch.modes_of(blocks) & {Mode.DENSE, Mode.PLAIN}
+        )
         if source and overwrites and (found := catalog.find(source)):
             unproven.append(found._replace(tag=source.tag))
     if unproven:

@@ -2,9 +2,9 @@ from dataclasses import dataclass
 
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
-from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.workers import Workers
 
 
@@ -25,5 +25,9 @@ def verify_patch(
     with opened_patch(location, storage_options) as patch:
         needed = 1
         if base is not None:
-            needed = rebuild(open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers)
-        return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)
+            needed = rebuild(
+                open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers
+            )
+        return PatchCheck(
+            "patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed
+        )

@@ -2,22 +2,26 @@
 
 import contextlib
 import errno
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from pulse_cli import disk, staging
 from pulse_cli.formats.errors import StoreError
-from pulse_cli.stores.backend import CHUNK, Backend, MissingError, NotExclusiveError, TakenError, chunks_of
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, chunks_of
+
+_LARGEST_READ = 16 << 20
 
 
 class FolderBackend(Backend):
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, *, durable: bool = True) -> None:
+        self._root, self._durable = root, durable
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         with _translated(), (self._root / key).open("rb", buffering=0) as file:
+            size = min(file.seek(0, os.SEEK_END) + 1, _LARGEST_READ)
             file.seek(offset)
-            yield from iter(lambda: file.read(CHUNK), b"")
+            yield from iter(lambda: file.read(size), b"")
 
     def size(self, key: str) -> int:
         with _translated():
@@ -56,12 +60,14 @@ class FolderBackend(Backend):
             disk.create(staged := folder / "object")
             offset = 0
             for chunk in chunks_of(data):
-                disk.write_at(staged, offset, chunk)
+                disk.write_at(staged, offset, chunk, flush=self._durable)
                 offset += len(chunk)
-            disk.sync(staged)
+            if self._durable:
+                disk.sync(staged)
             disk.ensure_folder((self._root / key).parent)
             yield staged
-            disk.sync((self._root / key).parent)
+            if self._durable:
+                disk.sync((self._root / key).parent)
 
 
 @contextlib.contextmanager

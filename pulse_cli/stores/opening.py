@@ -1,9 +1,7 @@
 """From a URL to a store. A back end's library is imported only when it is used."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from pulse_cli.formats.errors import InputError, PulseError
@@ -59,5 +57,7 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
 
             if other == "gcs":
                 return FsspecBackend.of_gcs(url, options)
-            fsspec.get_filesystem_class(scheme.partition("::")[0])  # an unknown one is bad input, not an outage
+            fsspec.get_filesystem_class(
+                scheme.partition("::")[0]
+            )  # an unknown one is bad input, not an outage
             return FsspecBackend.of(url, options)

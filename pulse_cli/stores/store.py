@@ -28,7 +28,9 @@ _PROBE = "probe"
 
 
 class Store:
-    def __init__(self, backend: Backend, url: str, secrets: Iterable[str] = (), *, single_writer: bool = False):
+    def __init__(
+        self, backend: Backend, url: str, secrets: Iterable[str] = (), *, single_writer: bool = False
+    ):
         self.url = url  # safe to print
         self._backend, self._secrets, self._prefix = backend, list(secrets), ""
         self._single_writer = single_writer
@@ -38,6 +40,9 @@ class Store:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._backend.close()
 
     def under(self, folder: str) -> "Store":
@@ -155,7 +160,9 @@ class Store:
         try:
             yield
         except MissingError:
-            raise StoreError(f"cannot write to {self.url}", detail="the bucket or folder is missing or full") from None
+            raise StoreError(
+                f"cannot write to {self.url}", detail="the bucket or folder is missing or full"
+            ) from None
         except NotExclusiveError as error:
             raise self._not_exclusive(scrubbed(str(error), self._secrets)) from None
 

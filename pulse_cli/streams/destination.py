@@ -20,9 +20,9 @@ from pulse_cli.checkpoints.reading import StrPath, open_files
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError, PulseError
-from pulse_cli.kernels.words import DecodeError
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.in_place import Editor
 from pulse_cli.streams.links import Links
 from pulse_cli.workers import Workers
@@ -88,6 +88,10 @@ class Destination:
 
     def holding(self) -> Holding | None:
         return None if (self._current / _NEXT).exists() else _read(self._current / _HOLDING)
+
+    def kept(self) -> list[tuple[Path, Holding]]:
+        """The current version's folder, and those of earlier ones that are still there."""
+        return [(folder, held) for folder in self._versions.iterdir() if (held := _read(folder / _HOLDING))]
 
     def looks_intact(self, holding: Holding) -> bool:
         return _stamps(self._current, list(holding.stamps)) == holding.stamps and all(
@@ -197,8 +201,7 @@ class Destination:
 
     def _settle(self) -> None:
         if holding := self.holding():
-            others = filter(None, (_read(folder / _HOLDING) for folder in self._versions.iterdir()))
-            self.links.settle(holding.stamps, {path for other in others for path in other.stamps})
+            self.links.settle(holding.stamps, {path for _, other in self.kept() for path in other.stamps})
 
     def _sweep(self) -> None:
         for folder in self._versions.iterdir():

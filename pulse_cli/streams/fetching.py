@@ -84,17 +84,31 @@ def fetch(
             with trip.timing("download"):
                 patches = _download(stream, route, downloads)
             with trip.timing("apply"):
-                _travel(Checkpoint("nothing") if route.start is None else usable[route.start].checkpoint, patches, target, consume, workers)
+                _travel(
+                    Checkpoint("nothing") if route.start is None else usable[route.start].checkpoint,
+                    patches,
+                    target,
+                    consume,
+                    workers,
+                )
         except BrokenObjectError as error:
             broken[error.key], first_kept = error, max(stream.horizons.first_kept(), 1)
             log.warning("%s; looking for another route", error)
         except (WrongBaseError, DecodeError) as error:
             if route.start is None:
-                raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
-            log.warning("%s is damaged or incomplete; looking for another route", usable.pop(route.start).checkpoint.label)
+                raise DamagedError(
+                    f"the patches of {stream.url} do not fit together", detail=str(error)
+                ) from None
+            log.warning(
+                "%s is damaged or incomplete; looking for another route",
+                usable.pop(route.start).checkpoint.label,
+            )
         else:
             trip.anchor = route.hops[0][1].number if route.start is None else None
-            trip.patches, trip.downloaded_bytes = len(patches) - (route.start is None), downloads.bytes_fetched
+            trip.patches, trip.downloaded_bytes = (
+                len(patches) - (route.start is None),
+                downloads.bytes_fetched,
+            )
             downloads.keep_only([])
             return trip
 
@@ -114,7 +128,11 @@ def _download(stream: Stream, route: Route, downloads: Downloads) -> list[Patch]
 
 
 def _travel(
-    base: Checkpoint, patches: list[Patch], target: Version, consume: Callable[[Checkpoint], object], workers: Workers
+    base: Checkpoint,
+    patches: list[Patch],
+    target: Version,
+    consume: Callable[[Checkpoint], object],
+    workers: Workers,
 ) -> None:
     if patches:
         rebuild(base, patches, consume, workers)
@@ -124,7 +142,9 @@ def _travel(
 
 def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> InputError | DamagedError:
     if target.number < (first_kept := stream.horizons.first_kept()):
-        return PrunedError(f"version {target.number} of {stream.url} was pruned", detail=f"the oldest is {first_kept}")
+        return PrunedError(
+            f"version {target.number} of {stream.url} was pruned", detail=f"the oldest is {first_kept}"
+        )
     return DamagedError(
         f"version {target.number} of {stream.url} cannot be rebuilt",
         detail=str(faults[0]) if faults else "a record before it is damaged, missing or not trusted",

@@ -35,7 +35,10 @@ def mirror(
     progress: Progress | None = None,
 ) -> MirrorResult:
     """Copy what the mirror lacks. `storage_options` are for the source, and `mirror_options` for the mirror."""
-    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
+    with (
+        opened_stream(url, storage_options, trust) as source,
+        opened_stream(mirror_url, mirror_options) as copy,
+    ):
         return _Relay(source, copy, progress).sync()
 
 
@@ -51,7 +54,10 @@ def follow_mirror(
     progress: Progress | None = None,
 ) -> Iterator[MirrorResult]:
     """Mirror until `stop` is set, through outages, and yield whenever something was copied."""
-    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
+    with (
+        opened_stream(url, storage_options, trust) as source,
+        opened_stream(mirror_url, mirror_options) as copy,
+    ):
         relay = _Relay(source, copy, progress)
         yield from poll(lambda: result if (result := relay.sync()).copied_bytes else None, interval, stop)
 
@@ -80,7 +86,9 @@ class _Relay:
                     raise
                 head = self._source.require_head()
         self._known = head.number
-        return MirrorResult(self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes)
+        return MirrorResult(
+            self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes
+        )
 
     def _extend(self, have: int, head: int, first_kept: int) -> None:
         self._copy.store.check_exclusive()
@@ -104,13 +112,19 @@ class _Relay:
         self._copy.versions.hint(head)
 
     def _add_late_anchor(self, version: Version) -> None:
-        if version.anchor_due and not self._copy.anchor_of(version) and version.number >= self._source.horizons.first_kept():
+        if (
+            version.anchor_due
+            and not self._copy.anchor_of(version)
+            and version.number >= self._source.horizons.first_kept()
+        ):
             self._add_anchor(version)
 
     def _add_anchor(self, version: Version) -> None:
         if version.anchor_due and (anchor := self._source.anchor_of(version)):
             self._copy_object(anchor)
-            self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
+            self._copy_record(
+                self._source.anchors.key(version.number), self._source.anchors.raw(version.number)
+            )
 
     def _copy_object(self, stored: StoredObject) -> None:
         sizes: list[int] = []
@@ -138,4 +152,6 @@ class _Relay:
             raise self._diverged()
 
     def _diverged(self) -> ConflictError:
-        return ConflictError(f"{self._copy.url} holds another history than {self._source.url}", hint="mirror to a new URL")
+        return ConflictError(
+            f"{self._copy.url} holds another history than {self._source.url}", hint="mirror to a new URL"
+        )

@@ -6,7 +6,7 @@ from pathlib import Path
 from pulse_cli.cache import cache_folder
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.listing import TRAINING_STATE, Globs, Selection, as_globs, list_files, matches
+from pulse_cli.checkpoints.listing import TRAINING_STATE, Globs, Selection, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
 from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import StoredObject, Version
@@ -83,11 +83,15 @@ def push(
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
     """
     workers = Workers(threads, progress)
-    reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
+    reading = Reading(
+        cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing
+    )
     check_apart(checkpoint, url)
     target, left_out = reading.open(checkpoint)
     with opened_stream(url, storage_options) as stream:
-        return push_checkpoint(Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out)
+        return push_checkpoint(
+            Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out
+        )
 
 
 def check_apart(checkpoint: StrPath, url: Url) -> None:
@@ -115,7 +119,9 @@ def push_checkpoint(
     return push_result(writer, published, anchor, left_out)
 
 
-def push_result(writer: Writer, published: Published, anchor: StoredObject | None, left_out: Sequence[str]) -> PushResult:
+def push_result(
+    writer: Writer, published: Published, anchor: StoredObject | None, left_out: Sequence[str]
+) -> PushResult:
     version, info = published.version, published.info
     return PushResult(
         url=writer.stream.url,
@@ -135,7 +141,9 @@ def push_result(writer: Writer, published: Published, anchor: StoredObject | Non
 class _BaseCache:
     def __init__(self, writer: Writer) -> None:
         self._stream, self._workers = writer.stream, writer.workers
-        self.destination = Destination(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
+        self.destination = Destination(
+            cache_folder("bases", self._stream.store), self._workers, keep_previous=False
+        )
         self.is_suspect = False
 
     def base_for(self, version: Version) -> Checkpoint | None:

@@ -84,7 +84,7 @@ def update(
         return update(stream, target, destination, workers, seed=seed, in_place=True) or Trip()
 
 
-class _AdoptFirst(Exception):  # noqa: N818 - a detour, not an error
+class _AdoptFirst(Exception):
     """Only the target's manifest tells which of the user's files an update in place may take over."""
 
     def __init__(self, paths: list[str]) -> None:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
@@ -39,8 +39,8 @@ def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
     """Every kept record and object is read and hashed. `deep` also decodes them, in a temporary folder."""
     head, first_kept = stream.require_head(), max(stream.horizons.first_kept(), 1)
     problems: list[tuple[int, str]] = []
-    with tempfile.TemporaryDirectory(prefix="pulse-verify-") as folder:
-        check = _Rebuilder(stream, Path(folder), workers).check if deep else partial(_hash, stream)
+    with staging.workspace(Path(tempfile.gettempdir())) as folder:
+        check = _Rebuilder(stream, folder, workers).check if deep else partial(_hash, stream)
         parent: Version | None = None  # the version before, if it can be rebuilt
         for number in range(first_kept, head.number + 1):
             if (number - first_kept) % 64 == 0:

@@ -1,0 +1,54 @@
+"""Real GRPO checkpoints, made once and kept under one folder."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(os.environ.get("PULSE_WORKLOADS", "workloads"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Training(NamedTuple):
+    model: str
+    lr: float
+    seed: int
+    saved: range
+
+
+RUNS = {
+    "lr-6e-6": Training(SMOL, 6e-6, 1, range(12, 33)),
+    "lr-1e-6": Training(SMOL, 1e-6, 0, range(28, 33)),
+    "distilgpt2": Training("distilbert/distilgpt2", 1e-5, 0, range(23, 25)),
+    "lr-3e-5": Training(SMOL, 3e-5, 2, range(28, 33)),
+}
+
+PAIRS = {
+    "sparse": ("lr-1e-6", 31, 32),
+    "typical": ("lr-6e-6", 31, 32),
+    "distilgpt2": ("distilgpt2", 23, 24),
+    "dense": ("lr-6e-6", 24, 32),
+    "densest": ("lr-6e-6", 12, 32),
+}
+
+
+def checkpoint(run: str, step: int) -> Path:
+    if not (ROOT / run / "done").exists():
+        _train(RUNS[run], ROOT / run)
+    return ROOT / run / f"step-{step}"
+
+
+def pair(name: str) -> tuple[Path, Path]:
+    run, first, second = PAIRS[name]
+    return checkpoint(run, first), checkpoint(run, second)
+
+
+def _train(training: Training, folder: Path) -> None:
+    from examples.grpo import Grpo
+
+    trainer = Grpo(training.model, training.lr, training.seed)
+    for step in range(1, training.saved.stop):
+        print(f"{folder.name}, step {step}: reward {trainer.step():.2f}", flush=True)
+        if step in training.saved:
+            trainer.bf16_model().save_pretrained(folder / f"step-{step}")
+            trainer.tokenizer.save_pretrained(folder / f"step-{step}")
+    (folder / "done").touch()

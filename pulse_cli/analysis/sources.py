@@ -1,0 +1,39 @@
+"""The last versions of a stream as checkpoints, on one local copy of the first."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from pulse_cli import staging
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.patch import Patch
+from pulse_cli.patches.views import patched
+from pulse_cli.stores.objects import Downloads
+from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.updating import update
+from pulse_cli.workers import Workers
+
+
+@contextlib.contextmanager
+def last_versions(stream: Stream, patches: int, workers: Workers) -> Iterator[list[Checkpoint]]:
+    head = stream.require_head()
+    first, *later = reversed(
+        list(stream.history(head, max(head.number - patches, stream.horizons.first_kept())))
+    )
+    if not later:
+        raise InputError(f"{stream.url} has only one version to compare")
+    with staging.workspace(Path(tempfile.gettempdir())) as folder:
+        copy = Destination(folder / "first", workers)
+        with copy.locked():
+            update(stream, first, copy, workers)
+        checkpoints = [replace(copy.checkpoint() or Checkpoint(""), label=f"step {first.step}")]
+        objects = [version.patch for version in later if version.patch]
+        readers = Downloads(stream.store, folder / "patches", workers.report).fetch(objects)
+        for version, stored, read in zip(later, objects, readers, strict=True):
+            target = patched(checkpoints[-1], Patch(read, stored.size, stream.store.label(stored.key)))
+            checkpoints.append(replace(target, label=f"step {version.step}"))
+        yield checkpoints

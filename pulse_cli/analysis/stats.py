@@ -1,0 +1,162 @@
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from pulse_cli.analysis.counting import Census, take_census
+from pulse_cli.analysis.sources import last_versions
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError
+from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.streams.push import Reading
+from pulse_cli.streams.stream import Keys, opened_stream
+from pulse_cli.workers import Progress, Workers
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """`cumulative_density` is against the first checkpoint. The times are those on the wire alone."""
+
+    base: str
+    target: str
+    density: float
+    cumulative_density: float
+    patch_bytes: int
+    target_bytes: int
+    ratio: float
+    sync_seconds: float
+    full_copy_seconds: float
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    name: str
+    elements: int
+    density: float
+
+
+@dataclass(frozen=True)
+class ExponentStats:
+    exponent: int
+    elements: int
+    density: float
+
+
+@dataclass(frozen=True)
+class StepSizeStats:
+    ulps: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`layers`, `exponents` and `step_sizes` are means over the steps. `bandwidth` is in bits a second."""
+
+    bandwidth: float
+    steps: list[StepStats]
+    layers: list[LayerStats]
+    exponents: list[ExponentStats]
+    step_sizes: list[StepSizeStats]
+    notes: list[str]
+
+
+def stats(
+    sources: StrPath | Sequence[StrPath],
+    *,
+    plot: StrPath | None = None,
+    bandwidth: float = 1e9,
+    last: int = 8,
+    cast: str | None = None,
+    keep: Globs = (),
+    include: Globs = (),
+    exclude: Globs = (),
+    trust: Keys = (),
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> Stats:
+    """Compare two or more checkpoints in order, or the `last` steps of one stream."""
+    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    if not paths or bandwidth <= 0 or last < 1:
+        raise InputError("stats needs checkpoints or a stream, a bandwidth above 0, and --last of 1 or more")
+    workers = Workers(threads, progress)
+    if plot is not None:
+        from pulse_cli.analysis import plotting  # first, since matplotlib may be missing
+
+        plotting.check_path(Path(plot))
+    if len(paths) > 1:
+        reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state=False)
+        result = _compare([reading.open(path)[0] for path in paths], bandwidth, workers)
+    else:
+        with opened_stream(paths[0], storage_options, trust) as stream:
+            if stream.head() is None:
+                raise InputError(
+                    f"there is no stream at {stream.url}", hint="give a stream, or two or more checkpoints"
+                )
+            with last_versions(stream, last, workers) as checkpoints:
+                result = _compare(checkpoints, bandwidth, workers)
+    if plot is not None:
+        plotting.draw(result, Path(plot))
+    return result
+
+
+def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) -> Stats:
+    def patch(base: Checkpoint, target: Checkpoint) -> PatchInfo:
+        return summarize(*encode_patch(base, target, len, workers))
+
+    steps, notes, census = [], [], Census()
+    elements, changed = Counter[str](), Counter[str]()
+    for base, target in pairwise(checkpoints):
+        info = patch(base, target)
+        since_first = info if base is checkpoints[0] else patch(checkpoints[0], target)
+        sizes = info.patch_bytes, info.target_bytes
+        seconds = 8 * info.patch_bytes / bandwidth, 8 * info.target_bytes / bandwidth
+        steps.append(
+            StepStats(
+                base.label, target.label, info.density, since_first.density, *sizes, info.ratio, *seconds
+            )
+        )
+        notes += info.notes
+        census.add(take_census(base, target, workers))
+        for tensor in info.tensors:
+            elements[_layer(tensor.name)] += tensor.elements
+            changed[_layer(tensor.name)] += tensor.changed
+
+    names = sorted(filter(elements.get, elements), key=_natural_order)
+    return Stats(
+        bandwidth=bandwidth,
+        steps=steps,
+        layers=[
+            LayerStats(name, elements[name] // len(steps), changed[name] / elements[name]) for name in names
+        ],
+        exponents=[
+            ExponentStats(exponent, count // len(steps), census.changed[exponent] / count)
+            for exponent, count in sorted(census.weights.items())
+        ],
+        step_sizes=_step_sizes(census.step_sizes),
+        notes=list(dict.fromkeys(notes)),
+    )
+
+
+def _layer(name: str) -> str:
+    """A tensor's name up to its first number, or else its module."""
+    numbered = re.match(r"(.*?\.)?[0-9]+(?=\.)", name, re.DOTALL)
+    return numbered[0] if numbered else name.rpartition(".")[0] or name
+
+
+def _natural_order(name: str) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), name)
+
+
+def _step_sizes(counts: Counter[int]) -> list[StepSizeStats]:
+    labels, merged = ["1", "2", "3-4", "5-8", "9-16", "17-32", "33+"], Counter[int]()
+    for length, count in counts.items():
+        merged[min(length, len(labels) - 1)] += count
+    return [StepSizeStats(labels[length], count / merged.total()) for length, count in sorted(merged.items())]

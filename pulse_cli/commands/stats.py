@@ -1,0 +1,82 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import pulse_cli
+from pulse_cli.commands import options as o
+from pulse_cli.commands.output import reporting
+from pulse_cli.commands.text import duration, percent, size, table, times
+
+if TYPE_CHECKING:
+    from pulse_cli import Stats
+
+
+def stats(
+    sources: Annotated[
+        list[str],
+        Argument(metavar="CHECKPOINT... | URL", help="Two or more checkpoints in order, or a stream."),
+    ],
+    plot: Annotated[
+        str | None, Option(metavar="FILE.png", help="Also draw it; needs the plot extra.")
+    ] = None,
+    bandwidth: Annotated[str, Option(metavar="RATE", help="The link for the sync times.")] = "1Gbit",
+    last: Annotated[int, Option(min=1, metavar="N", help="Of a stream, only the last N patches.")] = 8,
+    cast: o.CastTo = None,
+    keep: o.Keep = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    threads: o.Threads = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Show how sparse a run's updates are, and what pulse would save.
+
+    \b
+    Example:
+      pulse stats ckpt/step-40 ckpt/step-41 ckpt/step-42 --bandwidth 200Mbit
+    """
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.stats(
+            sources,
+            plot=plot,
+            bandwidth=o.bits_per_second(bandwidth),
+            last=last,
+            cast=cast,
+            keep=keep or (),
+            include=include or (),
+            exclude=exclude or (),
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
+        output.result(result, lambda: _lines(result, bandwidth))
+        output.notes(result.notes)
+
+
+def _lines(result: "Stats", bandwidth: str) -> list[str]:
+    steps = [
+        (s.target, percent(s.density), percent(s.cumulative_density), size(s.patch_bytes), times(s.ratio))
+        + (duration(s.sync_seconds), duration(s.full_copy_seconds))
+        for s in result.steps
+    ]
+    weights = sum(group.elements for group in result.exponents) or 1
+    exponents = [
+        (f"2^{group.exponent}", percent(group.elements / weights), percent(group.density))
+        for group in result.exponents
+        if 1000 * group.elements >= weights
+    ]
+    tables = [
+        table(("step", "changed", "since first", "patch", "ratio", f"at {bandwidth}", "full copy"), steps),
+        table(
+            ("layer", "weights", "changed"),
+            [(g.name, f"{g.elements:,}", percent(g.density)) for g in result.layers],
+        ),
+        table(("magnitude", "of weights", "changed"), exponents),
+        table(
+            ("ULPs moved", "of changes"), [(group.ulps, percent(group.share)) for group in result.step_sizes]
+        ),
+    ]
+    return [line for lines in tables if len(lines) > 1 for line in [*lines, ""]][:-1]

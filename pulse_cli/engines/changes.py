@@ -1,0 +1,70 @@
+"""The changes since the version that a server holds, as a file that its workers can read."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from pulse_cli import staging
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
+from pulse_cli.checkpoints.contents import Memory
+from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.checkpoints.reading import open_checkpoint
+from pulse_cli.checkpoints.writing import write_checkpoint
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.fields import compact_json
+from pulse_cli.formats.layout import tensor
+from pulse_cli.formats.paths import SINGLE_FILE
+from pulse_cli.kernels.words import DecodeError
+from pulse_cli.patches import updates
+from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.hooks import Update
+from pulse_cli.workers import Workers
+
+log = logging.getLogger("pulse")
+
+_SPARSE_DTYPES = ("BF16", "F16", "F32")
+
+
+@contextlib.contextmanager
+def staged_changes(update: Update, held: str) -> Iterator[dict[str, str]]:
+    """The arguments for the workers. They are empty where only a full reload will do."""
+    workers = Workers()
+    destination = Destination(update.dest, workers)
+    with staging.workspace(destination.own) as folder:
+        arguments = {}
+        for path, holding in destination.kept():
+            if (holding.identity.origin, str(holding.identity.number)) == (update.identity.origin, held):
+                with contextlib.suppress(InputError, DecodeError):  # a pull may be removing it
+                    old = replace(open_checkpoint(path), expected=holding.fingerprint)
+                    if changes := _changes(old, open_checkpoint(update.path), workers):
+                        write_checkpoint(changes, folder / "changes.safetensors", workers)
+                        arguments = {
+                            "changes_path": str(folder / "changes.safetensors"),
+                            "base_digest": holding.weights,
+                        }
+        yield arguments
+
+
+def _changes(old: Checkpoint, new: Checkpoint, workers: Workers) -> Checkpoint | None:
+    bases = updates.tensor_contents(old)
+    if bases.keys() != updates.tensor_contents(new).keys() or len(bases) != len(new.tensors()):
+        return None
+    scan(old, workers, "hash")
+    found, segments, shapes = updates.find_updates(bases, new, workers), [], {}
+    for name, segment in new.tensors().items():
+        change = found[id(segment)]
+        if isinstance(change, updates.Update) and len(change.indices):
+            if segment.spec.dtype not in _SPARSE_DTYPES:
+                return None
+            shapes[name] = compact_json(segment.spec.shape).decode()
+            for part, dtype, data in (
+                ("indices", "I64", change.indices),
+                ("values", segment.spec.dtype, change.values),
+            ):
+                segments.append(
+                    Segment(tensor(f"{part}/{name}", dtype, data.shape), Memory(data.view(np.uint8)))
+                )
+    return Checkpoint("the changes", {SINGLE_FILE: safetensors_file(segments, compact_json(shapes))})

@@ -1,0 +1,1 @@
+"""PULSELoCo: trainers send what the gate lets through, and a merge takes the outer step."""

@@ -1,0 +1,157 @@
+"""A trainer's state: its error feedback, and its last shard until a round's record settles it."""
+
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.loco import Buffer, Delivery, Settings
+from pulse_cli.formats.pages import state_digest
+from pulse_cli.formats.shard import ShardWriter, encode_page
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.loco_reference import Floats, Gate
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.loco.run import Run, shard_key
+from pulse_cli.loco.shelf import Page, Shelf, owner_of
+from pulse_cli.loco.state import State, visible_bits
+from pulse_cli.loco.trained import Trained
+from pulse_cli.staging import token
+from pulse_cli.stores.ledger import Ledger
+from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
+from pulse_cli.stores.store import Store
+
+log = logging.getLogger("pulse")
+
+RESET_HINT = "give the trainer's own --state, or start it afresh with `loco-push --reset-buffer`"
+_buffer = Scratch()
+
+
+@dataclass
+class Tally:
+    """Sums over the pages of one push. The norms are squared."""
+
+    sent: int = 0
+    buffer_norm: float = 0.0
+    unmerged_norm: float = 0.0
+
+
+@dataclass(frozen=True)
+class Settlement:
+    """What became of the shard before, if its round was merged without it."""
+
+    returned_round: int | None = None
+    dropped_round: int | None = None
+
+
+def is_merged(run: Run, delivery: Delivery) -> bool:
+    return any(merged.shard == delivery.shard for merged in run.round(delivery.round).contributors)
+
+
+class Buffers:
+    def __init__(self, run: Run, store: Store, trainer: str) -> None:
+        self.run, self.store, self.trainer = run, store, trainer
+        self._ledger = Ledger(store, "commits", Buffer)
+
+    def next_number(self) -> int:
+        return (self._ledger.last_number() or 0) + 1
+
+    def current(self, *, reset: bool = False) -> Buffer | None:
+        """None for a new trainer. With `reset`, also for one whose state is lost."""
+        try:
+            known = self.run.last_buffer(self.trainer)  # first, since it is written last
+            held = self._ledger.last()
+            if held and (held.run, held.delivery.trainer) != (self.run.id, self.trainer):
+                raise InputError(
+                    f"{self.store.url} is the state of another run or trainer", hint="choose another --state"
+                )
+            if known and (not held or (held.delivery.round <= known.delivery.round and held != known)):
+                raise DamagedError(
+                    f"the buffer of trainer {self.trainer} is missing from {self.store.url}",
+                    detail=f"it pushed round {known.delivery.round} with another state than this one",
+                )
+        except DamagedError as error:
+            if reset:
+                return None
+            error.hint = RESET_HINT
+            raise
+        return held
+
+    def settlement(self, last: Buffer | None, number: int, settings: Settings) -> Settlement:
+        if not last or is_merged(self.run, last.delivery):
+            return Settlement()
+        if number - last.delivery.round <= settings.max_staleness:
+            return Settlement(returned_round=last.delivery.round)
+        return Settlement(dropped_round=last.delivery.round)
+
+    def gate(
+        self, state: State, trained: Trained, last: Buffer | None, number: int, settings: Settings
+    ) -> tuple[Buffer, Tally] | None:
+        """Split the trainer's update, and commit both parts as `number`. None if another process came first."""
+        id, round_number, tally, digests = token(), state.round.number + 1, Tally(), list[bytes]()
+        settlement, pages = self.settlement(last, round_number, settings), trained.model.pages
+        old, new = last and self._shelf(last.number, last.id), self._shelf(number, id)
+        from_bf16 = self.run.start.trainer_dtype == "bf16"
+        gate = Gate(settings.gate_gain, settings.value_bits, settings.gate, from_bf16)
+
+        def work(page: int, theta: Page, _: Page) -> tuple[bytes, bytes, Tally]:
+            buffer, unmerged_norm = _buffer.take(theta.values.nbytes).view(np.float32), 0.0
+            buffer[:] = old.get("buffer", page, pages[page]).values if old else 0
+            if old and settlement != Settlement():
+                positions, values = old.get_sent(page)
+                unmerged_norm = _squared_norm(values)
+                if settlement.returned_round:
+                    kernel().add_at(buffer, positions, values)
+            positions, values, digest = trained.gate(page, gate, theta.values, buffer)
+            new.put("buffer", page, pages[page], Page.of(buffer))
+            new.put_sent(page, positions, values)
+            block = encode_page(visible_bits(theta.values), positions, values, gate.value_bits)
+            return block, digest, Tally(len(positions), _squared_norm(buffer), unmerged_norm)
+
+        def take(result: tuple[bytes, bytes, Tally]) -> None:
+            shard.add(result[0])
+            digests.append(result[1])
+            for name, value in vars(result[2]).items():
+                vars(tally)[name] += value
+
+        try:
+            with Uploads(self.store) as uploads:
+                writer = ObjectWriter(uploads, shard_key(round_number, id))
+                shard = ShardWriter(writer.write)
+                state.sweep("gate", work, take, with_velocity=False)
+                trained.checkpoint.check_unchanged()
+                shard.finish(state.round.weights, gate.value_bits)
+                stored = writer.finish()
+        except BaseException:
+            discard(self.store, new.keys)
+            raise
+        now, norm = round(time.time(), 3), math.sqrt(tally.buffer_norm)
+        delivery = Delivery(self.trainer, round_number, now, state.round.weights, stored, tally.sent, norm)
+        buffer = Buffer(number, id, self.run.id, state_digest(digests), delivery)
+        if self._ledger.append(buffer):
+            return buffer, tally
+        discard(self.store, new.keys + part_keys(stored))
+        return None
+
+    def tidy(self, buffer: Buffer) -> None:
+        """Delete what came before this commit, or lost to it. A later commit's files are left alone."""
+        for folder, newest in (("buffers", buffer.number), ("shards", buffer.delivery.round)):
+            owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
+            discard(
+                self.store,
+                [
+                    key
+                    for key, owner in owners.items()
+                    if owner and owner[0] <= newest and owner[1] != buffer.id
+                ],
+            )
+
+    def _shelf(self, number: int, id: str) -> Shelf:
+        return Shelf(self.store, "buffers", number, id)
+
+
+def _squared_norm(values: Floats) -> float:
+    with np.errstate(all="ignore"):
+        return min(float(np.einsum("i,i", values, values)), 1e300)

@@ -1,0 +1,112 @@
+"""What this machine keeps of a run: downloaded shards, and a state that saves a replay."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pulse_cli import disk, staging
+from pulse_cli.cache import cache_root
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.formats.errors import DamagedError, PulseError
+from pulse_cli.formats.loco import Round
+from pulse_cli.formats.pages import Piece
+from pulse_cli.formats.patch import Patch
+from pulse_cli.formats.records import seal, unseal
+from pulse_cli.loco.model import Model
+from pulse_cli.loco.run import Run
+from pulse_cli.loco.shelf import Page, Shelf, owner_of
+from pulse_cli.patches.views import patched
+from pulse_cli.stores.folder import FolderBackend
+from pulse_cli.stores.objects import Downloads
+from pulse_cli.stores.store import Store
+from pulse_cli.workers import Workers
+
+log = logging.getLogger("pulse")
+
+_MOST_THREADS = 4  # each holds about 100 MB of pages
+
+
+class Local:
+    def __init__(self, run: Run, folder: Path, workers: Workers) -> None:
+        self.run, self._folder = run, folder
+        self.workers = Workers(min(workers.threads, _MOST_THREADS), workers.report)
+        self.downloads = Downloads(run.store, folder / "downloads", workers.report)
+        self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
+        self.snapshot_bytes = 0  # downloaded so far
+
+        template = run.start.template
+        patch = Patch(self.downloads.fetch([template])[0], template.size, run.store.label(template.key))
+        self.model = Model(patched(Checkpoint("nothing"), patch))
+
+    def cached(self) -> Round | None:
+        """The round whose snapshot is in `store`."""
+        with contextlib.suppress(OSError, DamagedError):
+            return unseal((self._folder / "round.json").read_bytes(), Round, "")
+        return None
+
+    def forget(self) -> None:
+        disk.remove(self._folder / "round.json")
+
+    def draft(self, number: int, id: str) -> "Draft":
+        self.tidy()
+        cached = self.cached()
+        is_news = not cached or cached.number < number
+        has_room = disk.has_space(
+            self._folder, 2 * 8 * self.run.start.elements
+        )  # leave as much again to others
+        return Draft(
+            Shelf(self.store, "snapshots", number, id) if is_news and has_room else None, self._folder
+        )
+
+    def tidy(self) -> None:
+        cached = self.cached()
+        for path in (self._folder / "snapshots").glob("*"):
+            if not cached or owner_of(path.name) != (cached.number, cached.id):
+                disk.remove(path)
+
+
+class Draft:
+    """A state on its way into the cache. Whatever goes wrong with it costs only time."""
+
+    def __init__(self, shelf: Shelf | None, folder: Path) -> None:
+        self._shelf, self._folder = shelf, folder
+
+    def put(self, number: int, pieces: Sequence[Piece], weights: Page, velocity: Page) -> None:
+        with self._optional():
+            if shelf := self._shelf:
+                shelf.put("weights", number, pieces, weights)
+                shelf.put("momentum", number, pieces, velocity)
+
+    def commit(self, merged: Round) -> None:
+        with self._optional():
+            if self._shelf:
+                staging.replace_file(self._folder / "round.json", seal(merged))
+
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except (PulseError, OSError) as error:
+            self._shelf = None
+            log.warning("the state was not cached: %s", error)
+
+
+@contextlib.contextmanager
+def opened_local(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[Local]:
+    """Processes on one machine take turns. Without a usable cache, a temporary folder serves."""
+    with contextlib.ExitStack() as stack:
+        folder = cache_root() / "runs" / run.id
+        if use_cache and disk.can_write_in(folder):
+            stack.enter_context(disk.locked(folder))
+        else:
+            folder = stack.enter_context(staging.workspace(Path(tempfile.gettempdir())))
+        local = Local(run, folder, workers)
+        try:
+            yield local
+        except PulseError:  # downloads stay, to be resumed
+            local.tidy()
+            raise
+        local.tidy()
+        local.downloads.keep_only([run.start.template])

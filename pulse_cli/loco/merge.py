@@ -1,0 +1,210 @@
+import contextlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from pulse_cli.checkpoints.listing import Globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import ConflictError, InputError, PulseError, WrongBaseError
+from pulse_cli.formats.loco import Round
+from pulse_cli.loco.buffers import Buffers
+from pulse_cli.loco.closing import Roll, call_roll
+from pulse_cli.loco.local import opened_local
+from pulse_cli.loco.push import LateError, check_member, push_round, trained_from
+from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.loco.stepping import close_round, left_out
+from pulse_cli.loco.trained import open_trained
+from pulse_cli.loco.view import with_model
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.publishing import Writer
+from pulse_cli.streams.push import push_checkpoint
+from pulse_cli.streams.stream import opened_stream
+from pulse_cli.waiting import NotYetError, wait_for
+from pulse_cli.workers import Progress, Workers
+
+log = logging.getLogger("pulse")
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    """`status` is "merged", "already_merged", "waiting", or in a dry run "ready".
+
+    `published` has the rounds that went onto the stream.
+    """
+
+    url: str
+    status: str
+    round: int
+    contributors: list[str]
+    left_out: dict[str, str]
+    waiting_for: list[str]
+    shard_bytes: int
+    dense_bytes: int
+    published: list[int] = field(default_factory=list)
+
+
+def loco_merge(
+    url: Url,
+    checkpoints: Mapping[str, StrPath] | None = None,
+    *,
+    round: int | None = None,
+    wait: float | None = None,
+    publish: Url | None = None,
+    sign_key: StrPath | None = None,
+    dry_run: bool = False,
+    include: Globs = (),
+    exclude: Globs = (),
+    storage_options: StorageOptions | None = None,
+    publish_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> MergeResult:
+    """Merge the open round if it may close, waiting up to `wait` seconds for that.
+
+    `checkpoints`, by trainer, are gated first, with buffers that are stored with the run.
+    `publish` is a stream that gets each round's BF16 model.
+    """
+    if checkpoints and round is None:
+        raise InputError(
+            "checkpoints need --round", detail="weights do not show which round they started from"
+        )
+    workers = Workers(threads, progress)
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(opened_run(url, storage_options))
+        writer = None
+        if publish is not None:
+            options = storage_options if publish_options is None else publish_options
+            writer = Writer(stack.enter_context(opened_stream(publish, options)), workers, None, sign_key)
+        before = run.head().number
+        merger = _Merger(run, before + 1 if round is None else round, workers, dry_run)
+        if not 1 <= merger.number <= before + 1:
+            raise InputError(
+                f"round {round} of {run.url} is not open", detail=f"the open round is {before + 1}"
+            )
+
+        published = []
+        if writer and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
+            published += _publish(run, writer, before)
+        if checkpoints and merger.number > before:
+            merger.deliver(checkpoints, include, exclude)
+        result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
+        if writer and not dry_run:
+            published += _publish(run, writer, before)
+        return replace(result, published=published)
+
+
+class _Merger:
+    def __init__(self, run: Run, number: int, workers: Workers, dry_run: bool) -> None:
+        self._run, self.number, self._workers, self._dry_run = run, number, workers, dry_run
+        self._refused: dict[str, PulseError] = {}
+        self._promised: list[str] = []  # in a dry run: the checkpoints that would be delivered
+
+    def deliver(self, checkpoints: Mapping[str, StrPath], include: Globs, exclude: Globs) -> None:
+        """All are checked before any buffer changes, so a round without a quorum leaves no trace."""
+        run, roll, usable = self._run, call_roll(self._run), {}
+        with opened_local(run, self._workers) as local:
+            for trainer, path in checkpoints.items():
+                check_member(run, roll.settings, trainer)
+                try:
+                    checkpoint = open_trained(path, include, exclude)
+                    trained_from(checkpoint, local).checked_digest(local.workers)
+                    usable[trainer] = checkpoint
+                except (InputError, WrongBaseError) as error:
+                    self._refused[trainer] = error
+        self._roll().check_can_close()
+        buffers = {trainer: Buffers(run, run.store.under(f"state/{trainer}"), trainer) for trainer in usable}
+        for own in buffers.values():
+            own.current()
+        if self._dry_run:
+            self._promised = list(usable)
+            return
+        with contextlib.suppress(LateError):  # another merge came first
+            for trainer, checkpoint in usable.items():
+                push_round(buffers[trainer], partial(trained_from, checkpoint), self.number, self._workers)
+
+    def insist(self) -> MergeResult:
+        if (result := self.attempt()).status == "waiting":
+            raise NotYetError(f"round {self.number} is waiting for {', '.join(result.waiting_for)}")
+        return result
+
+    def attempt(self) -> MergeResult:
+        roll = self._roll()
+        if roll.number > self.number:
+            return self._merged(self._run.round(self.number), "already_merged")
+        if self._dry_run:
+            return self._foreseen(roll)
+        closed = None
+        if roll.may_close():
+            with opened_local(self._run, self._workers) as local:
+                if self._run.head().number >= self.number:  # while we waited for our turn
+                    return self._merged(self._run.round(self.number), "already_merged")
+                closed = close_round(local, roll)
+        if not closed:
+            roll.check_can_close()
+        for trainer, reason in roll.refused.items():
+            log.warning("%s is refused: %s", trainer, reason)
+        if not closed:
+            return self._foreseen(roll)
+        return self._merged(closed[0], "merged" if closed[1] else "already_merged")
+
+    def _roll(self) -> Roll:
+        roll = call_roll(self._run)
+        for trainer, reason in self._refused.items():
+            if trainer not in roll.delivered:
+                roll.refuse(trainer, reason)
+        return roll
+
+    def _foreseen(self, roll: Roll) -> MergeResult:
+        awaited = [name for name in roll.awaited if name not in self._promised]
+        is_ready = roll.may_close() or (bool(self._promised) and not awaited)
+        return MergeResult(
+            url=self._run.url,
+            status="ready" if is_ready else "waiting",
+            round=self.number,
+            contributors=sorted({*roll.delivered, *self._promised}),
+            left_out={
+                name: why
+                for name, why in left_out(roll).items()
+                if name in roll.refused or (is_ready and name in awaited)
+            },
+            waiting_for=[] if is_ready else awaited,
+            shard_bytes=sum(delivery.shard.size for delivery in roll.delivered.values()),
+            dense_bytes=4 * self._run.start.elements * len(roll.delivered),
+        )
+
+    def _merged(self, merged: Round, status: str) -> MergeResult:
+        return MergeResult(
+            url=self._run.url,
+            status=status,
+            round=merged.number,
+            contributors=[delivery.trainer for delivery in merged.contributors],
+            left_out=merged.left_out,
+            waiting_for=[],
+            shard_bytes=sum(delivery.shard.size for delivery in merged.contributors),
+            dense_bytes=4 * self._run.start.elements * len(merged.contributors),
+        )
+
+
+def _publish(run: Run, writer: Writer, first: int) -> list[int]:
+    """Every round that the stream lacks, with the round as its step. A new stream starts at `first`."""
+    published: list[int] = []
+    while True:
+        latest, head = writer.stream.head(), run.head().number
+        if latest and latest.step > head:
+            raise ConflictError(
+                f"{writer.stream.url} is at step {latest.step}, past round {head}",
+                hint="publish to a new URL",
+            )
+        number = max(latest.step + 1 if latest else first, run.horizons.first_kept())
+        if number > head:
+            return published
+        try:
+            with opened_local(run, writer.workers) as local:
+                if with_model(
+                    local, run.round(number), "BF16", partial(push_checkpoint, writer, step=number)
+                ).pushed:
+                    published.append(number)
+        except ConflictError:
+            if writer.stream.head() == latest:
+                raise

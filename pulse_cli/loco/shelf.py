@@ -1,0 +1,81 @@
+"""The pages of a snapshot, a buffer or a cached state, in a store."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pulse_cli.formats.errors import DamagedError
+from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.formats.loco import Round
+from pulse_cli.formats.pages import PAGE, Piece, check_page, page_body, page_digest, page_header
+from pulse_cli.kernels.loco_reference import Floats
+from pulse_cli.kernels.words import Bytes, DecodeError, Positions
+from pulse_cli.stores.store import Store
+
+_LARGEST_FILE = 8 * PAGE + (100 << 20)
+
+
+class Page(NamedTuple):
+    values: Floats
+    digest: bytes
+
+    @classmethod
+    def of(cls, values: Floats) -> "Page":
+        return cls(values, page_digest(values.view(np.uint8)))
+
+
+def owner_of(name: str) -> tuple[int, str] | None:
+    """The number and the id in the name of a page or a shard."""
+    match = re.match(r"(\d{10})-([0-9a-f]+)-", name)
+    return (int(match[1]), match[2]) if match else None
+
+
+class Shelf:
+    """Files named FOLDER/NUMBER-ID-KIND-PAGE.safetensors. Reading raises DamagedError."""
+
+    def __init__(self, store: Store, folder: str, number: int, id: str) -> None:
+        self._store, self._prefix = store, f"{folder}/{number:010}-{id}"
+        self.keys: list[str] = []  # what was put
+
+    @classmethod
+    def of_snapshot(cls, store: Store, merged: Round) -> "Shelf":
+        return cls(store, "snapshots", merged.number, merged.id)
+
+    def key(self, kind: str, page: int) -> str:
+        return f"{self._prefix}-{kind}-{page:05}.safetensors"
+
+    def put(self, kind: str, number: int, pieces: Sequence[Piece], page: Page) -> None:
+        self._put(
+            self.key(kind, number), [piece.spec for piece in pieces], page.values.view(np.uint8), page.digest
+        )
+
+    def get(self, kind: str, number: int, pieces: Sequence[Piece]) -> Page:
+        """The values must not be changed."""
+        body, digest = self._get(self.key(kind, number), lambda _: [piece.spec for piece in pieces])
+        return Page(body.view(np.float32), digest)
+
+    def put_sent(self, number: int, positions: Positions, values: Floats) -> None:
+        body = np.concatenate([positions.view(np.uint8), values.view(np.uint8)])
+        self._put(self.key("sent", number), _sent_specs(len(body)), body, page_digest(body))
+
+    def get_sent(self, number: int) -> tuple[Positions, Floats]:
+        positions, values = np.split(self._get(self.key("sent", number), _sent_specs)[0], 2)
+        return positions.view(np.uint32), values.view(np.float32)
+
+    def _put(self, key: str, specs: Sequence[Spec], body: Bytes, digest: bytes) -> None:
+        self.keys.append(key)
+        self._store.put(key, page_header(specs, digest) + body.data)
+
+    def _get(self, key: str, specs_for: Callable[[int], Sequence[Spec]]) -> tuple[Bytes, bytes]:
+        if (file := self._store.get(key, _LARGEST_FILE)) is None:
+            raise DamagedError(f"{self._store.label(key)} is missing")
+        try:
+            return page_body(file), check_page(file, specs_for(len(page_body(file))))
+        except DecodeError as error:
+            raise DamagedError(f"{self._store.label(key)} is damaged", detail=str(error)) from None
+
+
+def _sent_specs(size: int) -> list[Spec]:
+    return [tensor("positions", "U32", (size // 8,)), tensor("values", "F32", (size // 8,))]

@@ -1,0 +1,98 @@
+"""A trainer's weights, matched to the tensors of a run."""
+
+import numpy as np
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError, WrongBaseError
+from pulse_cli.formats.loco import TRAINER_DTYPES, Start
+from pulse_cli.formats.pages import state_digest
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.words import Positions
+from pulse_cli.loco.model import Model, read_page, trained_tensors
+from pulse_cli.loco.shelf import Page
+from pulse_cli.streams.push import Reading
+from pulse_cli.workers import Workers, all_of
+
+_page, _sent, _before, _after = Scratch(), Scratch(), Scratch(), Scratch()
+
+
+def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:
+    return Reading(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
+
+
+class Trained:
+    def __init__(self, model: Model, tensors: dict[str, Segment], checkpoint: Checkpoint) -> None:
+        self.model, self.tensors, self.checkpoint = model, tensors, checkpoint
+
+    def page(self, number: int) -> Floats:
+        """Valid until this thread's next call."""
+        return read_page(self.tensors, self.model.pages[number], _page)
+
+    def gate(
+        self, number: int, settings: Gate, theta: Floats, buffer: Floats
+    ) -> tuple[Positions, Floats, bytes]:
+        """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
+        page, half = Page.of(self.page(number)), theta.nbytes // 2
+        before, after = _before.take(half), _after.take(half)
+        out = Gated(_sent.take(theta.nbytes).view(np.float32), before.view(np.uint16), after.view(np.uint16))
+        if not kernel().gate(settings, theta, page.values, buffer, out):
+            raise self.not_finite(number)
+        positions = kernel().differences(before, after, 2)
+        return positions, np.take(out.sent, positions), page.digest
+
+    def checked_digest(self, workers: Workers) -> str:
+        def check(number: int) -> bytes:
+            if not np.isfinite(values := self.page(number)).all():
+                raise self.not_finite(number)
+            return Page.of(values).digest
+
+        return state_digest(all_of(check, range(len(self.model.pages)), workers.threads))
+
+    def not_finite(self, number: int) -> InputError:
+        values, pieces = self.page(number), self.model.pages[number]
+        worst = max(pieces, key=lambda piece: np.nan_to_num(abs(values[piece.place]), nan=np.inf).max())
+        return InputError(f"{self.checkpoint.label} has NaN or infinity, or overflows, in {worst.name}")
+
+
+def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Segment]:
+    """The checkpoint's tensor for each of the run's. Tied weights may be saved once or twice."""
+    saved = trained_tensors(checkpoint)
+    tensors = {name: saved[name] for name in model.specs if name in saved}
+    for names in start.twins:
+        if twin := next((tensors[name] for name in names if name in tensors), None):
+            tensors = dict.fromkeys(names, twin) | tensors
+
+    problems = [f"{name} is missing" for name in model.specs if name not in tensors]
+    problems += [
+        f"{name} is {list(segment.spec.shape)}, not {list(model.specs[name].shape)}"
+        for name, segment in tensors.items()
+        if segment.spec.shape != model.specs[name].shape
+    ]
+    if not problems:
+        strangers = (name for name in saved if name not in tensors and not _is_copy(saved[name], tensors))
+        problems = [f"{name} is not in the run" for name in strangers]
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise WrongBaseError(
+            f"{checkpoint.label} is not the run's model", detail="; ".join(problems[:3]) + more
+        )
+
+    for name, (spec, *_) in tensors.items():
+        if spec.dtype not in ("F32", TRAINER_DTYPES[start.trainer_dtype]):
+            raise InputError(
+                f"{checkpoint.label} is too coarse for a run of {start.trainer_dtype} trainers",
+                detail=f"{name} is {spec.dtype}",
+                hint="save the FP32 master weights; trainers in BF16 need a run with --trainer-dtype bf16",
+            )
+    return tensors
+
+
+def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:
+    alike = [other for other in tensors.values() if other.spec[1:] == segment.spec[1:]]
+    own, *others = scan(Checkpoint("", {"": [segment, *alike]}), Workers(), "hash")
+    return len(segment.spec.shape) > 1 and own in others

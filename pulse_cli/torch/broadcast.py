@@ -1,0 +1,129 @@
+"""Patches over a torch.distributed group, with no store between trainer and workers."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import IO
+
+import torch
+import torch.distributed as dist
+
+from pulse_cli.checkpoints.casting import check_cast
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.patch import Patch
+from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.torch.capture import Capture, with_captured
+from pulse_cli.torch.hosting import NOTHING
+from pulse_cli.torch.loading import Load
+from pulse_cli.torch.tensors import Weights
+from pulse_cli.workers import Workers
+
+
+class Broadcaster:
+    """Rank `src` calls `send`, and every other rank of the group calls `receive`.
+
+    The first update is whole, and so is any that finds a rank without the last one. If any rank
+    fails, all raise PulseError and no model changes. Each rank keeps a copy of the weights on the host.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        src: int = 0,
+        *,
+        bucket_bytes: int = 32 << 20,
+        cast: str | None = "bf16",
+        keep: Globs = (),
+        threads: int | None = None,
+    ) -> None:
+        check_cast(cast, as_globs(keep))
+        if bucket_bytes < 1:
+            raise InputError("bucket_bytes must be 1 or more")
+        self._group, self._src, self._bucket_bytes, self._workers = group, src, bucket_bytes, Workers(threads)
+        self._capture = Capture(cast, as_globs(keep), self._workers.threads)
+        self._base = self._latest = NOTHING
+
+    def send(self, weights: Weights) -> int:
+        """Gives the bytes that were broadcast. The other ranks of a sharded trainer call it too, and get 0."""
+        if dist.get_rank() != self._src:
+            Capture.assist(weights)
+            return 0
+        base = self._base if self._all_hold_the_base() else None
+        with tempfile.TemporaryFile() as spool:
+            with self._all_or_none():
+                try:
+                    self._latest = with_captured(self._latest, self._capture.take(weights), {})
+                except BaseException:
+                    self._capture.reset()
+                    raise
+                encoded = encode_patch(base, self._latest, spool.write, self._workers)
+            self._transfer(spool)
+        with self._all_or_none():  # the receivers verify
+            pass
+        self._latest = folded(self._latest)
+        self._base = replace(self._latest, expected=encoded.manifest.target)
+        return encoded.size
+
+    def receive(self, model: Weights) -> int:
+        """Update the model in place, once every receiver has verified. Gives the bytes that were broadcast."""
+        self._all_hold_the_base()
+        with self._all_or_none():  # the sender encodes
+            pass
+        with tempfile.TemporaryFile() as spool:
+            size, hosted = self._transfer(spool), list[Checkpoint]()
+            with self._all_or_none():
+                base, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
+                patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
+                rebuild(
+                    base,
+                    [patch],
+                    lambda new: hosted.append(in_memory(new, base, self._workers)),
+                    self._workers,
+                )
+                self._base = base
+                load = Load(model, hosted[-1], self._workers.threads)
+        load.commit()
+        self._base = folded(hosted[-1])
+        return size
+
+    def _tensor(self, values: list[int]) -> torch.Tensor:
+        return torch.tensor(values, device="cuda" if "gloo" not in dist.get_backend(self._group) else "cpu")
+
+    def _all_equal(self, value: int) -> bool:
+        dist.all_reduce(extremes := self._tensor([value, -value]), dist.ReduceOp.MAX, self._group)
+        return bool(extremes[0] == -extremes[1])
+
+    def _all_hold_the_base(self) -> bool:
+        mark = int(self._base.expected.files[:15], 16) if self._base.expected else 0
+        return self._all_equal(mark) and mark != 0
+
+    @contextlib.contextmanager
+    def _all_or_none(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._all_equal(1)
+            raise
+        if not self._all_equal(0):
+            raise PulseError("another rank failed, so no model was changed")
+
+    def _transfer(self, spool: IO[bytes]) -> int:
+        dist.broadcast(sizes := self._tensor([spool.tell(), self._bucket_bytes]), self._src, self._group)
+        (size, most), is_source = sizes.tolist(), dist.get_rank() == self._src
+        spool.seek(0)
+        for start in range(0, size, most):
+            length = min(most, size - start)
+            data = bytearray(spool.read(length) if is_source else length)
+            dist.broadcast(
+                bucket := torch.frombuffer(data, dtype=torch.uint8).to(sizes.device), self._src, self._group
+            )
+            if not is_source:
+                spool.write(bucket.cpu().numpy().data)
+        spool.flush()
+        return int(size)

@@ -1,0 +1,89 @@
+"""Takes a model's weights out of the training loop. Only what changed leaves the device."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch.distributed.tensor import DTensor
+
+from pulse_cli.checkpoints.casting import is_kept
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safetensors_file
+from pulse_cli.checkpoints.contents import Memory
+from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.kernels import devices
+from pulse_cli.kernels.words import Bytes
+from pulse_cli.patches.updates import Update, Updated
+from pulse_cli.torch.tensors import Named, Weights, gathered, named_tensors
+from pulse_cli.workers import all_of
+
+WEIGHTS_FILE = "model.safetensors"
+
+Captured = dict[Spec, Update | Bytes]
+"""For each tensor: what changed since the capture before, or all its bytes."""
+
+
+class Capture:
+    """It keeps a mirror of what it last saw: beside each tensor, or on the host for a sharded one."""
+
+    def __init__(self, cast: str | None, keep: Sequence[str], threads: int) -> None:
+        self._cast, self._keep, self._threads = cast, keep, threads
+        self._mirrors: dict[Spec, torch.Tensor] = {}
+
+    def reset(self) -> None:
+        """The next capture will be whole. Call it whenever one is lost."""
+        self._mirrors = {}
+
+    def take(self, weights: Weights) -> Captured:
+        tensors = named_tensors(weights)
+        # Collectives and device work stay on the caller's thread, and so on its stream.
+        on_host = [
+            named for named in tensors if named.tensor.is_cpu and not isinstance(named.tensor, DTensor)
+        ]
+        others = [named for named in tensors if not named.tensor.is_cpu or isinstance(named.tensor, DTensor)]
+        captured = dict(map(self._take, others)) | dict(
+            all_of(self._take, on_host, self._threads, ahead=len(tensors))
+        )
+        self._mirrors = {spec: self._mirrors[spec] for spec in captured}
+        return captured
+
+    @staticmethod
+    def assist(weights: Weights) -> None:
+        """What the ranks that keep nothing do meanwhile."""
+        for named in named_tensors(weights):
+            gathered(named.tensor)
+
+    def _take(self, named: Named) -> tuple[Spec, Update | Bytes]:
+        spec, whole = named.spec, gathered(named.tensor)
+        is_cast = (
+            self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
+        )
+        spec = tensor(spec.name, "BF16", spec.shape) if is_cast else spec
+        source = (
+            devices.bits_of(whole.cpu() if isinstance(named.tensor, DTensor) else whole).contiguous().view(-1)
+        )
+
+        mirror = self._mirrors.get(spec)
+        if mirror is not None and mirror.device == source.device and len(mirror):
+            indices, values = devices.compact(source, mirror)
+            devices.scatter(mirror, indices, values)
+            if indices.nbytes <= mirror.nbytes:
+                return spec, Update(indices.cpu().numpy(), values.cpu().numpy())
+        else:
+            mirror = self._mirrors[spec] = devices.bf16_bits(source) if is_cast else source.clone()
+        return spec, mirror.to("cpu", copy=True).numpy().view(np.uint8)
+
+
+def with_captured(previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:
+    """The checkpoint of a capture, given that of the capture before."""
+    below = {segment.spec: segment.content for segment in previous.files.get(WEIGHTS_FILE, [])}
+
+    def segment(spec: Spec, news: Update | Bytes) -> Segment:
+        if not isinstance(news, Update):
+            return Segment(spec, Memory(news))
+        content = below[spec]
+        assert isinstance(content, Memory | Updated)
+        return Segment(spec, Updated(content, news) if len(news.indices) else content)
+
+    files = {name: [literal(data)] for name, data in side_files.items()}
+    files[WEIGHTS_FILE] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
+    return Checkpoint("the model", dict(sorted(files.items())))

@@ -1,0 +1,101 @@
+"""Brings a model to the weights of a checkpoint. All that is slow or can fail comes before the first write."""
+
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.formats.errors import WrongBaseError
+from pulse_cli.kernels import devices
+from pulse_cli.patches.matching import unwrapped
+from pulse_cli.torch.tensors import Named, Weights, local_part, named_tensors, to_tensor
+from pulse_cli.workers import all_of
+
+
+class _Write(NamedTuple):
+    """Bits for a tensor, and those that undo them. Without indices they are the whole tensor, on the host."""
+
+    target: torch.Tensor
+    indices: torch.Tensor | None
+    new: torch.Tensor
+    old: torch.Tensor
+
+    def put(self, values: torch.Tensor) -> None:
+        with torch.inference_mode():  # which may write to tensors made in it and outside it alike
+            if self.indices is None:
+                self.target.copy_(values.view(self.target.shape))
+            else:
+                devices.scatter(self.target, self.indices, values)
+
+
+class Load:
+    """It compares with what the model really holds, so it mends any drift, and needs no known version."""
+
+    def __init__(self, weights: Weights, checkpoint: Checkpoint, threads: int) -> None:
+        segments: dict[str, list[Segment]] = {}
+        for path, segment in checkpoint.segments():
+            if segment.spec.is_tensor and "/" not in path:
+                segments.setdefault(unwrapped(segment.spec.name), []).append(segment)
+        tensors, self._threads, self.changed = named_tensors(weights), threads, 0
+        sources = [
+            [s for name in named.names for s in segments.get(unwrapped(name), [])] for named in tensors
+        ]
+        _check_fit(tensors, sources)
+        self._writes: list[_Write] = []
+        for named, candidates in zip(tensors, sources, strict=True):
+            self._plan(named.tensor, _the_same(named, candidates))
+
+    def _plan(self, held: torch.Tensor, wanted: torch.Tensor) -> None:
+        wanted = wanted.to(held.dtype)
+        if isinstance(held, DTensor):
+            wanted = distribute_tensor(
+                wanted, held.device_mesh, held.placements, src_data_rank=None
+            ).to_local()
+        target = devices.bits_of(local_part(held))
+        old, new = target.contiguous().view(-1), devices.bits_of(wanted).contiguous().view(-1)
+        indices, values = devices.compact(new.to(old.device), old)
+        self.changed += len(indices)
+        if 2 * indices.nbytes > old.nbytes:
+            self._writes.append(_Write(target, None, new.cpu(), old.to("cpu", copy=True)))
+        elif len(indices):
+            self._writes.append(_Write(target, indices, values, old[indices]))
+
+    def commit(self) -> None:
+        """All the writes, or, if one fails or is interrupted, none."""
+        on_host = [write for write in self._writes if write.target.is_cpu]
+        shares = [on_host[start :: self._threads] for start in range(self._threads)]
+        try:
+            _put_new([write for write in self._writes if not write.target.is_cpu])
+            all_of(_put_new, shares, self._threads)
+            for device in {write.target.device for write in self._writes if write.target.is_cuda}:
+                torch.cuda.synchronize(device)
+        except BaseException:
+            for write in self._writes:
+                write.put(write.old)
+            raise
+
+
+def _put_new(writes: list[_Write]) -> None:
+    for write in writes:
+        write.put(write.new)
+
+
+def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:
+    pairs = zip(tensors, sources, strict=True)
+    if unfit := [
+        n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {tuple(n.tensor.shape)}
+    ]:
+        raise WrongBaseError(
+            "these weights are for another model",
+            detail=f"{len(unfit)} of its {len(tensors)} tensors are missing or of another shape, first {unfit[0]}",
+        )
+
+
+def _the_same(named: Named, candidates: list[Segment]) -> torch.Tensor:
+    first, *others = map(to_tensor, candidates)
+    if not all(torch.equal(devices.bits_of(first), devices.bits_of(other)) for other in others):
+        raise WrongBaseError(
+            f"the model has one tensor for {', '.join(named.names)}, and these weights have several"
+        )
+    return first

@@ -1,0 +1,172 @@
+"""PULSELoCo around the user's own training loop."""
+
+import contextlib
+import logging
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.layout import BLOCK
+from pulse_cli.formats.loco import TRAINER_DTYPES
+from pulse_cli.kernels import devices
+from pulse_cli.kernels.loco_reference import Floats, Gate
+from pulse_cli.kernels.words import Bytes, Positions
+from pulse_cli.loco.local import Local, opened_local
+from pulse_cli.loco.pull import merged_round
+from pulse_cli.loco.push import LateError, LocoPushResult, opened_buffers, push_round, redeliver
+from pulse_cli.loco.shelf import Page
+from pulse_cli.loco.trained import Trained, matched
+from pulse_cli.loco.view import with_model
+from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.torch.capture import WEIGHTS_FILE
+from pulse_cli.torch.loading import Load
+from pulse_cli.torch.tensors import Named, gathered, named_tensors
+from pulse_cli.waiting import wait_for
+from pulse_cli.workers import Workers
+
+log = logging.getLogger("pulse")
+
+
+class LoCo:
+    """Inside the block, every `every`-th `optimizer.step()` pushes a shard and waits for the round's merge.
+
+    Entering loads the run's latest weights, and first finishes a round that a crash interrupted.
+    The optimizer's own state is the caller's to save. The ranks of `group` are one trainer.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        url: Url,
+        *,
+        trainer: str,
+        every: int,
+        state: Url | None = None,
+        wait: float = 3600.0,
+        reset_buffer: bool = False,
+        group: dist.ProcessGroup | None = None,
+        storage_options: StorageOptions | None = None,
+        threads: int | None = None,
+    ) -> None:
+        if every < 1:
+            raise InputError("every must be 1 or more")
+        if group is None and any(isinstance(weight, DTensor) for weight in model.parameters()):
+            group = dist.group.WORLD
+        self._model, self._optimizer, self._url, self._group = model, optimizer, url, group
+        self._trainer, self._every, self._state, self._wait = trainer, every, state, wait
+        self._reset, self._options, self._workers = reset_buffer, storage_options, Workers(threads)
+        self._is_leader, self._steps = group is None or dist.get_rank(group) == 0, 0
+        self.round = 0  # the last merged round that the model was loaded from
+        self.last_push: LocoPushResult | None = None
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            self._store = stack.enter_context(open_store(self._url, self._options))
+            self._run, _ = wait_for(partial(merged_round, self._store, None), self._wait)
+            self._buffers = stack.enter_context(
+                opened_buffers(self._run, self._trainer, self._state, self._options)
+            )
+            self._load(self._resume() if self._is_leader else 0)
+            stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def sync(self) -> None:
+        """End the round now. After a failure, calling it again finishes the job."""
+        tensors = [Named(named.names, self._whole(named.tensor)) for named in named_tensors(self._model)]
+        if self._is_leader:
+            try:
+                weights = partial(_TrainedInMemory, tensors)
+                self.last_push = push_round(
+                    self._buffers, weights, self.round + 1, self._workers, reset=self._reset
+                )
+            except LateError as error:
+                log.warning("%s", error)
+            self._reset = False
+        self._load(self.round + 1)
+
+    def _whole(self, value: torch.Tensor) -> torch.Tensor:
+        if not isinstance(value, DTensor):
+            return value
+        whole = gathered(value)
+        return whole.cpu() if self._is_leader else value
+
+    def _resume(self) -> int:
+        last = self._buffers.current(reset=self._reset)
+        if last is None or last.delivery.round <= self._run.head().number:
+            return 0
+        with contextlib.suppress(LateError):
+            self.last_push = redeliver(self._buffers, last)
+        return last.delivery.round
+
+    def _after_step(self, *_: object) -> None:
+        self._steps += 1
+        if self._steps >= self._every:
+            self.sync()
+
+    def _load(self, at_least: int) -> None:
+        number: list[int | None] = [None]
+        try:
+            if self._is_leader:
+                wait_for(partial(merged_round, self._store, at_least), self._wait)
+                number[0] = self._run.head().number
+        finally:
+            if self._group is not None:
+                dist.broadcast_object_list(number, group=self._group, group_src=0)
+        if number[0] is None:
+            raise PulseError("the first rank of this trainer got no round")
+        with opened_local(self._run, self._workers) as local:
+            plan = partial(Load, self._model, threads=self._workers.threads)
+            with_model(
+                local, self._run.round(number[0]), TRAINER_DTYPES[self._run.start.trainer_dtype], plan
+            ).commit()
+        self.round, self._steps = number[0], 0
+
+
+class _TensorContent:
+    def __init__(self, value: torch.Tensor) -> None:
+        self.flat, self.size = value.contiguous().view(-1), value.nbytes
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        return self.flat.view(torch.uint8)[index * BLOCK : (index + 1) * BLOCK].cpu().numpy()
+
+
+class _TrainedInMemory(Trained):
+    """Weights on a GPU are gated there."""
+
+    def __init__(self, tensors: list[Named], local: Local) -> None:
+        segments, known = [], local.model.specs
+        for named in tensors:
+            names = [name for name in named.names if name in known] or named.names[:1]
+            segments += [
+                Segment(named.spec._replace(name=name), _TensorContent(named.tensor)) for name in names
+            ]
+        for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
+            torch.cuda.synchronize(device)  # other threads are about to read them
+        checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})
+        super().__init__(local.model, matched(checkpoint, local.model, local.run.start), checkpoint)
+
+    def gate(
+        self, number: int, settings: Gate, theta: Floats, buffer: Floats
+    ) -> tuple[Positions, Floats, bytes]:
+        parts = []
+        for piece in self.model.pages[number]:
+            content = self.tensors[piece.name].content
+            assert isinstance(content, _TensorContent)
+            parts.append(content.flat[piece.start : piece.start + piece.weights])
+        if not all(map(devices.uses_triton, parts)):
+            return super().gate(number, settings, theta, buffer)
+        if (sent := devices.gate(settings, theta, parts, buffer)) is None:
+            raise self.not_finite(number)
+        return sent[0].astype(np.uint32), sent[1], Page.of(self.page(number)).digest

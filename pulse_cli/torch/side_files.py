@@ -1,0 +1,65 @@
+"""The config and tokenizer that make published weights a folder that transformers loads."""
+
+import copy
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pulse_cli.checkpoints.casting import with_dtypes
+from pulse_cli.checkpoints.completeness import is_index
+from pulse_cli.checkpoints.layouts import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.listing import list_files
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.paths import check_paths
+from pulse_cli.torch.capture import WEIGHTS_FILE
+from pulse_cli.torch.tensors import Weights
+
+SideFiles = StrPath | Mapping[str, bytes | StrPath] | Iterable[Any] | Any
+"""A file, a folder, files by name, anything with `save_pretrained`, or a list of these."""
+
+
+def read_side_files(given: SideFiles) -> dict[str, bytes]:
+    try:
+        files = _read(given)
+        check_paths([*files, WEIGHTS_FILE])
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError("cannot use the side files", detail=str(error)) from None
+    return files
+
+
+def _read(given: SideFiles) -> dict[str, bytes]:
+    if hasattr(given, "save_pretrained"):
+        with tempfile.TemporaryDirectory() as folder:
+            given.save_pretrained(folder)
+            return _read(folder)
+    if isinstance(given, Mapping):
+        return {
+            name: data if isinstance(data, bytes) else Path(data).read_bytes() for name, data in given.items()
+        }
+    if not isinstance(given, str | os.PathLike):
+        return {name: data for each in given for name, data in _read(each).items()}
+    if not (path := Path(given)).is_dir():
+        return {path.name: path.read_bytes()}
+    names = [name for name in list_files(path) if not name.endswith(WEIGHT_SUFFIXES) and not is_index(name)]
+    return {name: (path / name).read_bytes() for name in names}
+
+
+def with_own_config(weights: Weights, files: dict[str, bytes], cast: str | None) -> dict[str, bytes]:
+    """A transformers model brings its config, unless one is given. Either way it states the published dtype."""
+    modules = weights.modules() if isinstance(weights, torch.nn.Module) else ()
+    model: Any = next((m for m in modules if hasattr(vars(m).get("config"), "save_pretrained")), None)
+    if model is not None and "config.json" not in files:
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        config.dtype = next(model.parameters()).dtype
+        files = read_side_files(config) | files
+        if generation := getattr(model, "generation_config", None):
+            files.setdefault("generation_config.json", generation.to_json_string().encode())
+    if cast and "config.json" in files:
+        return files | {"config.json": with_dtypes(files["config.json"], {("F32", "BF16")})}
+    return files
