@@ -51,12 +51,8 @@ class Grpo:
 
         counts = answers != pad
         mask = torch.cat([asked.attention_mask, counts], 1)
-        logits = self._policy(
-            whole[:, :-1], attention_mask=mask[:, :-1], logits_to_keep=answers.shape[1]
-        ).logits
-        surprise = torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), answers.flatten(), reduction="none"
-        )
+        logits = self._policy(whole[:, :-1], attention_mask=mask[:, :-1], logits_to_keep=answers.shape[1]).logits
+        surprise = torch.nn.functional.cross_entropy(logits.flatten(0, 1), answers.flatten(), reduction="none")
         (surprise.view_as(answers) * advantages)[counts].mean().backward()
 
         for seen, master in zip(self._policy.parameters(), self.model.parameters(), strict=True):

@@ -76,9 +76,7 @@ def read_layout(read: Read, size: int) -> list[Spec]:
     table.sort()
 
     placed = []
-    for (offset, name, shape, kind), end in zip(
-        table, [row[0] for row in table[1:]] + [size - start], strict=False
-    ):
+    for (offset, name, shape, kind), end in zip(table, [row[0] for row in table[1:]] + [size - start], strict=False):
         spec = tensor(name, _DTYPES[kind], shape) if kind in _DTYPES else tensor(name, "U8", (end - offset,))
         if spec.size < 0 or start + offset + spec.size > size:
             raise ValueError(f"it is truncated: tensor {name} lies past its end")

@@ -51,9 +51,7 @@ def _entries(text: bytes) -> list[tuple[int, Spec]]:
         for name, entry in typed(parse_json(text), dict).items():
             if name != _METADATA:
                 first, last = map(natural, entry["data_offsets"])
-                entries.append(
-                    (first, checked_spec(name, entry["dtype"] or None, entry["shape"], last - first))
-                )
+                entries.append((first, checked_spec(name, entry["dtype"] or None, entry["shape"], last - first)))
     except MALFORMED as error:
         raise ValueError(f"its header is malformed ({error})") from None
     return entries

@@ -28,9 +28,7 @@ class StoredObject:
 
     def parts(self) -> list[tuple[str, int]]:
         starts = range(0, self.size, PART_BYTES)
-        return [
-            (part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts
-        ]
+        return [(part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts]
 
 
 def part_key(key: str, number: int) -> str:

@@ -17,12 +17,7 @@ _DEEPEST = 32
 _DTYPES = {
     **{"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32", "DoubleStorage": "F64"},
     **{"LongStorage": "I64", "IntStorage": "I32", "ShortStorage": "I16", "CharStorage": "I8"},
-    **{
-        "BoolStorage": "BOOL",
-        "ComplexFloatStorage": "C64",
-        "float8_e4m3fn": "F8_E4M3",
-        "float8_e5m2": "F8_E5M2",
-    },
+    **{"BoolStorage": "BOOL", "ComplexFloatStorage": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
 }
 
 
@@ -51,9 +46,7 @@ def distcp_items(metadata: bytes) -> dict[str, list[Item]]:
     files: dict[str, list[Item]] = {}
     try:
         for index, place in pickles.outline(metadata).get("storage_data").items:
-            item = Item(
-                typed(index.get("fqn"), str), natural(place.get("offset")), natural(place.get("length"))
-            )
+            item = Item(typed(index.get("fqn"), str), natural(place.get("offset")), natural(place.get("length")))
             files.setdefault(typed(place.get("relative_path"), str), []).append(item)
     except MALFORMED:
         return {}

@@ -54,9 +54,7 @@ def encode(base: Bytes, target: Bytes, words: WordFormat, with_steps: bool) -> t
         out.subset(ranks)
         if with_steps:
             places = members[ranks]
-            _write_steps(
-                out, steps_between(old[places].astype(np.int64), new[places].astype(np.int64), words)
-            )
+            _write_steps(out, steps_between(old[places].astype(np.int64), new[places].astype(np.int64), words))
     return out.to_bytes(), sum(counts)
 
 
@@ -77,9 +75,7 @@ def _read_steps(bits: BitReader, count: int) -> Integers:
     return steps
 
 
-def read_changes(
-    base: Bytes, payload: bytes, words: WordFormat, with_steps: bool
-) -> tuple[Integers, Integers]:
+def read_changes(base: Bytes, payload: bytes, words: WordFormat, with_steps: bool) -> tuple[Integers, Integers]:
     """The positions of the changes and their steps, class by class."""
     bits = BitReader(payload)
     classes = _classes(exponents(base, words), bits.field(8))

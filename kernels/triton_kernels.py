@@ -79,9 +79,7 @@ def gate_weights(
     weights = tl.load(theta + at, at < size, other=0.0)
     visible = _bf16_bits(weights.to(tl.int32, bitcast=True))
     start = (visible << 16).to(tl.float32, bitcast=True) if FROM_BF16 else weights
-    update = (start - tl.load(trained + at, at < size, other=0.0)) + tl.load(
-        buffer + at, at < size, other=0.0
-    )
+    update = (start - tl.load(trained + at, at < size, other=0.0)) + tl.load(buffer + at, at < size, other=0.0)
     bits = update.to(tl.int32, bitcast=True)
     rounded = bits
     if DROPPED > 0:
@@ -114,9 +112,7 @@ def scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -
     scatter_values[triton.cdiv(len(indices), BLOCK),](target, indices, values, len(indices), BLOCK)
 
 
-def gate(
-    settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor
-) -> torch.Tensor | None:
+def gate(settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor | None:
     """What is sent, as a dense tensor; None if any update is not finite. The rest goes into `buffer`."""
     tiles = triton.cdiv(len(theta), BLOCK)
     sent, faults = torch.empty_like(theta), theta.new_empty(tiles, dtype=torch.int32)

@@ -61,11 +61,7 @@ if TYPE_CHECKING:
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
     from pulse_cli.streams.log import Log as Log, log as log
-    from pulse_cli.streams.mirror import (
-        MirrorResult as MirrorResult,
-        follow_mirror as follow_mirror,
-        mirror as mirror,
-    )
+    from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
     from pulse_cli.streams.prune import PruneResult as PruneResult
     from pulse_cli.streams.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
     from pulse_cli.streams.push import PushResult as PushResult, push as push

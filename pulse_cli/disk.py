@@ -129,9 +129,7 @@ def has_space(folder: Path, size: int) -> bool:
 def require_space(folder: Path, size: int) -> None:
     if not has_space(folder, size):
         free = shutil.disk_usage(folder).free
-        raise PulseError(
-            f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free"
-        )
+        raise PulseError(f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free")
 
 
 @contextlib.contextmanager
@@ -144,9 +142,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
     try:
         held = True
         try:
-            fcntl.flock(
-                descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-            )
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             held = False
         except OSError as error:

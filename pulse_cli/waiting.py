@@ -57,11 +57,7 @@ def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event
             if complaint != (complaint := str(error)):
                 log.warning("%s; trying again", error)
             has_connected |= not isinstance(error, StoreError)
-            pause = (
-                interval
-                if isinstance(error, NotYetError)
-                else max(min(2 * pause, _LONGEST_BACK_OFF), interval)
-            )
+            pause = interval if isinstance(error, NotYetError) else max(min(2 * pause, _LONGEST_BACK_OFF), interval)
         else:
             pause, has_connected, complaint = interval, True, ""
             if result is not None:

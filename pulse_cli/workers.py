@@ -41,9 +41,7 @@ def usable_cpus() -> int:
 
 
 @contextlib.contextmanager
-def in_order(
-    function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0
-) -> Iterator[Iterator[R]]:
+def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[Iterator[R]]:
     """Like `map`, on threads that run at most `ahead` items ahead. No work outlives the block."""
     pool = ThreadPoolExecutor(threads, "pulse")
 
@@ -79,9 +77,7 @@ class Workers:
         return Workers(self.threads)
 
     @contextlib.contextmanager
-    def blocks(
-        self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]
-    ) -> Iterator[Iterator[R]]:
+    def blocks(self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]) -> Iterator[Iterator[R]]:
         """`work(segment, block)` for each block of segments of these sizes."""
         total = sum(sizes)
 

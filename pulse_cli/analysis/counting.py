@@ -34,9 +34,7 @@ def _pairs(base: Checkpoint, target: Checkpoint) -> list[tuple[Segment, Segment]
     old = list(base.segments())
     matcher = Matcher(old)
     sources = ((matcher.source_of(path, new), new) for path, new in target.segments() if new.spec.is_tensor)
-    return [
-        (old[at][1], new) for at, new in sources if at is not None and old[at][1].spec.size == new.spec.size
-    ]
+    return [(old[at][1], new) for at, new in sources if at is not None and old[at][1].spec.size == new.spec.size]
 
 
 def take_census(base: Checkpoint, target: Checkpoint, workers: Workers) -> Census:
@@ -50,9 +48,7 @@ def take_census(base: Checkpoint, target: Checkpoint, workers: Workers) -> Censu
         was, now = (side.view(words.unsigned)[where].astype(np.int64) for side in (old, new))
         moved = abs(steps_between(was, now, words))
         bias = words.mask >> 1
-        return Census(
-            _counted(exponent, bias), _counted(exponent[where], bias), _counted(np.frexp(moved - 1)[1], 0)
-        )
+        return Census(_counted(exponent, bias), _counted(exponent[where], bias), _counted(np.frexp(moved - 1)[1], 0))
 
     total = Census()
     with workers.blocks("count", [new.spec.size for _, new in pairs], count) as results:

@@ -26,9 +26,7 @@ def draw(stats: "Stats", path: Path) -> None:
     steps, layers, exponents, sizes = (figure.add_subplot(2, 2, place) for place in (1, 2, 3, 4))
     numbers = range(1, len(stats.steps) + 1)
     steps.plot(numbers, [100 * step.density for step in stats.steps], "o-", label="per step")
-    steps.plot(
-        numbers, [100 * step.cumulative_density for step in stats.steps], "o-", label="since the first"
-    )
+    steps.plot(numbers, [100 * step.cumulative_density for step in stats.steps], "o-", label="since the first")
     steps.set(xlabel="step", ylabel="changed, %", ylim=0)
     steps.locator_params("x", integer=True)
     steps.legend()
@@ -39,9 +37,7 @@ def draw(stats: "Stats", path: Path) -> None:
     weights = sum(group.elements for group in stats.exponents)
     common = [group for group in stats.exponents if 100_000 * group.elements >= weights]
     at = [group.exponent for group in common]
-    exponents.bar(
-        at, [100 * group.elements / weights for group in common], color="0.8", label="of all weights"
-    )
+    exponents.bar(at, [100 * group.elements / weights for group in common], color="0.8", label="of all weights")
     exponents.plot(at, [100 * group.density for group in common], "o-", label="changed per step")
     exponents.set(xlabel="exponent of the weight", ylabel="%")
     exponents.legend()

@@ -21,9 +21,7 @@ from pulse_cli.workers import Workers
 @contextlib.contextmanager
 def last_versions(stream: Stream, patches: int, workers: Workers) -> Iterator[list[Checkpoint]]:
     head = stream.require_head()
-    first, *later = reversed(
-        list(stream.history(head, max(head.number - patches, stream.horizons.first_kept())))
-    )
+    first, *later = reversed(list(stream.history(head, max(head.number - patches, stream.horizons.first_kept()))))
     if not later:
         raise InputError(f"{stream.url} has only one version to compare")
     with staging.workspace(Path(tempfile.gettempdir())) as folder:

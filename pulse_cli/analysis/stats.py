@@ -119,9 +119,7 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) 
         sizes = info.patch_bytes, info.target_bytes
         seconds = 8 * info.patch_bytes / bandwidth, 8 * info.target_bytes / bandwidth
         steps.append(
-            StepStats(
-                base.label, target.label, info.density, since_first.density, *sizes, info.ratio, *seconds
-            )
+            StepStats(base.label, target.label, info.density, since_first.density, *sizes, info.ratio, *seconds)
         )
         notes += info.notes
         census.add(take_census(base, target, workers))
@@ -133,9 +131,7 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) 
     return Stats(
         bandwidth=bandwidth,
         steps=steps,
-        layers=[
-            LayerStats(name, elements[name] // len(steps), changed[name] / elements[name]) for name in names
-        ],
+        layers=[LayerStats(name, elements[name] // len(steps), changed[name] / elements[name]) for name in names],
         exponents=[
             ExponentStats(exponent, count // len(steps), census.changed[exponent] / count)
             for exponent, count in sorted(census.weights.items())

@@ -86,6 +86,4 @@ def _with_total_size(path: str, files: dict[str, list[Segment]]) -> list[Segment
     except MALFORMED:  # an incomplete folder was allowed; its total is unknown
         return files[path]
     total = sum(segment.spec.size for shard in shards for segment in shard if segment.spec.is_tensor)
-    return [
-        literal(re.sub(rb'("total_size"\s*:\s*)\d+', rb"\g<1>%d" % total, read_all(files[path][0].content)))
-    ]
+    return [literal(re.sub(rb'("total_size"\s*:\s*)\d+', rb"\g<1>%d" % total, read_all(files[path][0].content)))]

@@ -78,9 +78,7 @@ class InputFile:
             raise self._changed()
 
     def _changed(self) -> InputError:
-        return InputError(
-            f"{self.shown} changed while it was read", hint="wait until it is saved, and run again"
-        )
+        return InputError(f"{self.shown} changed while it was read", hint="wait until it is saved, and run again")
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:

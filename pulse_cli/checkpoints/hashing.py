@@ -43,9 +43,7 @@ def scan(
     places = [
         (path, offset, segment)
         for path, segments in checkpoint.files.items()
-        for segment, offset in zip(
-            segments, accumulate((s.spec.size for s in segments), initial=0), strict=False
-        )
+        for segment, offset in zip(segments, accumulate((s.spec.size for s in segments), initial=0), strict=False)
     ]
 
     def work(place: int, number: int) -> bytes:

@@ -16,9 +16,7 @@ from pulse_cli.formats.paths import SINGLE_FILE
 StrPath = str | os.PathLike[str]
 
 
-def open_checkpoint(
-    path: StrPath, selection: Selection | None = None, *, allow_missing: bool = False
-) -> Checkpoint:
+def open_checkpoint(path: StrPath, selection: Selection | None = None, *, allow_missing: bool = False) -> Checkpoint:
     root = Path(path)
     try:
         if not os.fspath(path) or not root.exists():
@@ -28,9 +26,7 @@ def open_checkpoint(
         present = list_files(root) if root.is_dir() else [SINGLE_FILE]
         chosen = [name for name in present if name == SINGLE_FILE or selection is None or name in selection]
         if not chosen:
-            raise InputError(
-                f"the globs leave no file of {root}" if present else f"{root} is an empty folder"
-            )
+            raise InputError(f"the globs leave no file of {root}" if present else f"{root} is an empty folder")
         checkpoint = open_files(root, chosen)
     except OSError as error:
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
@@ -50,9 +46,7 @@ def open_files(root: Path, paths: list[str]) -> Checkpoint:
         inputs.append(file := InputFile(root / path))
         layout = reader.layout(file)
         offsets = itertools.accumulate((spec.size for spec in layout), initial=0)
-        files[path] = [
-            Segment(spec, FileRange(file, at, spec.size)) for spec, at in zip(layout, offsets, strict=False)
-        ]
+        files[path] = [Segment(spec, FileRange(file, at, spec.size)) for spec, at in zip(layout, offsets, strict=False)]
         tensors += sum(spec.is_tensor for spec in layout)
         limits.require(tensors, limits.TENSORS, f"the number of tensors in {root}")
     checkpoint = Checkpoint(str(root), files, inputs)

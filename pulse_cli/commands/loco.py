@@ -41,9 +41,7 @@ def loco_init(
     value_bits: ValueBits = None,
     gate_gain: Annotated[float, _GAIN] = 1.0,
     no_gate: Annotated[bool, Option("--no-gate", help="Send everything: plain DiLoCo.")] = False,
-    trainer_dtype: Annotated[
-        TrainerDtype, Option(help="What trainers start each round from.")
-    ] = TrainerDtype.fp32,
+    trainer_dtype: Annotated[TrainerDtype, Option(help="What trainers start each round from.")] = TrainerDtype.fp32,
     max_staleness: Annotated[int, _STALENESS] = 4,
     snapshot_every: Annotated[int, _SNAPSHOTS] = 10,
     include: o.Include = None,
@@ -110,9 +108,7 @@ def loco_pull(
             progress=output.progress,
         )
         what = f"{size(result.downloaded_bytes)} downloaded" if result.updated else "up to date"
-        output.result(
-            result, lambda: [f"round {result.round}: {what}; train, and push round {result.round + 1}"]
-        )
+        output.result(result, lambda: [f"round {result.round}: {what}; train, and push round {result.round + 1}"])
 
 
 def loco_push(
@@ -123,9 +119,7 @@ def loco_push(
     state: Annotated[
         str | None, Option(metavar="DIR", help="Holds the buffer. Default: under ~/.local/state/pulse.")
     ] = None,
-    reset_buffer: Annotated[
-        bool, Option("--reset-buffer", help="Start afresh, with a buffer of zeros.")
-    ] = False,
+    reset_buffer: Annotated[bool, Option("--reset-buffer", help="Start afresh, with a buffer of zeros.")] = False,
     include: o.Include = None,
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
@@ -157,22 +151,19 @@ def loco_push(
 
 
 def _push_lines(result: "LocoPushResult") -> list[str]:
-    shard = f"{size(result.shard_bytes)} ({times(result.dense_bytes / result.shard_bytes)}), {percent(result.density)} sent"
+    shard = (
+        f"{size(result.shard_bytes)} ({times(result.dense_bytes / result.shard_bytes)}), {percent(result.density)} sent"
+    )
     late = f"; the late shard of round {result.returned_round} is in it" if result.returned_round else ""
-    return [
-        f"round {result.round}, trainer {result.trainer}: {shard + late if result.pushed else 'already delivered'}"
-    ]
+    return [f"round {result.round}, trainer {result.trainer}: {shard + late if result.pushed else 'already delivered'}"]
 
 
 def loco_merge(
     url: RunUrl,
     checkpoints: Annotated[
-        list[str] | None,
-        Argument(metavar="[NAME=CHECKPOINT]...", help="Trainers' checkpoints, in place of shards."),
+        list[str] | None, Argument(metavar="[NAME=CHECKPOINT]...", help="Trainers' checkpoints, in place of shards.")
     ] = None,
-    round: Annotated[
-        int | None, Option(min=1, metavar="N", help="Merge only this round. Checkpoints need it.")
-    ] = None,
+    round: Annotated[int | None, Option(min=1, metavar="N", help="Merge only this round. Checkpoints need it.")] = None,
     wait: o.Wait = None,
     publish: Annotated[
         str | None, Option(metavar="STREAM_URL", help="Put each round's BF16 model on this stream.")
@@ -183,8 +174,7 @@ def loco_merge(
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
     publish_option: Annotated[
-        list[str] | None,
-        Option(metavar="KEY=VALUE", help="An option for the stream's store. Default: the run's."),
+        list[str] | None, Option(metavar="KEY=VALUE", help="An option for the stream's store. Default: the run's.")
     ] = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -236,9 +226,7 @@ def _merge_lines(result: "MergeResult") -> list[str]:
     return lines + [f"published round {number}" for number in result.published]
 
 
-def loco_status(
-    url: RunUrl, storage_option: o.Storage = None, as_json: o.Json = False, quiet: o.Quiet = False
-) -> None:
+def loco_status(url: RunUrl, storage_option: o.Storage = None, as_json: o.Json = False, quiet: o.Quiet = False) -> None:
     """Show a run's round, who has delivered, and its settings.
 
     \b
@@ -251,26 +239,17 @@ def loco_status(
 
 
 def _status_lines(run: "RunStatus") -> list[str]:
-    rows = [
-        (t.name, "yes" if t.delivered else "no", t.last_round, percent(t.density or 0), size(t.shard_bytes))
-        + (times(run.dense_bytes / t.shard_bytes), f"{t.buffer_norm:.3g}")
-        if t.shard_bytes
-        else (t.name, "no", *"-----")
-        for t in run.trainers
-    ]
+    rows: list[tuple[object, ...]] = []
+    for t in run.trainers:
+        last: tuple[object, ...] = ("-",) * 5
+        if t.shard_bytes:
+            ratio, norm = times(run.dense_bytes / t.shard_bytes), f"{t.buffer_norm:.3g}"
+            last = t.last_round, percent(t.density or 0), size(t.shard_bytes), ratio, norm
+        rows.append((t.name, "yes" if t.delivered else "no", *last))
     merged = "".join(
-        [
-            f" from {', '.join(run.contributors)}" if run.round else "",
-            *(f"; left out {name}" for name in run.left_out),
-        ]
+        [f" from {', '.join(run.contributors)}" if run.round else "", *(f"; left out {name}" for name in run.left_out)]
     )
-    closing = (
-        "ready to merge"
-        if run.ready
-        else f"deadline {run.deadline_at}"
-        if run.deadline_at
-        else "no shard yet"
-    )
+    closing = "ready to merge" if run.ready else f"deadline {run.deadline_at}" if run.deadline_at else "no shard yet"
     gate = f"gain {run.gate_gain:g}" if run.gate else "none"
     summary = facts(
         ("merged", f"round {run.round}{merged}"),

@@ -3,6 +3,7 @@
 import re
 import signal
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -38,10 +39,7 @@ def _print_version(is_wanted: bool) -> None:
 def pulse(
     context: typer.Context,
     version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Show the version and the kernel."
-        ),
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and the kernel.")
     ] = False,
 ) -> None:
     """Tiny, bit-exact patches between model checkpoints, and streams of them.
@@ -61,6 +59,8 @@ def _terminate(*_: object) -> None:
 
 def run() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    if not sys.warnoptions:  # what libraries tell their developers would make cron send mail
+        warnings.simplefilter("ignore")
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
     try:

@@ -69,28 +69,16 @@ Force = Annotated[bool, Option("--force", help="Replace the output if it exists.
 CastTo = Annotated[Cast | None, Option("--cast", help="Use the BF16 view of FP32 tensors.")]
 Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves in FP32.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
-Exclude = Annotated[
-    list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")
-]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although a shard is missing.")]
 InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves; needs no room for a copy.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
-Storage = Annotated[
-    list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")
-]
-Trust = Annotated[
-    list[str] | None, Option(metavar="KEY", help="Accept only records signed by this public key.")
-]
-SignKey = Annotated[
-    str | None, Option(metavar="FILE", help="Sign the stream's records with this private key.")
-]
-Wait = Annotated[
-    str | None, Option(metavar="DURATION", help="Wait this long for it, such as 10m; then exit 7.")
-]
+Storage = Annotated[list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")]
+Trust = Annotated[list[str] | None, Option(metavar="KEY", help="Accept only records signed by this public key.")]
+SignKey = Annotated[str | None, Option(metavar="FILE", help="Sign the stream's records with this private key.")]
+Wait = Annotated[str | None, Option(metavar="DURATION", help="Wait this long for it, such as 10m; then exit 7.")]
 Interval = Annotated[str, Option(metavar="DURATION", help="How often to look for news.")]
 Follow = Annotated[bool, Option("--follow", help="Keep going until SIGTERM.")]
-StreamUrl = Annotated[
-    str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh:// or http(s)://.")
-]
+StreamUrl = Annotated[str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh:// or http(s)://.")]
 CheckpointPath = Annotated[str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file.")]
 Dest = Annotated[str, Argument(metavar="DEST", help="The local model folder.")]

@@ -59,9 +59,7 @@ class Output(logging.Handler):
 
     def error(self, error: PulseError) -> None:
         self.clear_progress()
-        message, detail, hint = (
-            text and redacted(text) for text in (error.message, error.detail, error.hint)
-        )
+        message, detail, hint = (text and redacted(text) for text in (error.message, error.detail, error.hint))
         if self._as_json:
             fields = {
                 "kind": error.kind,
@@ -105,11 +103,7 @@ def _progress_bar() -> "rich.progress.Progress":
         progress.TimeRemainingColumn(),
     )
     bar = progress.Progress(
-        "{task.description}",
-        *columns,
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
+        "{task.description}", *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
     )
     bar.add_task("")
     bar.start()
@@ -148,8 +142,6 @@ def _as_pulse_error(failure: BaseException) -> PulseError:
         return InterruptedCommandError("interrupted", hint="running it again finishes the job")
     if isinstance(failure, OSError) and failure.strerror:
         hint = "free some space, and run it again" if failure.errno in (errno.ENOSPC, errno.EDQUOT) else None
-        return PulseError(
-            failure.strerror, detail=str(failure.filename2 or failure.filename or "") or None, hint=hint
-        )
+        return PulseError(failure.strerror, detail=str(failure.filename2 or failure.filename or "") or None, hint=hint)
     hint = "this is a bug in pulse; PULSE_TRACEBACK=1 shows where"
     return PulseError(f"unexpected {type(failure).__name__}", detail=str(failure) or None, hint=hint)

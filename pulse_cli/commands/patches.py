@@ -14,9 +14,7 @@ from pulse_cli.stores.urls import redacted
 if TYPE_CHECKING:
     from pulse_cli import CheckpointInfo, PatchCheck, PatchInfo, StoreCheck
 
-Base = Annotated[
-    str, Argument(metavar="BASE", help="The checkpoint to start from: a model folder or a weights file.")
-]
+Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from: a model folder or a weights file.")]
 
 
 class Codec(StrEnum):
@@ -33,9 +31,7 @@ def _patch_input(name: str) -> str | BinaryIO:
 def diff(
     base: Base,
     target: Annotated[str, Argument(metavar="TARGET", help="The checkpoint to arrive at.")],
-    out: Annotated[
-        str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")
-    ],
+    out: Annotated[str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")],
     cast: o.CastTo = None,
     keep: o.Keep = None,
     codec: Annotated[Codec, Option(help="plain is larger, and decodes without the base.")] = Codec.context,
@@ -58,9 +54,7 @@ def diff(
         if out == "-":
             output.stream = sys.stderr
             if sys.stdout.isatty():
-                raise InputError(
-                    "a patch is binary, and standard output is a terminal", hint="pipe it, or name a file"
-                )
+                raise InputError("a patch is binary, and standard output is a terminal", hint="pipe it, or name a file")
         info = pulse_cli.diff(
             base,
             target,
@@ -122,9 +116,7 @@ def apply(
             progress=output.progress,
         )
         how = (
-            "the base is already the target"
-            if result.already_target
-            else f"{plural(result.patches, 'patch')} applied"
+            "the base is already the target" if result.already_target else f"{plural(result.patches, 'patch')} applied"
         )
         output.result(result, lambda: [f"{result.out}: {how}; {size(result.target_bytes)} verified"])
 
@@ -197,9 +189,7 @@ def _checkpoint_lines(info: "CheckpointInfo") -> list[str]:
 
 def verify(
     subject: Annotated[str, Argument(metavar="PATCH|URL", help="A patch, a stream or a LoCo run.")],
-    base: Annotated[
-        str | None, Option(metavar="BASE", help="Apply the patch to this, and write nothing.")
-    ] = None,
+    base: Annotated[str | None, Option(metavar="BASE", help="Apply the patch to this, and write nothing.")] = None,
     deep: Annotated[bool, Option("--deep", help="Also rebuild every kept version or round.")] = False,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
@@ -233,6 +223,4 @@ def _verdict(check: "PatchCheck | StoreCheck") -> str:
         return f"{kept} {'were' if check.deep else 'can be'} rebuilt"
     if check.already_target:
         return "the patch is intact, and the base is already the target"
-    return (
-        "the patch is intact, and rebuilds its target from this base" if check.deep else "the patch is intact"
-    )
+    return "the patch is intact, and rebuilds its target from this base" if check.deep else "the patch is intact"

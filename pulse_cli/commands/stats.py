@@ -13,12 +13,9 @@ if TYPE_CHECKING:
 
 def stats(
     sources: Annotated[
-        list[str],
-        Argument(metavar="CHECKPOINT... | URL", help="Two or more checkpoints in order, or a stream."),
+        list[str], Argument(metavar="CHECKPOINT... | URL", help="Two or more checkpoints in order, or a stream.")
     ],
-    plot: Annotated[
-        str | None, Option(metavar="FILE.png", help="Also draw it; needs the plot extra.")
-    ] = None,
+    plot: Annotated[str | None, Option(metavar="FILE.png", help="Also draw it; needs the plot extra.")] = None,
     bandwidth: Annotated[str, Option(metavar="RATE", help="The link for the sync times.")] = "1Gbit",
     last: Annotated[int, Option(min=1, metavar="N", help="Of a stream, only the last N patches.")] = 8,
     cast: o.CastTo = None,
@@ -58,8 +55,15 @@ def stats(
 
 def _lines(result: "Stats", bandwidth: str) -> list[str]:
     steps = [
-        (s.target, percent(s.density), percent(s.cumulative_density), size(s.patch_bytes), times(s.ratio))
-        + (duration(s.sync_seconds), duration(s.full_copy_seconds))
+        (
+            s.target,
+            percent(s.density),
+            percent(s.cumulative_density),
+            size(s.patch_bytes),
+            times(s.ratio),
+            duration(s.sync_seconds),
+            duration(s.full_copy_seconds),
+        )
         for s in result.steps
     ]
     weights = sum(group.elements for group in result.exponents) or 1
@@ -71,12 +75,9 @@ def _lines(result: "Stats", bandwidth: str) -> list[str]:
     tables = [
         table(("step", "changed", "since first", "patch", "ratio", f"at {bandwidth}", "full copy"), steps),
         table(
-            ("layer", "weights", "changed"),
-            [(g.name, f"{g.elements:,}", percent(g.density)) for g in result.layers],
+            ("layer", "weights", "changed"), [(g.name, f"{g.elements:,}", percent(g.density)) for g in result.layers]
         ),
         table(("magnitude", "of weights", "changed"), exponents),
-        table(
-            ("ULPs moved", "of changes"), [(group.ulps, percent(group.share)) for group in result.step_sizes]
-        ),
+        table(("ULPs moved", "of changes"), [(group.ulps, percent(group.share)) for group in result.step_sizes]),
     ]
     return [line for lines in tables if len(lines) > 1 for line in [*lines, ""]][:-1]

@@ -15,19 +15,13 @@ if TYPE_CHECKING:
 def push(
     checkpoint: o.CheckpointPath,
     url: o.StreamUrl,
-    step: Annotated[
-        int | None, Option(min=0, metavar="N", help="The training step. Default: the last plus 1.")
-    ] = None,
+    step: Annotated[int | None, Option(min=0, metavar="N", help="The training step. Default: the last plus 1.")] = None,
     anchor_every: Annotated[
         int | None,
-        Option(
-            min=0, metavar="N", help="A full snapshot every N versions; 0 for none. Default: when it pays."
-        ),
+        Option(min=0, metavar="N", help="A full snapshot every N versions; 0 for none. Default: when it pays."),
     ] = None,
     rewind: Annotated[bool, Option("--rewind", help="Allow a step that does not advance.")] = False,
-    watch: Annotated[
-        bool, Option("--watch", help="CHECKPOINT is a folder of checkpoints: push each new one.")
-    ] = False,
+    watch: Annotated[bool, Option("--watch", help="CHECKPOINT is a folder of checkpoints: push each new one.")] = False,
     interval: o.Interval = "2s",
     settle: Annotated[
         str, Option(metavar="DURATION", help="With --watch: how long a folder must be unchanged.")
@@ -55,13 +49,7 @@ def push(
     """
     with reporting(as_json, quiet, is_service=watch) as output:
         shared: dict[str, Any] = {
-            **{
-                "anchor_every": anchor_every,
-                "rewind": rewind,
-                "sign_key": sign_key,
-                "cast": cast,
-                "keep": keep or (),
-            },
+            **{"anchor_every": anchor_every, "rewind": rewind, "sign_key": sign_key, "cast": cast, "keep": keep or ()},
             **{"include": include or (), "exclude": exclude or (), "training_state": training_state},
             **{"storage_options": o.storage(storage_option), "threads": threads, "progress": output.progress},
         }
@@ -70,9 +58,7 @@ def push(
             shared |= {"interval": o.required_seconds(interval), "settle": o.required_seconds(settle)}
             results = pulse_cli.watch(checkpoint, url, **shared)
         else:
-            results = iter(
-                [pulse_cli.push(checkpoint, url, step=step, allow_missing=allow_missing, **shared)]
-            )
+            results = iter([pulse_cli.push(checkpoint, url, step=step, allow_missing=allow_missing, **shared)])
         for result in results:
             output.result(result, partial(_push_lines, result))
             left_out = [f"left out {', '.join(result.left_out)}; --training-state sends such files too"]
@@ -80,11 +66,7 @@ def push(
 
 
 def _push_lines(result: "PushResult") -> list[str]:
-    parts = (
-        [f"patch {size(result.patch_bytes)} ({percent(result.density)} changed)"]
-        if result.patch_bytes
-        else []
-    )
+    parts = [f"patch {size(result.patch_bytes)} ({percent(result.density)} changed)"] if result.patch_bytes else []
     parts += [f"anchor {size(result.anchor_bytes)}"] if result.anchor_bytes else []
     what = f"{', '.join(parts)} for {size(result.target_bytes)}" if result.pushed else "already published"
     return [f"version {result.version}, step {result.step}: {what}"]
@@ -94,9 +76,7 @@ def pull(
     url: o.StreamUrl,
     dest: o.Dest,
     step: Annotated[int | None, Option(min=0, metavar="N", help="The latest version with this step.")] = None,
-    version: Annotated[
-        int | None, Option(min=1, metavar="N", help="This version. Default: the latest.")
-    ] = None,
+    version: Annotated[int | None, Option(min=1, metavar="N", help="This version. Default: the latest.")] = None,
     seed: Annotated[
         str | None, Option(metavar="CHECKPOINT", help="A local copy of any version, to start from.")
     ] = None,
@@ -107,8 +87,7 @@ def pull(
         str | None, Option(metavar="COMMAND", help="Run this for each version; $PULSE_PATH holds it.")
     ] = None,
     engine: Annotated[
-        list[str] | None,
-        Option(metavar="KIND=URL", help="Reload this vllm or sglang server for each version."),
+        list[str] | None, Option(metavar="KIND=URL", help="Reload this vllm or sglang server for each version.")
     ] = None,
     hook_timeout: Annotated[
         str, Option(metavar="DURATION", help="The most that a command or a reload may take.")
@@ -130,20 +109,14 @@ def pull(
     with reporting(as_json, quiet, is_service=follow) as output:
         shared: dict[str, Any] = {
             **{"seed": seed, "in_place": in_place, "trust": trust or ()},
-            **{
-                "on_update": on_update,
-                "engines": engine or (),
-                "hook_timeout": o.required_seconds(hook_timeout),
-            },
+            **{"on_update": on_update, "engines": engine or (), "hook_timeout": o.required_seconds(hook_timeout)},
             **{"storage_options": o.storage(storage_option), "threads": threads, "progress": output.progress},
         }
         if follow:
             o.refuse_together("--follow", step=step, version=version, wait=wait)
             results = pulse_cli.follow(url, dest, interval=o.required_seconds(interval), **shared)
         else:
-            results = iter(
-                [pulse_cli.pull(url, dest, step=step, version=version, wait=o.seconds(wait), **shared)]
-            )
+            results = iter([pulse_cli.pull(url, dest, step=step, version=version, wait=o.seconds(wait), **shared)])
         for result in results:
             output.result(result, partial(_pull_lines, result))
 
@@ -151,11 +124,7 @@ def pull(
 def _pull_lines(result: "PullResult") -> list[str]:
     route = [f"anchor {result.anchor}"] if result.anchor else []
     route += [plural(result.patches, "patch")] if result.patches else []
-    what = (
-        f"{' and '.join(route) or 'local copy'}, {size(result.downloaded_bytes)}"
-        if result.updated
-        else "up to date"
-    )
+    what = f"{' and '.join(route) or 'local copy'}, {size(result.downloaded_bytes)}" if result.updated else "up to date"
     timings = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in result.seconds.items())
     return [f"version {result.version}, step {result.step}: {what}" + (f" ({timings})" if timings else "")]
 
@@ -166,12 +135,8 @@ def mirror(
     follow: o.Follow = False,
     interval: o.Interval = "2s",
     trust: o.Trust = None,
-    storage_option: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL's store.")
-    ] = None,
-    mirror_option: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL2's store.")
-    ] = None,
+    storage_option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL's store.")] = None,
+    mirror_option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL2's store.")] = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
@@ -185,9 +150,7 @@ def mirror(
         shared: dict[str, Any] = {"trust": trust or (), "progress": output.progress}
         shared |= {"storage_options": o.storage(storage_option), "mirror_options": o.storage(mirror_option)}
         if follow:
-            results = pulse_cli.follow_mirror(
-                url, mirror_url, interval=o.required_seconds(interval), **shared
-            )
+            results = pulse_cli.follow_mirror(url, mirror_url, interval=o.required_seconds(interval), **shared)
         else:
             results = iter([pulse_cli.mirror(url, mirror_url, **shared)])
         for result in results:
@@ -196,6 +159,4 @@ def mirror(
 
 def _mirror_lines(result: "MirrorResult") -> list[str]:
     copied = f"copied {plural(result.copied_versions, 'version')}, {size(result.copied_bytes)}"
-    return [
-        f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}"
-    ]
+    return [f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}"]

@@ -33,17 +33,12 @@ def log(
 def _log_lines(result: "Log") -> list[str]:
     if result.streams:
         return table(
-            ("stream", "version", "step", "time"),
-            [(s.name, s.version, s.step, s.time) for s in result.streams],
+            ("stream", "version", "step", "time"), [(s.name, s.version, s.step, s.time) for s in result.streams]
         )
     rows = [
         (
             *(v.version, v.step, v.time, size(v.patch_bytes), size(v.anchor_bytes)),
-            *(
-                percent(v.density) if v.patch_bytes else "-",
-                size(v.saved_bytes),
-                "pruned" if v.pruned else "",
-            ),
+            *(percent(v.density) if v.patch_bytes else "-", size(v.saved_bytes), "pruned" if v.pruned else ""),
         )
         for v in result.versions
     ]
@@ -54,9 +49,7 @@ def _log_lines(result: "Log") -> list[str]:
 def status(
     url: o.StreamUrl,
     dest: o.Dest,
-    max_lag: Annotated[
-        int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")
-    ] = 0,
+    max_lag: Annotated[int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")] = 0,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
@@ -91,12 +84,8 @@ def _status_lines(result: "Status") -> list[str]:
 
 def prune(
     url: Annotated[str, Argument(metavar="URL", help="A stream or a LoCo run.")],
-    keep_last: Annotated[
-        int, Option(min=1, metavar="N", help="How many versions or rounds stay rebuildable.")
-    ],
-    grace: Annotated[
-        str, Option(metavar="DURATION", help="Also keep what was current this recently.")
-    ] = "1h",
+    keep_last: Annotated[int, Option(min=1, metavar="N", help="How many versions or rounds stay rebuildable.")],
+    grace: Annotated[str, Option(metavar="DURATION", help="Also keep what was current this recently.")] = "1h",
     dry_run: o.DryRun = False,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
@@ -116,20 +105,17 @@ def prune(
             dry_run=dry_run,
             storage_options=o.storage(storage_option),
         )
-        what = f"{'would delete' if dry_run else 'deleted'} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
+        verb = "would delete" if dry_run else "deleted"
+        what = f"{verb} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
         output.result(result, lambda: [f"{what}; {result.first_kept} to {result.head} stay"])
         if result.head - result.first_kept >= keep_last:
             output.notes(
-                [
-                    f"more than {keep_last} stay: they go back to a full snapshot that is older than --grace {grace}"
-                ]
+                [f"more than {keep_last} stay: they go back to a full snapshot that is older than --grace {grace}"]
             )
 
 
 def keygen(
-    file: Annotated[
-        str, Argument(metavar="FILE", help="Gets the private key; FILE.pub gets the public one.")
-    ],
+    file: Annotated[str, Argument(metavar="FILE", help="Gets the private key; FILE.pub gets the public one.")],
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:

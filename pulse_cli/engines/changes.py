@@ -64,7 +64,5 @@ def _changes(old: Checkpoint, new: Checkpoint, workers: Workers) -> Checkpoint |
                 ("indices", "I64", change.indices),
                 ("values", segment.spec.dtype, change.values),
             ):
-                segments.append(
-                    Segment(tensor(f"{part}/{name}", dtype, data.shape), Memory(data.view(np.uint8)))
-                )
+                segments.append(Segment(tensor(f"{part}/{name}", dtype, data.shape), Memory(data.view(np.uint8))))
     return Checkpoint("the changes", {SINGLE_FILE: safetensors_file(segments, compact_json(shapes))})

@@ -25,16 +25,12 @@ class Client:
     def post(self, route: str, body: dict[str, Any], timeout: float = QUICK) -> dict[str, Any]:
         return self._request("POST", route, body, timeout)
 
-    def _request(
-        self, method: str, route: str, body: dict[str, Any] | None, timeout: float
-    ) -> dict[str, Any]:
+    def _request(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         try:
             with urllib3.PoolManager(retries=False) as pool:
                 limits = urllib3.Timeout(connect=QUICK, read=timeout)
-                response = pool.request(
-                    method, self._root + route, json=body, headers=headers, timeout=limits
-                )
+                response = pool.request(method, self._root + route, json=body, headers=headers, timeout=limits)
             text = response.data.decode(errors="replace")
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}: {text[:300]}")

@@ -25,9 +25,7 @@ class Engine(ABC):
         self.name = self.key = f"{kind}={self._client.url}"
         self._mode = parse_qs(urlsplit(url).query).get("mode", self.modes)[0]
         if self._mode not in self.modes:
-            raise InputError(
-                f"{kind} cannot pause with mode={self._mode}", hint=f"choose {', '.join(self.modes)}"
-            )
+            raise InputError(f"{kind} cannot pause with mode={self._mode}", hint=f"choose {', '.join(self.modes)}")
 
     def run(self, update: Update) -> None:
         label = str(update.identity.number)
@@ -38,9 +36,9 @@ class Engine(ABC):
                 if (found := self._version()) != label:
                     raise PulseError(f"it reports version {found} after loading {label}")
             finally:  # also after a pause whose answer was lost
-                tenacity.Retrying(
-                    stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(0.2), reraise=True
-                )(self._resume)
+                tenacity.Retrying(stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(0.2), reraise=True)(
+                    self._resume
+                )
 
     def has_lapsed(self, update: Update) -> bool:
         try:
@@ -111,11 +109,7 @@ class Sglang(Engine):
         self._client.post("/pause_generation", {"mode": self._mode}, self._timeout)
 
     def _reload(self, update: Update) -> None:
-        request = {
-            "model_path": str(update.path),
-            "weight_version": str(update.identity.number),
-            "flush_cache": True,
-        }
+        request = {"model_path": str(update.path), "weight_version": str(update.identity.number), "flush_cache": True}
         answer = self._client.post("/update_weights_from_disk", request, self._timeout)
         if not answer.get("success"):
             raise PulseError("/update_weights_from_disk failed", detail=str(answer.get("message")))

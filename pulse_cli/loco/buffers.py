@@ -141,11 +141,7 @@ class Buffers:
             owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
             discard(
                 self.store,
-                [
-                    key
-                    for key, owner in owners.items()
-                    if owner and owner[0] <= newest and owner[1] != buffer.id
-                ],
+                [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] != buffer.id],
             )
 
     def _shelf(self, number: int, id: str) -> Shelf:

@@ -22,9 +22,7 @@ class Roll:
 
     @property
     def awaited(self) -> list[str]:
-        return [
-            name for name in self.settings.trainers if name not in self.delivered and name not in self.refused
-        ]
+        return [name for name in self.settings.trainers if name not in self.delivered and name not in self.refused]
 
     @property
     def deadline(self) -> float | None:
@@ -33,9 +31,7 @@ class Roll:
         return None if first is None else first + self.settings.deadline
 
     def may_close(self) -> bool:
-        is_overdue = self.deadline is not None and (
-            not self.settings.deadline or time.time() >= self.deadline
-        )
+        is_overdue = self.deadline is not None and (not self.settings.deadline or time.time() >= self.deadline)
         return len(self.delivered) >= self.settings.needed and (not self.awaited or is_overdue)
 
     def refuse(self, trainer: str, reason: PulseError) -> None:

@@ -53,12 +53,8 @@ class Local:
         self.tidy()
         cached = self.cached()
         is_news = not cached or cached.number < number
-        has_room = disk.has_space(
-            self._folder, 2 * 8 * self.run.start.elements
-        )  # leave as much again to others
-        return Draft(
-            Shelf(self.store, "snapshots", number, id) if is_news and has_room else None, self._folder
-        )
+        has_room = disk.has_space(self._folder, 2 * 8 * self.run.start.elements)  # leave as much again to others
+        return Draft(Shelf(self.store, "snapshots", number, id) if is_news and has_room else None, self._folder)
 
     def tidy(self) -> None:
         cached = self.cached()

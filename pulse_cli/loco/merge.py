@@ -66,9 +66,7 @@ def loco_merge(
     `publish` is a stream that gets each round's BF16 model.
     """
     if checkpoints and round is None:
-        raise InputError(
-            "checkpoints need --round", detail="weights do not show which round they started from"
-        )
+        raise InputError("checkpoints need --round", detail="weights do not show which round they started from")
     workers = Workers(threads, progress)
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(opened_run(url, storage_options))
@@ -79,9 +77,7 @@ def loco_merge(
         before = run.head().number
         merger = _Merger(run, before + 1 if round is None else round, workers, dry_run)
         if not 1 <= merger.number <= before + 1:
-            raise InputError(
-                f"round {round} of {run.url} is not open", detail=f"the open round is {before + 1}"
-            )
+            raise InputError(f"round {round} of {run.url} is not open", detail=f"the open round is {before + 1}")
 
         published = []
         if writer and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
@@ -193,17 +189,14 @@ def _publish(run: Run, writer: Writer, first: int) -> list[int]:
         latest, head = writer.stream.head(), run.head().number
         if latest and latest.step > head:
             raise ConflictError(
-                f"{writer.stream.url} is at step {latest.step}, past round {head}",
-                hint="publish to a new URL",
+                f"{writer.stream.url} is at step {latest.step}, past round {head}", hint="publish to a new URL"
             )
         number = max(latest.step + 1 if latest else first, run.horizons.first_kept())
         if number > head:
             return published
         try:
             with opened_local(run, writer.workers) as local:
-                if with_model(
-                    local, run.round(number), "BF16", partial(push_checkpoint, writer, step=number)
-                ).pushed:
+                if with_model(local, run.round(number), "BF16", partial(push_checkpoint, writer, step=number)).pushed:
                     published.append(number)
         except ConflictError:
             if writer.stream.head() == latest:

@@ -60,9 +60,7 @@ class Model:
 
     def __init__(self, template: Checkpoint) -> None:
         self.template = template
-        self.specs = {
-            name: segment.spec._replace(name=name) for name, segment in trained_tensors(template).items()
-        }
+        self.specs = {name: segment.spec._replace(name=name) for name, segment in trained_tensors(template).items()}
         self.pages = paginate(self.specs.values())
         self.sizes = [page[-1].place.stop for page in self.pages]
 

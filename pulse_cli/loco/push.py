@@ -69,10 +69,7 @@ def loco_push(
     its update joins its next push.
     """
     workers, weights = Workers(threads, progress), open_trained(checkpoint, include, exclude)
-    with (
-        opened_run(url, storage_options) as run,
-        opened_buffers(run, trainer, state, storage_options) as buffers,
-    ):
+    with opened_run(url, storage_options) as run, opened_buffers(run, trainer, state, storage_options) as buffers:
         return push_round(buffers, partial(trained_from, weights), round, workers, reset=reset_buffer)
 
 
@@ -101,12 +98,7 @@ def opened_buffers(
 
 
 def push_round(
-    buffers: Buffers,
-    weights: Callable[[Local], Trained],
-    number: int,
-    workers: Workers,
-    *,
-    reset: bool = False,
+    buffers: Buffers, weights: Callable[[Local], Trained], number: int, workers: Workers, *, reset: bool = False
 ) -> LocoPushResult:
     run = buffers.run
     if not 1 <= number <= (head := run.head().number) + 1:
@@ -164,8 +156,7 @@ def _first_push(
         )
     _deliver(buffers, buffer)
     return replace(
-        _result(run, buffer, settlement, pushed=True),
-        dropped_norm=unmerged_norm if settlement.dropped_round else 0.0,
+        _result(run, buffer, settlement, pushed=True), dropped_norm=unmerged_norm if settlement.dropped_round else 0.0
     )
 
 
@@ -203,9 +194,7 @@ def _deliver(buffers: Buffers, buffer: Buffer, *, may_be_there: bool = False) ->
             read_through(buffers.store, delivery.shard, run.store.put)
         is_ours = run.store.create(delivery_key(delivery.round, buffers.trainer), seal(delivery))
         if not is_ours:
-            raise ConflictError(
-                f"another process has delivered round {delivery.round} as trainer {buffers.trainer}"
-            )
+            raise ConflictError(f"another process has delivered round {delivery.round} as trainer {buffers.trainer}")
     if run.head().number >= delivery.round and not is_merged(run, delivery):
         raise _late(run, delivery.round, "this update stays in the trainer's state, and joins its next push")
 

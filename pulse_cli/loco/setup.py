@@ -37,7 +37,7 @@ from pulse_cli.workers import Progress, Workers, all_of
 
 log = logging.getLogger("pulse")
 
-DEFAULT_VALUE_BITS = 1  # docs/loco.md has the experiment
+DEFAULT_VALUE_BITS = 0  # docs/loco.md has the experiment
 _buffer = Scratch()
 
 
@@ -86,14 +86,8 @@ def loco_init(
         if not Run.exists_in(store):
             _create(store, weights, settings, trainer_dtype, workers)
         run = Run(store)
-        if (run.start.round.weights, run.start.settings, run.start.trainer_dtype) != (
-            digest,
-            settings,
-            trainer_dtype,
-        ):
-            raise ConflictError(
-                f"{run.url} holds another run", hint="choose a new URL, or use `pulse loco-set`"
-            )
+        if (run.start.round.weights, run.start.settings, run.start.trainer_dtype) != (digest, settings, trainer_dtype):
+            raise ConflictError(f"{run.url} holds another run", hint="choose a new URL, or use `pulse loco-set`")
         return describe(run)
 
 
@@ -116,8 +110,7 @@ def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: s
     template = _upload_template(store, model.template, id, workers)
     weights.checkpoint.check_unchanged()
     if not store.create(
-        RUN_KEY,
-        seal(Start(trainer_dtype, template, sum(model.sizes), len(model.pages), twins, settings, first)),
+        RUN_KEY, seal(Start(trainer_dtype, template, sum(model.sizes), len(model.pages), twins, settings, first))
     ):
         discard(store, shelf.keys + part_keys(template))
 
@@ -132,16 +125,9 @@ def _upload_template(store: Store, template: Checkpoint, id: str, workers: Worke
 def _warn_of_frozen_floats(template: Checkpoint) -> None:
     trained = {id(segment) for segment in trained_tensors(template).values()}
     for path, segment in template.segments():
-        if (
-            segment.spec.dtype.startswith(("F", "BF", "C"))
-            and segment.spec.size
-            and id(segment) not in trained
-        ):
+        if segment.spec.dtype.startswith(("F", "BF", "C")) and segment.spec.size and id(segment) not in trained:
             log.warning(
-                "%s in %s (%s) and its likes will stay as they are",
-                segment.spec.name,
-                path,
-                segment.spec.dtype,
+                "%s in %s (%s) and its likes will stay as they are", segment.spec.name, path, segment.spec.dtype
             )
             return
 
@@ -177,12 +163,7 @@ def loco_set(
     storage_options: StorageOptions | None = None,
 ) -> RunStatus:
     """Change a run's settings, from the next round that is merged on. `quorum=0` means all trainers."""
-    given: dict[str, Any] = {
-        "quorum": quorum,
-        "deadline": deadline,
-        "outer_lr": outer_lr,
-        "momentum": momentum,
-    }
+    given: dict[str, Any] = {"quorum": quorum, "deadline": deadline, "outer_lr": outer_lr, "momentum": momentum}
     given |= {"gate_gain": gate_gain, "value_bits": value_bits}
     given |= {"max_staleness": max_staleness, "snapshot_every": snapshot_every}
     changes = {name: value for name, value in given.items() if value is not None}

@@ -47,9 +47,7 @@ class Shelf:
         return f"{self._prefix}-{kind}-{page:05}.safetensors"
 
     def put(self, kind: str, number: int, pieces: Sequence[Piece], page: Page) -> None:
-        self._put(
-            self.key(kind, number), [piece.spec for piece in pieces], page.values.view(np.uint8), page.digest
-        )
+        self._put(self.key(kind, number), [piece.spec for piece in pieces], page.values.view(np.uint8), page.digest)
 
     def get(self, kind: str, number: int, pieces: Sequence[Piece]) -> Page:
         """The values must not be changed."""

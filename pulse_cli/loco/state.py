@@ -77,9 +77,7 @@ def take_step(
         except DecodeError as error:
             raise BadShardError(shard, error) from None
     if not kernel().outer_step(OuterStep(lr, momentum, len(shards)), total, theta, velocity):
-        raise PulseError(
-            "the outer step overflows FP32", hint="remove the trainer that has diverged with loco-set"
-        )
+        raise PulseError("the outer step overflows FP32", hint="remove the trainer that has diverged with loco-set")
 
 
 class State:
@@ -90,9 +88,7 @@ class State:
         self.digests: list[bytes] = []  # of each page of the weights, once they are verified
         try:
             rounds = [origin, *local.run.rounds.get_all(range(origin.number + 1, target.number + 1))]
-            local.downloads.fetch(
-                [delivery.shard for merged in rounds[1:] for delivery in merged.contributors]
-            )
+            local.downloads.fetch([delivery.shard for merged in rounds[1:] for delivery in merged.contributors])
             self._steps = [
                 (merged, [open_shard(local, delivery, base) for delivery in merged.contributors])
                 for base, merged in pairwise(rounds)
@@ -134,11 +130,7 @@ class State:
 
         def job(number: int) -> tuple[bytes, bytes, T]:
             weights, velocity = self.page(number, with_velocity=with_velocity)
-            return (
-                weights.digest,
-                velocity.digest if velocity else b"",
-                work(number, weights, velocity or weights),
-            )
+            return (weights.digest, velocity.digest if velocity else b"", work(number, weights, velocity or weights))
 
         sizes, workers = self.local.model.sizes, self.local.workers
         digests, done, total = [], 0, 4 * sum(sizes)
@@ -173,9 +165,7 @@ def with_state(local: Local, target: Round, use: Callable[[State], T]) -> T:
             if is_cached:
                 local.forget()
     if target.number < (first_kept := local.run.horizons.first_kept()):
-        raise InputError(
-            f"round {target.number} of {local.run.url} was pruned", detail=f"the oldest is {first_kept}"
-        )
+        raise InputError(f"round {target.number} of {local.run.url} was pruned", detail=f"the oldest is {first_kept}")
     raise DamagedError(f"round {target.number} of {local.run.url} cannot be rebuilt", detail=str(faults[-1]))
 
 

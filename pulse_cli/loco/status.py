@@ -53,9 +53,7 @@ def loco_status(url: Url, *, storage_options: StorageOptions | None = None) -> R
 def describe(run: Run) -> RunStatus:
     roll = call_roll(run)
     settings = {
-        name: value
-        for name, value in vars(roll.settings).items()
-        if name not in ("number", "trainers", "quorum")
+        name: value for name, value in vars(roll.settings).items() if name not in ("number", "trainers", "quorum")
     }
     return RunStatus(
         url=run.url,
@@ -78,10 +76,5 @@ def _trainer(run: Run, roll: Roll, name: str) -> TrainerStatus:
         return TrainerStatus(name, name in roll.delivered)
     last = buffer.delivery
     return TrainerStatus(
-        name,
-        name in roll.delivered,
-        last.round,
-        last.sent / run.start.elements,
-        last.shard.size,
-        last.buffer_norm,
+        name, name in roll.delivered, last.round, last.sent / run.start.elements, last.shard.size, last.buffer_norm
     )

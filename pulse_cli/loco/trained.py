@@ -33,9 +33,7 @@ class Trained:
         """Valid until this thread's next call."""
         return read_page(self.tensors, self.model.pages[number], _page)
 
-    def gate(
-        self, number: int, settings: Gate, theta: Floats, buffer: Floats
-    ) -> tuple[Positions, Floats, bytes]:
+    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Positions, Floats, bytes]:
         """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
         page, half = Page.of(self.page(number)), theta.nbytes // 2
         before, after = _before.take(half), _after.take(half)
@@ -78,9 +76,7 @@ def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Seg
         problems = [f"{name} is not in the run" for name in strangers]
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise WrongBaseError(
-            f"{checkpoint.label} is not the run's model", detail="; ".join(problems[:3]) + more
-        )
+        raise WrongBaseError(f"{checkpoint.label} is not the run's model", detail="; ".join(problems[:3]) + more)
 
     for name, (spec, *_) in tensors.items():
         if spec.dtype not in ("F32", TRAINER_DTYPES[start.trainer_dtype]):

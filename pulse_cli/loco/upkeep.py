@@ -62,9 +62,7 @@ def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneRes
     first_kept = _horizon(run, head, keep_last, grace, set(listings["snapshots"]))
     kept = [run.round(first_kept), *run.rounds.get_all(range(first_kept + 1, head.number + 1))]
     needed = {(merged.number, merged.id) for merged in kept}
-    needed |= {
-        owner_of(d.shard.key.partition("/")[2]) or (0, "") for merged in kept for d in merged.contributors
-    }
+    needed |= {owner_of(d.shard.key.partition("/")[2]) or (0, "") for merged in kept for d in merged.contributors}
     is_doomed = partial(_is_doomed, run.start.template.key, needed, first_kept, head.number)
     sizes = {f"{folder}/{name}": size for folder, names in listings.items() for name, size in names.items()}
     if not dry_run and first_kept:

@@ -60,9 +60,7 @@ def apply(
             editor = stack.enter_context(editing.Editor.of(Path(base), workers))
         old = open_checkpoint(base, selection, allow_missing=allow_missing)
         if out is not None:
-            staging.check_output(
-                Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force
-            )
+            staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
         chain = [stack.enter_context(opened_patch(location, storage_options)) for location in locations]
         if out is None:
             removed = {path for patch in chain for path in patch.manifest.removed}
@@ -75,6 +73,4 @@ def apply(
 
     manifest = chain[-1].manifest
     size = sum(entry.spec.size for _, entry in manifest.entries())
-    return ApplyResult(
-        os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed
-    )
+    return ApplyResult(os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed)

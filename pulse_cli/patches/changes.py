@@ -27,9 +27,7 @@ def changes(patch: Location, *, storage_options: StorageOptions | None = None) -
     """The changed tensors of a patch made with `codec="plain"`. No base is needed, and none is checked."""
     with opened_patch(patch, storage_options) as opened:
         if opened.manifest.codec != "plain":
-            raise InputError(
-                f"{opened.label} decodes only against its base", hint="make it with --codec plain"
-            )
+            raise InputError(f"{opened.label} decodes only against its base", hint="make it with --codec plain")
         for (_, entry), blocks in zip(opened.manifest.entries(), opened.blocks, strict=True):
             if entry.spec.is_tensor and opened.modes_of(blocks) - {Mode.UNCHANGED}:
                 try:
@@ -39,9 +37,7 @@ def changes(patch: Location, *, storage_options: StorageOptions | None = None) -
                 yield Change(*entry.spec[:3], np.concatenate(indices), np.concatenate(values))
 
 
-def _decoded(
-    patch: Patch, spec: Spec, blocks: range
-) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint8]]]:
+def _decoded(patch: Patch, spec: Spec, blocks: range) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint8]]]:
     words = word_format(spec.dtype)
     for start, block in zip(range(0, spec.size, BLOCK), blocks, strict=True):
         size, first = min(BLOCK, spec.size - start), start // words.width

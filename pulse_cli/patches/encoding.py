@@ -74,10 +74,7 @@ def encode_patch(
                 digests.append(digest_of(data))
                 segment_bytes.append(0)
                 continue
-            blocks = [
-                (writer.add(c), c.changed, new, was)
-                for c, new, was in islice(results, block_count(spec.size))
-            ]
+            blocks = [(writer.add(c), c.changed, new, was) for c, new, was in islice(results, block_count(spec.size))]
             stored, changed, new_digests, old_digests = zip(*blocks, strict=True) if blocks else [()] * 4
             digests.append(segment_digest(new_digests))
             entries.append(Entry(spec, tag_of(digests[-1]), sum(changed)))
@@ -110,9 +107,7 @@ def _plan(old: list[tuple[str, Segment]], target: Checkpoint) -> Iterator[_Job]:
             spec = segment.spec
             # Headers and indexes describe the sharding, in which a base is free to differ.
             if spec.is_tensor or not (
-                spec.size <= SMALL
-                or path.endswith(".index.json")
-                or (place == 0 and is_safetensors(segments))
+                spec.size <= SMALL or path.endswith(".index.json") or (place == 0 and is_safetensors(segments))
             ):
                 yield _Job(path, segment, source=matcher.source_of(path, segment))
             elif literal_bytes + spec.size <= _LITERAL_BYTES:

@@ -43,9 +43,7 @@ class Editor:
         """Wait for other updates of a checkpoint, and finish one that was interrupted."""
         if not path.exists():
             raise InputError(f"{path} does not exist")
-        root = (
-            Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
-        )
+        root = Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
         with disk.locked(root if root.is_dir() else root.parent):
             editor = cls(root, workers)
             editor._journal.finish(workers)
@@ -76,18 +74,12 @@ class Editor:
             raise
 
     def _prepare(self, base: Checkpoint, target: Checkpoint, gone: list[str]) -> Plan:
-        alike = {
-            path
-            for path, segments in target.files.items()
-            if _is_laid_out_alike(base.files.get(path), segments)
-        }
+        alike = {path for path, segments in target.files.items() if _is_laid_out_alike(base.files.get(path), segments)}
         editable = [path for path in sorted(alike) if self._can_edit(path)]
         numbers = {path: number for number, path in enumerate(editable)}
         fresh = [path for path in target.files if path not in numbers]
         drafts = {path: self._journal.folder / f"draft-{number}" for number, path in enumerate(fresh)}
-        disk.require_space(
-            self._journal.folder, sum(s.spec.size for path in fresh for s in target.files[path])
-        )
+        disk.require_space(self._journal.folder, sum(s.spec.size for path in fresh for s in target.files[path]))
         create_files(drafts.values())
 
         old = {(path, offset): content for path in alike for offset, content in _offsets(base.files[path])}
@@ -129,9 +121,7 @@ class Editor:
         for folder in (folder for folder in file.parents if folder.is_relative_to(self._root)):
             name = folder.relative_to(self._root).as_posix()
             if name not in gone and (folder.is_symlink() or folder.is_file()):
-                raise InputError(
-                    f"cannot update {file} in place: {folder} is a link or a file", hint="use -o"
-                )
+                raise InputError(f"cannot update {file} in place: {folder} is a link or a file", hint="use -o")
         if file.is_dir() and not all(p.relative_to(self._root).as_posix() in gone for p in file.iterdir()):
             raise InputError(f"cannot update in place: the folder {file} is in the way", hint="use -o")
 
@@ -158,9 +148,7 @@ def _edit_for(block: Block, old: Content) -> Edit | None:
         return None
     if len(positions) * (4 + words.width) >= len(new):
         return Edit(0, block.offset, len(new), positions[:0], new)
-    return Edit(
-        0, block.offset, len(new), positions, np.take(new.view(words.unsigned), positions).view(np.uint8)
-    )
+    return Edit(0, block.offset, len(new), positions, np.take(new.view(words.unsigned), positions).view(np.uint8))
 
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:

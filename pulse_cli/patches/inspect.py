@@ -45,15 +45,11 @@ def inspect(
 ) -> PatchInfo | CheckpointInfo:
     """Describe a patch, without its base, or a checkpoint."""
     workers, path = Workers(threads, progress), local_path(location)
-    if not path or not (
-        path.is_dir() or (path.is_file() and path.suffix != ".pulse" and not looks_like_patch(path))
-    ):
+    if not path or not (path.is_dir() or (path.is_file() and path.suffix != ".pulse" and not looks_like_patch(path))):
         with opened_patch(location, storage_options) as patch:
             return summarize_patch(patch)
 
-    checkpoint = open_checkpoint(
-        path, Selection(as_globs(include), as_globs(exclude)), allow_missing=allow_missing
-    )
+    checkpoint = open_checkpoint(path, Selection(as_globs(include), as_globs(exclude)), allow_missing=allow_missing)
     tensors = [
         TensorInfo(spec.name, file, spec.dtype, spec.shape, spec.elements, spec.size)
         for file, (spec, *_) in checkpoint.segments()
@@ -61,6 +57,4 @@ def inspect(
     ]
     weights, files = fingerprint_of(checkpoint, workers)
     elements = sum(tensor.elements for tensor in tensors)
-    return CheckpointInfo(
-        "checkpoint", weights, files, checkpoint.size, elements, list(checkpoint.files), tensors
-    )
+    return CheckpointInfo("checkpoint", weights, files, checkpoint.size, elements, list(checkpoint.files), tensors)

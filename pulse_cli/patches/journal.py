@@ -67,9 +67,7 @@ class Journal:
             check_paths(plan.removed)
             if edits.size != sum(plan.edit_sizes):
                 raise ValueError("its edits are cut off")
-            if not all(
-                all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)
-            ):
+            if not all(all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)):
                 raise ValueError("an edit does not match its checksum")
             if not all(is_editable(self._root, path) for path in plan.edited):
                 raise ValueError("a file that it edits is gone, or has become a link")

@@ -32,9 +32,7 @@ def open_patch_file(path: Path, label: str) -> Patch:
 def opened_patch(location: Location, storage_options: StorageOptions | None = None) -> Iterator[Patch]:
     path = local_path(location)
     if path and (path.is_dir() or not path.exists()):
-        raise InputError(
-            f"{path} is a folder, where a patch is needed" if path.exists() else f"{path} does not exist"
-        )
+        raise InputError(f"{path} is a folder, where a patch is needed" if path.exists() else f"{path} does not exist")
     if path and path.is_file():
         yield open_patch_file(path, str(path))
         return
@@ -50,9 +48,7 @@ def opened_patch(location: Location, storage_options: StorageOptions | None = No
         elif not isinstance(location, os.PathLike):
             shutil.copyfileobj(location, spool)
         spool.flush()
-        label = (
-            redacted(os.fspath(location)) if isinstance(location, str | os.PathLike) else "the piped patch"
-        )
+        label = redacted(os.fspath(location)) if isinstance(location, str | os.PathLike) else "the piped patch"
         yield Patch(lambda offset, size: os.pread(spool.fileno(), size, offset), spool.tell(), label)
 
 

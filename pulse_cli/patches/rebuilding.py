@@ -32,9 +32,7 @@ def rebuild(
 
     base = tagged(base, workers)
     catalog = Catalog(base)
-    done = next(
-        (count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0
-    )
+    done = next((count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0)
     target = chained(patched(base, patches[done - 1], reuse=True) if done else base, patches[done:])
     try:
         consume(target)

@@ -53,9 +53,7 @@ def summarize_patch(patch: Patch) -> PatchInfo:
 def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int]) -> PatchInfo:
     entries = list(zip(manifest.entries(), segment_bytes, strict=True))
     tensors = [
-        TensorChange(
-            e.spec.name, path, e.spec.dtype, e.spec.shape, e.spec.words, e.changed, stored, not e.source
-        )
+        TensorChange(e.spec.name, path, e.spec.dtype, e.spec.shape, e.spec.words, e.changed, stored, not e.source)
         for (path, e), stored in entries
         if e.spec.is_tensor
     ]
@@ -104,9 +102,7 @@ def _why_large(tensors: list[TensorChange]) -> list[str]:
     if not matched:
         return ["base and target have no tensor names and dtypes in common, so all is sent whole"]
     if 2 * sum(t.patch_bytes for t in tensors if t.is_new) > sum(t.patch_bytes for t in tensors):
-        return [
-            f"most of the patch is {len(tensors) - len(matched)} tensors that are new or have a new dtype"
-        ]
+        return [f"most of the patch is {len(tensors) - len(matched)} tensors that are new or have a new dtype"]
     if 2 * sum(tensor.changed for tensor in matched) < sum(tensor.elements for tensor in matched):
         return []
     if 2 * sum(t.changed for t in matched if t.dtype == "F32") > sum(t.changed for t in matched):

@@ -30,7 +30,7 @@ class Updated:
     """Bytes in memory, under updates that are not written into them yet."""
 
     def __init__(self, below: "Memory | Updated", update: Update) -> None:
-        self.size = below.size
+        self.size: int = below.size
         self.memory: Memory = below.memory if isinstance(below, Updated) else below
         self.updates: Sequence[Update] = [*(below.updates if isinstance(below, Updated) else ()), update]
 
@@ -67,9 +67,7 @@ def find_updates(
 
     Raises DecodeError if the target does not verify.
     """
-    whole = {
-        id(s): np.empty(s.spec.size, np.uint8) for path, s in target.segments() if (path, s.spec) not in bases
-    }
+    whole = {id(s): np.empty(s.spec.size, np.uint8) for path, s in target.segments() if (path, s.spec) not in bases}
     pieces: dict[int, dict[int, Update]] = {id(s): {} for _, s in target.segments() if id(s) not in whole}
 
     def visit(block: Block) -> None:
@@ -77,18 +75,13 @@ def find_updates(
         if key in whole:
             whole[key][start : start + BLOCK] = block.data
             return
-        old, new = (
-            read_block(bases[block.path, spec], block.number, _old),
-            block.data.view(element_type(spec)),
-        )
+        old, new = (read_block(bases[block.path, spec], block.number, _old), block.data.view(element_type(spec)))
         found = kernel().differences(old, block.data, min(new.itemsize, 4)).astype(np.int64)
         found = np.unique(found // 2) if new.itemsize == 8 else found
         pieces[key][block.number] = Update(found + start // new.itemsize, new.take(found))
 
     scan(target, workers, "decode", visit)
-    return whole | {
-        key: _joined([update for _, update in sorted(blocks.items())]) for key, blocks in pieces.items()
-    }
+    return whole | {key: _joined([update for _, update in sorted(blocks.items())]) for key, blocks in pieces.items()}
 
 
 def _joined(updates: list[Update]) -> Update:
@@ -96,16 +89,12 @@ def _joined(updates: list[Update]) -> Update:
 
 
 def tensor_contents(checkpoint: Checkpoint) -> dict[tuple[str, Spec], Content]:
-    return {
-        (path, s.spec): s.content for path, s in checkpoint.segments() if s.spec.is_tensor and s.spec.size
-    }
+    return {(path, s.spec): s.content for path, s in checkpoint.segments() if s.spec.is_tensor and s.spec.size}
 
 
 def in_memory(target: Checkpoint, base: Checkpoint, workers: Workers) -> Checkpoint:
     """The verified target, as updates over a base in memory wherever that has the tensor. Raises DecodeError."""
-    bases = {
-        place: content for place, content in tensor_contents(base).items() if isinstance(content, Memory)
-    }
+    bases = {place: content for place, content in tensor_contents(base).items() if isinstance(content, Memory)}
     found = find_updates(bases, target, workers)
 
     def held(path: str, segment: Segment) -> Segment:

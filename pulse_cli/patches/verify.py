@@ -25,9 +25,5 @@ def verify_patch(
     with opened_patch(location, storage_options) as patch:
         needed = 1
         if base is not None:
-            needed = rebuild(
-                open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers
-            )
-        return PatchCheck(
-            "patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed
-        )
+            needed = rebuild(open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers)
+        return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)

@@ -84,11 +84,7 @@ def patched(base: Checkpoint, patch: Patch, *, reuse: bool = False) -> Checkpoin
             files[path].append(Segment(entry.spec, done.content, entry.tag))
             continue
         if entry.source and (found := catalog.find(entry.source)):
-            content = (
-                found.content
-                if found.spec.size == entry.spec.size
-                else Resized(found.content, entry.spec.size)
-            )
+            content = found.content if found.spec.size == entry.spec.size else Resized(found.content, entry.spec.size)
         elif entry.source:
             missing.append(entry.source)
         content = Patched(content, patch, blocks.start, word_format(entry.spec.dtype))
@@ -108,9 +104,7 @@ def _wrong_base(base: Checkpoint, patch: Patch, missing: list[Source]) -> WrongB
     hint = f"`pulse inspect {patch.label}` shows the base that it needs"
     if not (names := [source.spec.name for source in missing if source.spec.is_tensor]):
         files = ", ".join(sorted({source.path or "its one file" for source in missing}))
-        return WrongBaseError(
-            f"{patch.label} needs a file that {base.label} lacks or has changed: {files}", hint=hint
-        )
+        return WrongBaseError(f"{patch.label} needs a file that {base.label} lacks or has changed: {files}", hint=hint)
     total = sum(entry.spec.is_tensor for _, entry in patch.manifest.entries() if entry.source)
     return WrongBaseError(
         f"{patch.label} was made for other weights than {base.label}",

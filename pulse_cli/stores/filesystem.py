@@ -41,9 +41,7 @@ class FsspecBackend(Backend):
 
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)
         with _translated():
-            filesystem = GCSFileSystem(
-                **{"use_listings_cache": False, "skip_instance_cache": True, **options}
-            )
+            filesystem = GCSFileSystem(**{"use_listings_cache": False, "skip_instance_cache": True, **options})
         return cls(filesystem, url.partition("://")[2])
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
@@ -76,9 +74,7 @@ class FsspecBackend(Backend):
 
     def list(self, folder: str) -> dict[str, int]:
         entries = self._call("ls", folder, detail=True)
-        sizes = {
-            entry["name"]: -1 if entry["type"] == "directory" else int(entry["size"]) for entry in entries
-        }
+        sizes = {entry["name"]: -1 if entry["type"] == "directory" else int(entry["size"]) for entry in entries}
         return {posixpath.basename(name.rstrip("/")): size for name, size in sizes.items()}
 
     def _make_parent(self, key: str) -> None:

@@ -108,9 +108,7 @@ def _reading(store: Store, stored: StoredObject) -> Iterator[None]:
         raise BrokenObjectError(store, stored, "is damaged") from None
 
 
-def read_through(
-    store: Store, stored: StoredObject, visit: Callable[[str, bytes], object] | None = None
-) -> None:
+def read_through(store: Store, stored: StoredObject, visit: Callable[[str, bytes], object] | None = None) -> None:
     """Check an object without keeping it. `visit` sees each part, before the whole is verified."""
 
     def read(part: tuple[str, int]) -> bytes:
@@ -139,9 +137,7 @@ class Downloads:
     def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
         """Readers of the verified objects. Raises BrokenObjectError."""
         disk.ensure_folder(self._folder)
-        parts = [
-            (stored, number) for stored in dict.fromkeys(objects) for number in range(len(stored.parts()))
-        ]
+        parts = [(stored, number) for stored in dict.fromkeys(objects) for number in range(len(stored.parts()))]
         resumed = {stored for stored, number in parts if self._file(stored, number).exists()}
         left = sum(stored.size for stored in set(objects)) - sum(self._held(*part) for part in parts)
         disk.require_space(self._folder, left)
@@ -185,9 +181,7 @@ class Downloads:
             disk.create(file)
         offset, sha256 = self._held(stored, number), hashlib.sha256(file.read_bytes())
         with _reading(self._store, stored):
-            for chunk in (
-                self._store.chunks(part_key(stored.key, number), offset, size) if offset < size else ()
-            ):
+            for chunk in self._store.chunks(part_key(stored.key, number), offset, size) if offset < size else ():
                 disk.write_at(file, offset, chunk, flush=False)
                 sha256.update(chunk)
                 offset += len(chunk)

@@ -57,7 +57,5 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
 
             if other == "gcs":
                 return FsspecBackend.of_gcs(url, options)
-            fsspec.get_filesystem_class(
-                scheme.partition("::")[0]
-            )  # an unknown one is bad input, not an outage
+            fsspec.get_filesystem_class(scheme.partition("::")[0])  # an unknown one is bad input, not an outage
             return FsspecBackend.of(url, options)

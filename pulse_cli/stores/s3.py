@@ -30,9 +30,7 @@ class S3Backend(Backend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self._bucket, _, prefix = url.partition("://")[2].partition("/")
         if not self._bucket or ":" in self._bucket:
-            raise InputError(
-                "an S3 URL is s3://bucket/prefix", hint="credentials go in the usual AWS variables"
-            )
+            raise InputError("an S3 URL is s3://bucket/prefix", hint="credentials go in the usual AWS variables")
         self._prefix = f"{prefix.strip('/')}/".lstrip("/")
         config = {
             "connect_timeout": timeout(),
@@ -65,9 +63,7 @@ class S3Backend(Backend):
             self._call("put_object", key, Body=data)
             return
         with _translated():
-            self._fs.put_file(
-                str(data), f"{self._bucket}/{self._prefix}{key}", timeout=timeout(size_of(data))
-            )
+            self._fs.put_file(str(data), f"{self._bucket}/{self._prefix}{key}", timeout=timeout(size_of(data)))
 
     def create(self, key: str, data: bytes) -> None:
         self._call("put_object", key, Body=data, IfNoneMatch="*")
@@ -110,9 +106,5 @@ def _translated() -> Iterator[None]:
         code, message = (answer.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
         if code == "NoSuchBucket":
             raise StoreError("the bucket does not exist") from None
-        status = (
-            503
-            if code in _PASSING
-            else answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        )
+        status = 503 if code in _PASSING else answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
         raise error_for_status(status, f"{code}: {message}") from None

@@ -18,22 +18,12 @@ from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, StoreError
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import (
-    Backend,
-    MissingError,
-    OutageError,
-    TakenError,
-    chunks_of,
-    size_of,
-    timeout,
-)
+from pulse_cli.stores.backend import Backend, MissingError, OutageError, TakenError, chunks_of, size_of, timeout
 
 T = TypeVar("T")
 
 _READ_SIZE = 4 << 20
-_FAST_CIPHERS = (
-    "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"  # asyncssh's ChaCha20 is several times slower
-)
+_FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"  # asyncssh's ChaCha20 is several times slower
 
 
 class SshBackend(Backend):
@@ -46,11 +36,7 @@ class SshBackend(Backend):
         self._options = {
             **{"connect_timeout": timeout(), "keepalive_interval": timeout() / 3, "compression_algs": None},
             "encryption_algs": _FAST_CIPHERS,
-            **{
-                name: unquote(value) if isinstance(value, str) else value
-                for name, value in login.items()
-                if value
-            },
+            **{name: unquote(value) if isinstance(value, str) else value for name, value in login.items() if value},
             **options,
         }
         path = unquote(parts.path)
@@ -62,9 +48,7 @@ class SshBackend(Backend):
         async def piece(sftp: asyncssh.SFTPClient) -> tuple[bytes, int]:
             async with sftp.open(self._path(key), "rb") as file:
                 size = (await file.stat()).size or 0
-                data: bytes = (
-                    await file.read(min(_READ_SIZE, size - offset), offset) if size > offset else b""
-                )
+                data: bytes = await file.read(min(_READ_SIZE, size - offset), offset) if size > offset else b""
                 return data, size
 
         while True:
@@ -95,10 +79,7 @@ class SshBackend(Backend):
 
     def list(self, folder: str) -> dict[str, int]:
         entries = self._run(lambda sftp: sftp.readdir(self._path(folder)), _READ_SIZE)
-        sizes = {
-            str(e.filename): -1 if stat.S_ISDIR(e.attrs.permissions or 0) else e.attrs.size or 0
-            for e in entries
-        }
+        sizes = {str(e.filename): -1 if stat.S_ISDIR(e.attrs.permissions or 0) else e.attrs.size or 0 for e in entries}
         return {name: size for name, size in sizes.items() if name not in (".", "..")}
 
     def close(self) -> None:
@@ -111,11 +92,7 @@ class SshBackend(Backend):
         return posixpath.join(self._root, key)
 
     async def _upload(
-        self,
-        sftp: asyncssh.SFTPClient,
-        key: str,
-        data: bytes | Path,
-        rename: Callable[[str, str], Awaitable[None]],
+        self, sftp: asyncssh.SFTPClient, key: str, data: bytes | Path, rename: Callable[[str, str], Awaitable[None]]
     ) -> None:
         # Named after its object, so that prune finds what a killed upload leaves.
         draft = f"{self._path(key)}.tmp-{token()}"
@@ -138,9 +115,7 @@ class SshBackend(Backend):
 
     async def _connect(self) -> tuple[asyncssh.SSHClientConnection, asyncssh.SFTPClient]:
         connection = await asyncssh.connect(self._host, **self._options)
-        return connection, await asyncio.wait_for(
-            connection.start_sftp_client(path_errors="replace"), timeout()
-        )
+        return connection, await asyncio.wait_for(connection.start_sftp_client(path_errors="replace"), timeout())
 
     def _run(self, operation: Callable[[asyncssh.SFTPClient], Awaitable[T]], size: int = 0) -> T:
         async def on(sftp: asyncssh.SFTPClient) -> T:

@@ -11,15 +11,7 @@ import tenacity
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import DamagedError, PulseError, StoreError
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import (
-    Backend,
-    MissingError,
-    NotExclusiveError,
-    OutageError,
-    TakenError,
-    setting,
-    timeout,
-)
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, OutageError, TakenError, setting, timeout
 from pulse_cli.stores.urls import scrubbed
 
 T = TypeVar("T")
@@ -28,9 +20,7 @@ _PROBE = "probe"
 
 
 class Store:
-    def __init__(
-        self, backend: Backend, url: str, secrets: Iterable[str] = (), *, single_writer: bool = False
-    ):
+    def __init__(self, backend: Backend, url: str, secrets: Iterable[str] = (), *, single_writer: bool = False):
         self.url = url  # safe to print
         self._backend, self._secrets, self._prefix = backend, list(secrets), ""
         self._single_writer = single_writer
@@ -160,9 +150,7 @@ class Store:
         try:
             yield
         except MissingError:
-            raise StoreError(
-                f"cannot write to {self.url}", detail="the bucket or folder is missing or full"
-            ) from None
+            raise StoreError(f"cannot write to {self.url}", detail="the bucket or folder is missing or full") from None
         except NotExclusiveError as error:
             raise self._not_exclusive(scrubbed(str(error), self._secrets)) from None
 

@@ -31,9 +31,7 @@ def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
     """What a library's error message might repeat, the longest first."""
     found = [*_option_secrets(options), *(match[2] for match in _PASSWORD.finditer(url))]
     found += [pair.partition("=")[2] for pair in url.partition("?")[2].split("&")]
-    return sorted({form for secret in found for form in (secret, unquote(secret)) if len(form) > 3}, key=len)[
-        ::-1
-    ]
+    return sorted({form for secret in found for form in (secret, unquote(secret)) if len(form) > 3}, key=len)[::-1]
 
 
 def _option_secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -96,19 +96,13 @@ def fetch(
             log.warning("%s; looking for another route", error)
         except (WrongBaseError, DecodeError) as error:
             if route.start is None:
-                raise DamagedError(
-                    f"the patches of {stream.url} do not fit together", detail=str(error)
-                ) from None
+                raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
             log.warning(
-                "%s is damaged or incomplete; looking for another route",
-                usable.pop(route.start).checkpoint.label,
+                "%s is damaged or incomplete; looking for another route", usable.pop(route.start).checkpoint.label
             )
         else:
             trip.anchor = route.hops[0][1].number if route.start is None else None
-            trip.patches, trip.downloaded_bytes = (
-                len(patches) - (route.start is None),
-                downloads.bytes_fetched,
-            )
+            trip.patches, trip.downloaded_bytes = (len(patches) - (route.start is None), downloads.bytes_fetched)
             downloads.keep_only([])
             return trip
 
@@ -128,11 +122,7 @@ def _download(stream: Stream, route: Route, downloads: Downloads) -> list[Patch]
 
 
 def _travel(
-    base: Checkpoint,
-    patches: list[Patch],
-    target: Version,
-    consume: Callable[[Checkpoint], object],
-    workers: Workers,
+    base: Checkpoint, patches: list[Patch], target: Version, consume: Callable[[Checkpoint], object], workers: Workers
 ) -> None:
     if patches:
         rebuild(base, patches, consume, workers)
@@ -142,9 +132,7 @@ def _travel(
 
 def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> InputError | DamagedError:
     if target.number < (first_kept := stream.horizons.first_kept()):
-        return PrunedError(
-            f"version {target.number} of {stream.url} was pruned", detail=f"the oldest is {first_kept}"
-        )
+        return PrunedError(f"version {target.number} of {stream.url} was pruned", detail=f"the oldest is {first_kept}")
     return DamagedError(
         f"version {target.number} of {stream.url} cannot be rebuilt",
         detail=str(faults[0]) if faults else "a record before it is damaged, missing or not trusted",

@@ -64,12 +64,7 @@ class CommandHook:
         }
         environment = os.environ | {name: str(value) for name, value in facts.items()}
         process = subprocess.Popen(
-            self.key,
-            shell=True,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=_STANDARD_ERROR,
-            process_group=0,
+            self.key, shell=True, env=environment, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR, process_group=0
         )
         try:
             if code := process.wait(self._timeout):
@@ -111,12 +106,8 @@ def _read(file: Path) -> HookState | None:
 class HookRunner:
     def __init__(self, hooks: Sequence[Hook], destination: Destination, url: str) -> None:
         self._destination, self._url, self._folder = destination, url, destination.own / "hooks"
-        self._hooks = {
-            self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(hook.key))}.json": hook for hook in hooks
-        }
-        self._retries: dict[
-            Path, tuple[str, float, float]
-        ] = {}  # the version, when to try again, the last pause
+        self._hooks = {self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(hook.key))}.json": hook for hook in hooks}
+        self._retries: dict[Path, tuple[str, float, float]] = {}  # the version, when to try again, the last pause
 
     def register(self) -> None:
         """Before a version is visible, so that `status` never takes a hook that is yet to run for none."""
@@ -134,13 +125,9 @@ class HookRunner:
         if not self._hooks:
             return 0, []
         with disk.locked(self._folder), self._destination.pinned() as (path, holding):
-            update = Update(
-                self._url, self._destination.path.absolute(), path, holding.identity, holding.weights
-            )
+            update = Update(self._url, self._destination.path.absolute(), path, holding.identity, holding.weights)
             ran = sum(self._run_if_due(file, hook, update) for file, hook in self._hooks.items())
-            return ran, [
-                f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error
-            ]
+            return ran, [f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error]
 
     def pause(self) -> None:
         """Sleep until the hooks that failed may run again."""

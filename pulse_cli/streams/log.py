@@ -47,9 +47,7 @@ class Log:
     saved_bytes: int
 
 
-def log(
-    url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None
-) -> Log:
+def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:
     """The history of a stream, or only its `last` versions."""
     if last is not None and last < 1:
         raise InputError("--last must be 1 or more")
@@ -59,9 +57,7 @@ def log(
                 return Log(stream.url, [], streams, 0)
             head = stream.require_head()
         first, first_kept = max(head.number - (last or head.number), 0) + 1, stream.horizons.first_kept()
-        versions = [
-            _described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))
-        ]
+        versions = [_described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))]
         return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
 
 

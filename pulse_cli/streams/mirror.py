@@ -35,10 +35,7 @@ def mirror(
     progress: Progress | None = None,
 ) -> MirrorResult:
     """Copy what the mirror lacks. `storage_options` are for the source, and `mirror_options` for the mirror."""
-    with (
-        opened_stream(url, storage_options, trust) as source,
-        opened_stream(mirror_url, mirror_options) as copy,
-    ):
+    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
         return _Relay(source, copy, progress).sync()
 
 
@@ -54,10 +51,7 @@ def follow_mirror(
     progress: Progress | None = None,
 ) -> Iterator[MirrorResult]:
     """Mirror until `stop` is set, through outages, and yield whenever something was copied."""
-    with (
-        opened_stream(url, storage_options, trust) as source,
-        opened_stream(mirror_url, mirror_options) as copy,
-    ):
+    with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
         relay = _Relay(source, copy, progress)
         yield from poll(lambda: result if (result := relay.sync()).copied_bytes else None, interval, stop)
 
@@ -86,9 +80,7 @@ class _Relay:
                     raise
                 head = self._source.require_head()
         self._known = head.number
-        return MirrorResult(
-            self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes
-        )
+        return MirrorResult(self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes)
 
     def _extend(self, have: int, head: int, first_kept: int) -> None:
         self._copy.store.check_exclusive()
@@ -122,9 +114,7 @@ class _Relay:
     def _add_anchor(self, version: Version) -> None:
         if version.anchor_due and (anchor := self._source.anchor_of(version)):
             self._copy_object(anchor)
-            self._copy_record(
-                self._source.anchors.key(version.number), self._source.anchors.raw(version.number)
-            )
+            self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
 
     def _copy_object(self, stored: StoredObject) -> None:
         sizes: list[int] = []

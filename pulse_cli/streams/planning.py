@@ -74,9 +74,7 @@ def contested(names: Iterable[str]) -> set[int]:
     """The versions for which more than one writer, or attempt, has left objects of one kind."""
     tokens: dict[tuple[int, str], set[str]] = {}
     for match in filter(None, map(_OBJECT_NAME.fullmatch, names)):
-        tokens.setdefault((int(match[1]), match[2]), set()).add(
-            match[3] + ("~" if ".tmp-" in match[0] else "")
-        )
+        tokens.setdefault((int(match[1]), match[2]), set()).add(match[3] + ("~" if ".tmp-" in match[0] else ""))
     return {number for (number, _), found in tokens.items() if len(found) > 1}
 
 
@@ -89,9 +87,7 @@ def doomed(names: Iterable[str], first_kept: int, winners: Mapping[tuple[int, st
     for match in filter(None, map(_OBJECT_NAME.fullmatch, names)):
         number, kind = int(match[1]), match[2]
         winner = winners.get((number, kind))
-        has_lost = winner is not None and (
-            winner != object_key(number, kind, match[3]) or ".tmp-" in match[0]
-        )
+        has_lost = winner is not None and (winner != object_key(number, kind, match[3]) or ".tmp-" in match[0])
         if number < first_kept or has_lost:
             keys.append(f"objects/{match[0]}")
     return sorted(keys)

@@ -31,9 +31,7 @@ def prune_stream(stream: Stream, keep_last: int, grace: float, dry_run: bool) ->
     keys = doomed(sizes, first_kept, winners)
     if not dry_run and first_kept > 1:
         stream.horizons.advance(first_kept)
-    return delete(
-        stream.store, {key: sizes[key.partition("/")[2]] for key in keys}, first_kept, head.number, dry_run
-    )
+    return delete(stream.store, {key: sizes[key.partition("/")[2]] for key in keys}, first_kept, head.number, dry_run)
 
 
 def delete(store: Store, sizes: dict[str, int], first_kept: int, head: int, dry_run: bool) -> PruneResult:

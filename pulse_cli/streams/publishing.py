@@ -56,9 +56,7 @@ class Writer:
         for _ in range(_RACES):
             head, number = self._head(rewind)
             if not head and self.stream.store.size(RUN_KEY) is not None:
-                raise ConflictError(
-                    f"{self.stream.url} holds a LoCo run", hint="give the stream a URL of its own"
-                )
+                raise ConflictError(f"{self.stream.url} holds a LoCo run", hint="give the stream a URL of its own")
             if head and step is not None and step <= head.step:
                 if step == head.step and fingerprint_of(target, self.workers).weights == head.weights:
                     return Published(head, None)
@@ -87,12 +85,8 @@ class Writer:
         """The version's anchor, which is made now if it is due and missing."""
         if (stored := self.stream.anchor_of(version)) or not version.anchor_due:
             return stored
-        stored, _ = self._upload(
-            None, replace(checkpoint(), expected=fingerprint_in(version)), version.number
-        )
-        if not self.stream.anchors.create(
-            Anchor(version.stream, version.number, version.id, stored), self._signer
-        ):
+        stored, _ = self._upload(None, replace(checkpoint(), expected=fingerprint_in(version)), version.number)
+        if not self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
             discard(self.stream.store, part_keys(stored))
         return self.stream.anchor_of(version)
 
@@ -113,9 +107,7 @@ class Writer:
         data = self.stream.versions.raw(version.number) or b""
         return data, open_envelope(data, self.stream.url).signature
 
-    def _upload(
-        self, base: Checkpoint | None, target: Checkpoint, number: int
-    ) -> tuple[StoredObject, PatchInfo]:
+    def _upload(self, base: Checkpoint | None, target: Checkpoint, number: int) -> tuple[StoredObject, PatchInfo]:
         with Uploads(self.stream.store) as uploads:
             writer = ObjectWriter(uploads, object_key(number, "patch" if base else "anchor", token()))
             encoded = encode_patch(base, target, writer.write, self.workers)
@@ -133,15 +125,9 @@ class Writer:
             length = 1 + (0 if is_anchored else head.chain_length)
             size = stored.size + (0 if is_anchored else head.chain_bytes)
             # Readers who trust only this key cannot start from anything before it.
-            is_new_key = self._signer and not self._signer.trust.accepts(
-                self._envelope(head)[0], self.stream.url
-            )
+            is_new_key = self._signer and not self._signer.trust.accepts(self._envelope(head)[0], self.stream.url)
             is_owed = head.anchor_due and not is_anchored
-            is_due = (
-                bool(is_new_key)
-                or is_owed
-                or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
-            )
+            is_due = bool(is_new_key) or is_owed or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
         continues = head is not None and step > head.step and head.number + 1 == number
         return Version(
             stream=head.stream if head else token(),

@@ -118,13 +118,7 @@ def _hooks(on_update: str | None, engines: str | Iterable[str], timeout: float) 
 
 class _Puller:
     def __init__(
-        self,
-        stream: Stream,
-        dest: StrPath,
-        workers: Workers,
-        hooks: list[Hook],
-        seed: StrPath | None,
-        in_place: bool,
+        self, stream: Stream, dest: StrPath, workers: Workers, hooks: list[Hook], seed: StrPath | None, in_place: bool
     ) -> None:
         if is_url(dest):
             raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
@@ -169,12 +163,7 @@ class _Puller:
     def _select(self, step: int | None, number: int | None) -> Version:
         held = holding.identity if (holding := self._destination.holding()) else None
         target = self._stream.select(step=step, number=number, known=held.number if held else None)
-        if (
-            held
-            and (step, number) == (None, None)
-            and held.origin == target.stream
-            and held.number > target.number
-        ):
+        if held and (step, number) == (None, None) and held.origin == target.stream and held.number > target.number:
             raise NotYetError(
                 f"{self._stream.url} is at version {target.number}, behind {self._destination.path}",
                 hint=f"a mirror or a cache may lag; --version {target.number} goes back on purpose",

@@ -83,15 +83,11 @@ def push(
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
     """
     workers = Workers(threads, progress)
-    reading = Reading(
-        cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing
-    )
+    reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     check_apart(checkpoint, url)
     target, left_out = reading.open(checkpoint)
     with opened_stream(url, storage_options) as stream:
-        return push_checkpoint(
-            Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out
-        )
+        return push_checkpoint(Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out)
 
 
 def check_apart(checkpoint: StrPath, url: Url) -> None:
@@ -141,9 +137,7 @@ def push_result(
 class _BaseCache:
     def __init__(self, writer: Writer) -> None:
         self._stream, self._workers = writer.stream, writer.workers
-        self.destination = Destination(
-            cache_folder("bases", self._stream.store), self._workers, keep_previous=False
-        )
+        self.destination = Destination(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
         self.is_suspect = False
 
     def base_for(self, version: Version) -> Checkpoint | None:

@@ -34,9 +34,7 @@ def keygen(path: StrPath) -> KeyFiles:
         raise InputError(f"{taken} exists", hint="choose another name; a key is never replaced")
     key = Ed25519PrivateKey.generate()
     text = _PREFIX + base64.b64encode(key.public_key().public_bytes_raw()).decode()
-    pem = key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     with staging.workspace(private.parent) as folder:
         folder.chmod(0o700)
         disk.write_new(folder / "key", pem)
@@ -74,17 +72,13 @@ class Trust:
 class Signer:
     def __init__(self, path: StrPath) -> None:
         data = _read(path, "the signing key's file")
-        load = (
-            serialization.load_ssh_private_key if b"OPENSSH" in data else serialization.load_pem_private_key
-        )
+        load = serialization.load_ssh_private_key if b"OPENSSH" in data else serialization.load_pem_private_key
         try:
             key = load(data, None)
         except _UNUSABLE:
             key = None
         if not isinstance(key, Ed25519PrivateKey):
-            raise InputError(
-                f"{path} is not an unencrypted Ed25519 private key", hint="`pulse keygen` makes one"
-            )
+            raise InputError(f"{path} is not an unencrypted Ed25519 private key", hint="`pulse keygen` makes one")
         self._key, self.trust = key, Trust([key.public_key()])
 
     def __call__(self, message: bytes) -> str:
@@ -99,11 +93,9 @@ def _public_key(given: StrPath) -> Ed25519PublicKey:
         if data.startswith(_PREFIX.encode()):
             key = Ed25519PublicKey.from_public_bytes(base64.b64decode(data[len(_PREFIX) :]))
         else:
-            key = (
-                serialization.load_ssh_public_key
-                if data[:4] == b"ssh-"
-                else serialization.load_pem_public_key
-            )(data)
+            key = (serialization.load_ssh_public_key if data[:4] == b"ssh-" else serialization.load_pem_public_key)(
+                data
+            )
     except _UNUSABLE:
         key = None
     if not isinstance(key, Ed25519PublicKey):

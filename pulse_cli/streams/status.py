@@ -35,12 +35,7 @@ class Status:
 
 
 def status(
-    url: Url,
-    dest: StrPath,
-    *,
-    max_lag: int = 0,
-    trust: Keys = (),
-    storage_options: StorageOptions | None = None,
+    url: Url, dest: StrPath, *, max_lag: int = 0, trust: Keys = (), storage_options: StorageOptions | None = None
 ) -> Status:
     """Whether `dest`, and every hook that follows it, is within `max_lag` versions of the head.
 
@@ -62,15 +57,12 @@ def status(
         return f"{what} is {head.number - number} versions behind" if head.number - number > max_lag else None
 
     version = number_of(holding.identity if holding else None)
-    hooks = [
-        HookStatus(state.name, number_of(state.succeeded), state.error) for state in hook_states(destination)
-    ]
+    hooks = [HookStatus(state.name, number_of(state.succeeded), state.error) for state in hook_states(destination)]
     reasons = [objection("the disk", version)]
     if holding and not destination.looks_intact(holding) and destination.holding() == holding:
         reasons.append("files on disk have changed since they were pulled")
     reasons += [
-        f"{hook.name} failed: {hook.error}" if hook.error else objection(hook.name, hook.version)
-        for hook in hooks
+        f"{hook.name} failed: {hook.error}" if hook.error else objection(hook.name, hook.version) for hook in hooks
     ]
     reason = next(filter(None, reasons), None)
     return Status(

@@ -45,9 +45,7 @@ class Stream:
             raise NotYetError(f"there is no stream at {self.url}", hint="the first `pulse push` creates it")
         return head
 
-    def select(
-        self, *, step: int | None = None, number: int | None = None, known: int | None = None
-    ) -> Version:
+    def select(self, *, step: int | None = None, number: int | None = None, known: int | None = None) -> Version:
         if step is not None and number is not None:
             raise InputError("give a step or a version, not both")
         head = self.require_head(known)

@@ -59,17 +59,9 @@ def watch(
 
 class _Watcher:
     def __init__(self, root: Path, writer: Writer, reading: Reading, settle: float, rewind: bool) -> None:
-        self._root, self._writer, self._reading, self._settle, self._rewind = (
-            root,
-            writer,
-            reading,
-            settle,
-            rewind,
-        )
+        self._root, self._writer, self._reading, self._settle, self._rewind = (root, writer, reading, settle, rewind)
         self._seen: dict[Path, tuple[object, float]] = {}
-        self._done: dict[Path, object] | None = (
-            None  # with rewind: folders that count as published, as they were
-        )
+        self._done: dict[Path, object] | None = None  # with rewind: folders that count as published, as they were
         self._complaints: dict[Path, str] = {}
 
     def push_next(self) -> PushResult | None:
@@ -113,9 +105,6 @@ class _Watcher:
 
 def _state(folder: Path) -> object:
     try:
-        return [
-            (name, (status := (folder / name).stat()).st_size, status.st_mtime_ns)
-            for name in list_files(folder)
-        ]
+        return [(name, (status := (folder / name).stat()).st_size, status.st_mtime_ns) for name in list_files(folder)]
     except (OSError, InputError):
         return None

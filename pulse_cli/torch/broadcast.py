@@ -80,12 +80,7 @@ class Broadcaster:
             with self._all_or_none():
                 base, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
-                rebuild(
-                    base,
-                    [patch],
-                    lambda new: hosted.append(in_memory(new, base, self._workers)),
-                    self._workers,
-                )
+                rebuild(base, [patch], lambda new: hosted.append(in_memory(new, base, self._workers)), self._workers)
                 self._base = base
                 load = Load(model, hosted[-1], self._workers.threads)
         load.commit()
@@ -120,9 +115,7 @@ class Broadcaster:
         for start in range(0, size, most):
             length = min(most, size - start)
             data = bytearray(spool.read(length) if is_source else length)
-            dist.broadcast(
-                bucket := torch.frombuffer(data, dtype=torch.uint8).to(sizes.device), self._src, self._group
-            )
+            dist.broadcast(bucket := torch.frombuffer(data, dtype=torch.uint8).to(sizes.device), self._src, self._group)
             if not is_source:
                 spool.write(bucket.cpu().numpy().data)
         spool.flush()

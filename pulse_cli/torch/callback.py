@@ -29,17 +29,13 @@ class PublishCallback(TrainerCallback):
         model, tokenizer = kwargs["model"], kwargs.get("processing_class")
         if hasattr(model, "peft_config") or args.deepspeed:
             raise InputError(
-                "PEFT and DeepSpeed models are not whole in memory",
-                hint="save them, and use `pulse push --watch`",
+                "PEFT and DeepSpeed models are not whole in memory", hint="save them, and use `pulse push --watch`"
             )
-        self._publisher = Publisher(
-            self._url, **{"files": [] if tokenizer is None else [tokenizer]} | self._options
-        )
+        options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], **self._options}
+        self._publisher = Publisher(self._url, **options)
         self._publish(model, state, rewind=self._rewind or state.global_step > 0)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
-    ) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self._every == 0:
             self._publish(kwargs["model"], state)
 

@@ -36,13 +36,9 @@ class Capture:
     def take(self, weights: Weights) -> Captured:
         tensors = named_tensors(weights)
         # Collectives and device work stay on the caller's thread, and so on its stream.
-        on_host = [
-            named for named in tensors if named.tensor.is_cpu and not isinstance(named.tensor, DTensor)
-        ]
+        on_host = [named for named in tensors if named.tensor.is_cpu and not isinstance(named.tensor, DTensor)]
         others = [named for named in tensors if not named.tensor.is_cpu or isinstance(named.tensor, DTensor)]
-        captured = dict(map(self._take, others)) | dict(
-            all_of(self._take, on_host, self._threads, ahead=len(tensors))
-        )
+        captured = dict(map(self._take, others)) | dict(all_of(self._take, on_host, self._threads, ahead=len(tensors)))
         self._mirrors = {spec: self._mirrors[spec] for spec in captured}
         return captured
 
@@ -54,13 +50,9 @@ class Capture:
 
     def _take(self, named: Named) -> tuple[Spec, Update | Bytes]:
         spec, whole = named.spec, gathered(named.tensor)
-        is_cast = (
-            self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
-        )
+        is_cast = self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
         spec = tensor(spec.name, "BF16", spec.shape) if is_cast else spec
-        source = (
-            devices.bits_of(whole.cpu() if isinstance(named.tensor, DTensor) else whole).contiguous().view(-1)
-        )
+        source = devices.bits_of(whole.cpu() if isinstance(named.tensor, DTensor) else whole).contiguous().view(-1)
 
         mirror = self._mirrors.get(spec)
         if mirror is not None and mirror.device == source.device and len(mirror):

@@ -20,11 +20,6 @@ def host(stream: Stream, version: Version, base: Checkpoint, workers: Workers) -
     with staging.workspace(Path(tempfile.gettempdir())) as downloads:
         copies = [Copy(base.expected, base)] if base.expected else []
         trip = fetch(
-            stream,
-            version,
-            copies,
-            lambda target: hosted.append(in_memory(target, base, workers)),
-            downloads,
-            workers,
+            stream, version, copies, lambda target: hosted.append(in_memory(target, base, workers)), downloads, workers
         )
     return hosted[-1], trip

@@ -38,9 +38,7 @@ class Load:
             if segment.spec.is_tensor and "/" not in path:
                 segments.setdefault(unwrapped(segment.spec.name), []).append(segment)
         tensors, self._threads, self.changed = named_tensors(weights), threads, 0
-        sources = [
-            [s for name in named.names for s in segments.get(unwrapped(name), [])] for named in tensors
-        ]
+        sources = [[s for name in named.names for s in segments.get(unwrapped(name), [])] for named in tensors]
         _check_fit(tensors, sources)
         self._writes: list[_Write] = []
         for named, candidates in zip(tensors, sources, strict=True):
@@ -49,9 +47,7 @@ class Load:
     def _plan(self, held: torch.Tensor, wanted: torch.Tensor) -> None:
         wanted = wanted.to(held.dtype)
         if isinstance(held, DTensor):
-            wanted = distribute_tensor(
-                wanted, held.device_mesh, held.placements, src_data_rank=None
-            ).to_local()
+            wanted = distribute_tensor(wanted, held.device_mesh, held.placements, src_data_rank=None).to_local()
         target = devices.bits_of(local_part(held))
         old, new = target.contiguous().view(-1), devices.bits_of(wanted).contiguous().view(-1)
         indices, values = devices.compact(new.to(old.device), old)
@@ -83,9 +79,7 @@ def _put_new(writes: list[_Write]) -> None:
 
 def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:
     pairs = zip(tensors, sources, strict=True)
-    if unfit := [
-        n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {tuple(n.tensor.shape)}
-    ]:
+    if unfit := [n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {tuple(n.tensor.shape)}]:
         raise WrongBaseError(
             "these weights are for another model",
             detail=f"{len(unfit)} of its {len(tensors)} tensors are missing or of another shape, first {unfit[0]}",
@@ -95,7 +89,5 @@ def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:
 def _the_same(named: Named, candidates: list[Segment]) -> torch.Tensor:
     first, *others = map(to_tensor, candidates)
     if not all(torch.equal(devices.bits_of(first), devices.bits_of(other)) for other in others):
-        raise WrongBaseError(
-            f"the model has one tensor for {', '.join(named.names)}, and these weights have several"
-        )
+        raise WrongBaseError(f"the model has one tensor for {', '.join(named.names)}, and these weights have several")
     return first

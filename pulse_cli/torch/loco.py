@@ -71,9 +71,7 @@ class LoCo:
         with contextlib.ExitStack() as stack:
             self._store = stack.enter_context(open_store(self._url, self._options))
             self._run, _ = wait_for(partial(merged_round, self._store, None), self._wait)
-            self._buffers = stack.enter_context(
-                opened_buffers(self._run, self._trainer, self._state, self._options)
-            )
+            self._buffers = stack.enter_context(opened_buffers(self._run, self._trainer, self._state, self._options))
             self._load(self._resume() if self._is_leader else 0)
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
             self._stack = stack.pop_all()
@@ -88,9 +86,7 @@ class LoCo:
         if self._is_leader:
             try:
                 weights = partial(_TrainedInMemory, tensors)
-                self.last_push = push_round(
-                    self._buffers, weights, self.round + 1, self._workers, reset=self._reset
-                )
+                self.last_push = push_round(self._buffers, weights, self.round + 1, self._workers, reset=self._reset)
             except LateError as error:
                 log.warning("%s", error)
             self._reset = False
@@ -128,9 +124,7 @@ class LoCo:
             raise PulseError("the first rank of this trainer got no round")
         with opened_local(self._run, self._workers) as local:
             plan = partial(Load, self._model, threads=self._workers.threads)
-            with_model(
-                local, self._run.round(number[0]), TRAINER_DTYPES[self._run.start.trainer_dtype], plan
-            ).commit()
+            with_model(local, self._run.round(number[0]), TRAINER_DTYPES[self._run.start.trainer_dtype], plan).commit()
         self.round, self._steps = number[0], 0
 
 
@@ -149,17 +143,13 @@ class _TrainedInMemory(Trained):
         segments, known = [], local.model.specs
         for named in tensors:
             names = [name for name in named.names if name in known] or named.names[:1]
-            segments += [
-                Segment(named.spec._replace(name=name), _TensorContent(named.tensor)) for name in names
-            ]
+            segments += [Segment(named.spec._replace(name=name), _TensorContent(named.tensor)) for name in names]
         for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # other threads are about to read them
         checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})
         super().__init__(local.model, matched(checkpoint, local.model, local.run.start), checkpoint)
 
-    def gate(
-        self, number: int, settings: Gate, theta: Floats, buffer: Floats
-    ) -> tuple[Positions, Floats, bytes]:
+    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Positions, Floats, bytes]:
         parts = []
         for piece in self.model.pages[number]:
             content = self.tensors[piece.name].content

@@ -75,9 +75,7 @@ class Publisher:
                 raise
             log.warning("the last upload failed too: %s", error)
 
-    def publish(
-        self, weights: Weights, step: int | None = None, *, rewind: bool = False
-    ) -> Future[PushResult] | None:
+    def publish(self, weights: Weights, step: int | None = None, *, rewind: bool = False) -> Future[PushResult] | None:
         """Returns once the weights are captured, and waits first if `max_pending` uploads are under way.
 
         An earlier upload's failure is raised here, before anything is captured: call again to go on.

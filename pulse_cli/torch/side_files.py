@@ -38,9 +38,7 @@ def _read(given: SideFiles) -> dict[str, bytes]:
             given.save_pretrained(folder)
             return _read(folder)
     if isinstance(given, Mapping):
-        return {
-            name: data if isinstance(data, bytes) else Path(data).read_bytes() for name, data in given.items()
-        }
+        return {name: data if isinstance(data, bytes) else Path(data).read_bytes() for name, data in given.items()}
     if not isinstance(given, str | os.PathLike):
         return {name: data for each in given for name, data in _read(each).items()}
     if not (path := Path(given)).is_dir():

@@ -30,9 +30,7 @@ class TensorUpdate(NamedTuple):
 class Prepared:
     """A version that is downloaded, decoded and verified. It is void once another is prepared."""
 
-    def __init__(
-        self, version: Version, trip: Trip, news: Checkpoint, load: Load | None, done: Callable[[], None]
-    ):
+    def __init__(self, version: Version, trip: Trip, news: Checkpoint, load: Load | None, done: Callable[[], None]):
         self.version, self.step, self.digest = version.number, version.step, version.weights
         self.downloaded_bytes = trip.downloaded_bytes
         self._news, self._load, self._done = news, load, done
@@ -46,9 +44,7 @@ class Prepared:
             if isinstance(content, Updated):
                 for indices, values in content.updates:
                     if len(indices):
-                        yield TensorUpdate(
-                            spec.name, spec.shape, torch.tensor(indices), from_bits(values.copy(), spec)
-                        )
+                        yield TensorUpdate(spec.name, spec.shape, torch.tensor(indices), from_bits(values.copy(), spec))
             elif spec.is_tensor and spec.size:
                 yield TensorUpdate(spec.name, spec.shape, None, to_tensor(segment).view(-1))
 
@@ -71,12 +67,7 @@ class Subscriber:
     """Keeps a model in memory at a stream's versions. It holds one copy of the checkpoint on the host."""
 
     def __init__(
-        self,
-        url: Url,
-        *,
-        trust: Keys = (),
-        storage_options: StorageOptions | None = None,
-        threads: int | None = None,
+        self, url: Url, *, trust: Keys = (), storage_options: StorageOptions | None = None, threads: int | None = None
     ) -> None:
         self._store, self._workers = open_store(url, storage_options), Workers(threads)
         self._stream, self._base = Stream(self._store, trust), NOTHING
@@ -102,12 +93,7 @@ class Subscriber:
         return self._held.step if self._held else None
 
     def sync(
-        self,
-        model: Weights,
-        *,
-        step: int | None = None,
-        version: int | None = None,
-        wait: float | None = None,
+        self, model: Weights, *, step: int | None = None, version: int | None = None, wait: float | None = None
     ) -> Prepared:
         """Bring the model to a version, by default the latest, in place. A failure leaves it as it was."""
         prepared = self.prepare(model, step=step, version=version, wait=wait)
@@ -141,12 +127,7 @@ class Subscriber:
     def _fetch(self, step: int | None, number: int | None) -> tuple[Version, Checkpoint, Trip]:
         while True:
             target, held = self._stream.select(step=step, number=number, known=self.version), self._held
-            if (
-                held
-                and (step, number) == (None, None)
-                and held.stream == target.stream
-                and held.number > target.number
-            ):
+            if held and (step, number) == (None, None) and held.stream == target.stream and held.number > target.number:
                 raise NotYetError(f"{self._stream.url} is at version {target.number}, behind this subscriber")
             if self._base.expected == fingerprint_in(target):
                 return target, self._base, Trip()

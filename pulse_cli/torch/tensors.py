@@ -18,20 +18,12 @@ Weights = torch.nn.Module | Mapping[str, Any]
 DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
     **{"I8": torch.int8, "I16": torch.int16, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool},
-    **{
-        "U8": torch.uint8,
-        "U16": torch.uint16,
-        "U32": torch.uint32,
-        "U64": torch.uint64,
-        "C64": torch.complex64,
-    },
+    **{"U8": torch.uint8, "U16": torch.uint16, "U32": torch.uint32, "U64": torch.uint64, "C64": torch.complex64},
     **{"F8_E4M3": torch.float8_e4m3fn, "F8_E4M3FNUZ": torch.float8_e4m3fnuz, "F8_E8M0": torch.float8_e8m0fnu},
     **{"F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_WRAPPERS = re.compile(
-    r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\."
-)
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
 class Named(NamedTuple):
@@ -53,10 +45,8 @@ def named_tensors(weights: Weights) -> list[Named]:
         if not isinstance(value, torch.Tensor):  # a module's extra state
             continue
         if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
-            raise InputError(
-                f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}"
-            )
-        own = local_part(value)
+            raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
+        own = local_part(value.detach())
         # By the storage object and not its address, which is 0 for every empty shard.
         identity = own.untyped_storage(), own.storage_offset(), own.stride(), value.shape, value.dtype
         found.setdefault(identity, Named([], value.detach())).names.append(_WRAPPERS.sub("", name))
@@ -66,7 +56,7 @@ def named_tensors(weights: Weights) -> list[Named]:
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
-    return value.detach().to_local() if isinstance(value, DTensor) else value
+    return value.to_local() if isinstance(value, DTensor) else value
 
 
 def gathered(value: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,30 @@
+import torch
+
+
+def tiny_llama(seed=0, dtype=torch.float32, vocabulary=300):
+    """A real architecture with tied embeddings, and random weights."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return AutoModelForCausalLM.from_config(
+        LlamaConfig(vocab_size=vocabulary, tie_word_embeddings=True, **sizes), dtype=dtype
+    )
+
+
+@torch.no_grad()
+def nudge(model):
+    """A simulated step of RL's size."""
+    for weight in model.parameters():
+        weight += 3e-7 * torch.randn_like(weight)
+    return model
+
+
+def bits(model, cast=False):
+    state = model.state_dict() if isinstance(model, torch.nn.Module) else model
+    values = {
+        name: value.bfloat16() if cast and value.dtype == torch.float32 else value for name, value in state.items()
+    }
+    return {
+        name: value.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes() for name, value in values.items()
+    }

@@ -1,0 +1,54 @@
+"""A simulated LoCo run on a small model, and a plain reading of its state."""
+
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import pulse_cli
+
+
+def save(folder, tensors):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    save_file(tensors, Path(folder, "model.safetensors"))
+    return Path(folder)
+
+
+def initial(seed=0):
+    draws = np.random.default_rng(seed)
+    shapes = {"embed.weight": (50, 40), "layer.weight": (40, 40), "layer.bias": (3,)}
+    floats = {name: 0.02 * draws.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    return floats | {"steps": np.array([7])}
+
+
+def trained(weights, seed, size=1e-5):
+    draws = np.random.default_rng(seed)
+    return {
+        name: w + size * draws.standard_normal(w.shape, np.float32) if w.dtype == np.float32 else w + 1
+        for name, w in sorted(weights.items())
+    }
+
+
+def pulled(url, number=None, dest="pulled", **options):
+    pulse_cli.loco_pull(url, dest, round=number, **options)
+    return load_file(Path(dest, "model.safetensors"))
+
+
+def play(url, number, names="ab", **options):
+    """These trainers train from the round before, and push."""
+    start = pulled(url, number - 1, **options)
+    return [
+        pulse_cli.loco_push(
+            save(f"{name}{number}", trained(start, [number, ord(name)])),
+            url,
+            trainer=name,
+            round=number,
+            state="state",
+            **options,
+        )
+        for name in names
+    ]
+
+
+def bits(tensors):
+    return {name: (array.dtype, array.tobytes()) for name, array in tensors.items()}
