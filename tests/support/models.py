@@ -26,5 +26,6 @@ def bits(model, cast=False):
         name: value.bfloat16() if cast and value.dtype == torch.float32 else value for name, value in state.items()
     }
     return {
-        name: value.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes() for name, value in values.items()
+        name: value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+        for name, value in values.items()
     }

@@ -1,0 +1,113 @@
+"""One rank of a gloo group: ranks.py RANK, in the test's folder."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import pulse_cli
+from pulse_cli.torch import Broadcaster, LoCo, Publisher, Subscriber
+from tests.support.models import bits, nudge
+
+RANKS = 3
+
+
+def network(seed, dtype=torch.float32):
+    torch.manual_seed(seed)
+    layers = [
+        torch.nn.Embedding(200, 100),
+        torch.nn.Linear(100, 100),
+        torch.nn.Linear(100, 200),
+        torch.nn.Linear(200, 1),
+    ]
+    layers[2].weight = layers[0].weight
+    return torch.nn.Sequential(*layers).to(dtype)
+
+
+def sharded(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (RANKS,)))
+
+
+def whole(model):
+    return {name: value.full_tensor() for name, value in model.state_dict().items()}
+
+
+def broadcasts(rank):
+    trainer, served, broadcaster = network(0), network(rank, torch.bfloat16), Broadcaster(bucket_bytes=4096)
+    broadcast, buckets = dist.broadcast, []
+
+    def exchange(is_whole, model=served):
+        torch.manual_seed(len(buckets))
+        nudge(trainer)
+        size = broadcaster.receive(model) if rank else broadcaster.send(trainer)
+        assert (size > 30_000) == is_whole
+        assert not rank or bits(served) == bits(trainer, cast=True)
+
+    def watched(tensor, *arguments, damage=False):
+        broadcast(tensor, *arguments)
+        buckets.append(tensor.nbytes)
+        if damage and tensor.dtype == torch.uint8:
+            tensor[20] ^= 1
+
+    dist.broadcast = watched
+    exchange(is_whole=True)
+    exchange(is_whole=False)
+    assert max(buckets) == 4096
+
+    before = bits(served)
+    with pytest.raises(pulse_cli.PulseError):
+        exchange(False, torch.nn.Linear(2, 2) if rank == 2 else served)
+    assert bits(served) == before
+    exchange(is_whole=False)
+
+    before, dist.broadcast = bits(served), lambda *arguments: watched(*arguments, damage=rank == 1)
+    with pytest.raises(pulse_cli.DamagedError if rank == 1 else pulse_cli.PulseError):
+        exchange(False)
+    assert bits(served) == before
+    dist.broadcast = broadcast
+    exchange(is_whole=True)
+
+
+def sharded_weights(rank):
+    trainer, served, plain = sharded(network(0)), sharded(network(1, torch.bfloat16)), network(2, torch.bfloat16)
+    with Publisher("fsdp") as publisher, Subscriber("fsdp") as subscriber:
+        for step in range(3):
+            assert (publisher.publish(nudge(trainer), step) is None) == (rank != 0)
+            subscriber.sync(served, step=step, wait=60)
+            subscriber.sync(plain, step=step)
+            assert bits(plain) == bits(whole(served)) == bits(whole(trainer), cast=True)
+
+
+def data_parallel():
+    with Publisher("ddp") as publisher:
+        publisher.publish(torch.nn.parallel.DistributedDataParallel(network(0)), 0)
+    Subscriber("ddp").sync(served := network(1, torch.bfloat16), wait=60)
+    assert bits(served) == bits(network(0), cast=True)
+
+
+def sharded_loco():
+    model = sharded(network(5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with LoCo(model, optimizer, "run", trainer="a", every=1, wait=120) as loco:
+        assert bits(whole(model)) == bits(network(0))
+        model(torch.arange(10)).sum().backward()
+        optimizer.step()
+    pulse_cli.loco_pull("run", "dest")
+    assert loco.round == 1
+    assert bits(whole(model))["1.weight"] in Path("dest/model.safetensors").read_bytes()
+
+
+if __name__ == "__main__":
+    rank = int(sys.argv[1])
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting", timedelta(seconds=120), RANKS, rank)
+    broadcasts(rank)
+    sharded_weights(rank)
+    data_parallel()
+    sharded_loco()
+    dist.barrier()
+    dist.destroy_process_group()
