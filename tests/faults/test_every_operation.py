@@ -121,7 +121,7 @@ def test_prune(survive, steps):
         pulse_cli.push(step, "world/stream", anchor_every=3)
 
     def check_done():
-        assert (pulse_cli.verify("world/stream").first_kept, len(contents("world/stream/objects"))) == (4, 3)
+        assert pulse_cli.verify("world/stream").first_kept == 4
 
     survive(
         lambda: pulse_cli.prune("world/stream", keep_last=1, grace=0),

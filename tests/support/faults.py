@@ -51,9 +51,17 @@ class Platter:
         if luck:
             now = {self._inode(path): self._now(path) for path in sorted([self._root, *self._root.rglob("*")])}
             state = self._synced | {inode: _mixed(self._synced[inode], new, luck) for inode, new in now.items()}
+            self._keep_renames_whole(state, now)
         top = self._inode(self._root)
         shutil.rmtree(self._root)
         self._restore(state, top, self._root, {})
+
+    def _keep_renames_whole(self, state, now):
+        """A rename happens or does not: what lost its old name and never got the new one keeps the old."""
+        folders = [inode for inode, content in now.items() if isinstance(content, dict)]
+        named = {child for folder in folders for child in state[folder].values()}
+        for folder in folders:
+            state[folder] |= {name: i for name, i in self._synced[folder].items() if i in now and i not in named}
 
     def _restore(self, state, inode, path, made):
         if isinstance(content := state[inode], dict):

@@ -11,7 +11,7 @@ from tests.support.models import bits, tiny_llama
 
 def train(model, optimizer, steps):
     for step in range(steps):
-        tokens = torch.arange(step, step + 9, device=model.device)[None]
+        tokens = torch.arange(step % 3, 9, device=model.device)[None]
         model(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -44,7 +44,7 @@ def test_the_wrapper_resumes_after_a_restart_and_gives_the_bits_of_the_commands(
 
     for number in (1, 2, 3, None):
         pulse_cli.loco_pull("by-hand", "dest")
-        other = tiny_llama().to(device)  # a mapped file's alignment would change how the sums round
+        other = tiny_llama().to(device)
         other.load_state_dict(AutoModelForCausalLM.from_pretrained("dest").state_dict())
         if number:
             train(other, torch.optim.SGD(other.parameters(), 1e-3), 3)
