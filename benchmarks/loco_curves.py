@@ -5,17 +5,20 @@ The examples are generated, and a fifth of their labels are random, so the loss 
 """
 
 import copy
+import json
 import random
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_model, save_model
 from transformers import AutoModel, AutoTokenizer
 
 import pulse_cli
+from benchmarks import report
+from benchmarks.timing import scratch
+from benchmarks.workloads import ROOT
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ROUNDS, LOCAL_STEPS, BATCH, LR, SEEDS = 40, 8, 16, 5e-6, (0, 1, 2)
@@ -55,9 +58,9 @@ def curve(settings: dict[str, Any], seed: int) -> Iterator[tuple[float, int, int
     shared = AutoModel.from_pretrained(MODEL, add_pooling_layer=False).eval()
     models = {name: copy.deepcopy(shared) for name in "ab"}
     optimizers = {name: torch.optim.AdamW(models[name].parameters(), LR, weight_decay=0, fused=True) for name in models}
-    with tempfile.TemporaryDirectory() as scratch:
-        run, pulled = Path(scratch, "run"), Path(scratch, "pulled")
-        saved = {name: Path(scratch, f"{name}.safetensors") for name in [*models, "model"]}
+    with scratch() as folder:
+        run, pulled = folder / "run", folder / "pulled"
+        saved = {name: folder / f"{name}.safetensors" for name in [*models, "model"]}
         save_model(shared, str(saved["model"]))
         pulse_cli.loco_init(saved.pop("model"), run, trainers=list(models), **settings)
         for number in range(1, ROUNDS + 1):
@@ -76,5 +79,29 @@ def curve(settings: dict[str, Any], seed: int) -> Iterator[tuple[float, int, int
                 yield float(task.loss(shared, task.held_out)), merged.shard_bytes // 2, merged.dense_bytes // 2
 
 
-def measure() -> dict[str, list[list[tuple[float, int, int]]]]:
-    return {arm: [list(curve(settings, seed)) for seed in SEEDS] for arm, settings in ARMS.items()}
+def measure() -> str:
+    """The curves take most of an hour, so they are kept with the workloads."""
+    if not (kept := ROOT / "loco_curves.json").exists():
+        kept.write_text(
+            json.dumps({arm: [list(curve(settings, seed)) for seed in SEEDS] for arm, settings in ARMS.items()})
+        )
+    drawing, rows = report.figure(2), []
+    by_round, by_bytes = drawing.subplots(1, 2, sharey=True)
+    for arm, curves in json.loads(kept.read_text()).items():
+        loss, shard, dense = np.moveaxis(np.array(curves), 2, 0)
+        for axes, along in ((by_round, np.arange(1, ROUNDS + 1)), (by_bytes, shard.mean(0).cumsum() / 1e6)):
+            axes.plot(along, loss.mean(0), label=arm)
+            axes.fill_between(along, loss.min(0), loss.max(0), alpha=0.15)
+        spans = [loss[:, first : first + 10].mean(1) for first in (0, 10, ROUNDS - 10)]
+        rows.append(
+            [
+                arm,
+                *(f"{s.mean():.3f} ({s.min():.3f} to {s.max():.3f})" for s in spans),
+                f"{dense.sum() / shard.sum():.1f}x",
+            ]
+        )
+    by_round.set(xlabel="round", ylabel="held-out loss")
+    by_bytes.set(xlabel="MB sent by one trainer", xscale="log")
+    by_round.legend()
+    heads = ["arm", "loss, rounds 1 to 10", "rounds 11 to 20", f"rounds {ROUNDS - 9} to {ROUNDS}", "against dense FP32"]
+    return report.table(heads, rows) + "\n\n" + report.picture(drawing, "loco", "Held-out loss by round and by bytes")

@@ -4,6 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
+from examples.simulated import save
+
 ROOT = Path(os.environ.get("PULSE_WORKLOADS", "workloads"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -52,3 +56,25 @@ def _train(training: Training, folder: Path) -> None:
             trainer.bf16_model().save_pretrained(folder / f"step-{step}")
             trainer.tokenizer.save_pretrained(folder / f"step-{step}")
     (folder / "done").touch()
+
+
+def tensors(folder: Path) -> dict[str, np.ndarray]:
+    """The bits of a BF16 checkpoint."""
+    import torch
+    from safetensors.torch import load_file
+
+    loaded = load_file(folder / "model.safetensors")
+    return {name: value.view(torch.uint16).numpy().ravel().copy() for name, value in loaded.items()}
+
+
+def enlarged(times: int) -> tuple[Path, Path]:
+    """The typical pair, repeated to a larger size. Each copy is rotated, so that no two blocks are alike."""
+    sides = [ROOT / f"typical-x{times}" / side for side in ("base", "target")]
+    for source, folder in zip(pair("typical"), sides, strict=True):
+        if not folder.exists():
+            draft, weights = folder.with_name("draft"), tensors(source)
+            for copy in range(times):
+                rotated = {f"{copy}.{name}": ("BF16", np.roll(bits, 1009 * copy)) for name, bits in weights.items()}
+                save(draft / f"model-{copy + 1:05}-of-{times:05}.safetensors", rotated)
+            draft.rename(folder)
+    return sides[0], sides[1]

@@ -10,20 +10,23 @@ from pulse_cli.formats.pages import PAGE
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.loco_reference import Floats, Halves, widened
+from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BF16, DecodeError, Positions
 
 SHARD = Kind("shard", b"\x89PLOCO\r\n", 1)
 
 _BF16_BITS = 7
 _LARGEST_BLOCK = 8 * PAGE
+_marked = Scratch()
 
 
 def encode_page(visible: Halves, positions: Positions, values: Floats, value_bits: int) -> bytes:
     """`visible` is bf16(theta), whose exponents predict the positions as they do in a patch."""
     if not len(positions):
         return b""
-    marked = visible.copy()
-    marked[positions] ^= 1
+    marked = _marked.take(visible.nbytes).view(np.uint16)
+    marked[:] = visible
+    kernel().scatter(marked, where := positions.astype(np.int64), ~visible.take(where))
     places, _ = kernel().encode(visible.view(np.uint8), marked.view(np.uint8), BF16, with_steps=False)
     if places is None:  # a page of a few weights, for which a plain list is shorter
         places, size = positions.tobytes(), 2 * positions.nbytes + 1

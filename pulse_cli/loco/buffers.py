@@ -16,7 +16,7 @@ from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.run import Run, shard_key
 from pulse_cli.loco.shelf import Page, Shelf, owner_of
-from pulse_cli.loco.state import State, visible_bits
+from pulse_cli.loco.state import State
 from pulse_cli.loco.trained import Trained
 from pulse_cli.staging import token
 from pulse_cli.stores.ledger import Ledger
@@ -104,11 +104,11 @@ class Buffers:
                 unmerged_norm = _squared_norm(values)
                 if settlement.returned_round:
                     kernel().add_at(buffer, positions, values)
-            positions, values, digest = trained.gate(page, gate, theta.values, buffer)
+            sent, digest = trained.gate(page, gate, theta.values, buffer)
             new.put("buffer", page, pages[page], Page.of(buffer))
-            new.put_sent(page, positions, values)
-            block = encode_page(visible_bits(theta.values), positions, values, gate.value_bits)
-            return block, digest, Tally(len(positions), _squared_norm(buffer), unmerged_norm)
+            new.put_sent(page, sent.positions, sent.values)
+            block = encode_page(*sent, gate.value_bits)
+            return block, digest, Tally(len(sent.positions), _squared_norm(buffer), unmerged_norm)
 
         def take(result: tuple[bytes, bytes, Tally]) -> None:
             shard.add(result[0])

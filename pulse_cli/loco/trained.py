@@ -1,5 +1,7 @@
 """A trainer's weights, matched to the tensors of a run."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
@@ -10,7 +12,7 @@ from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Positions
 from pulse_cli.loco.model import Model, read_page, trained_tensors
@@ -18,11 +20,33 @@ from pulse_cli.loco.shelf import Page
 from pulse_cli.streams.push import Reading
 from pulse_cli.workers import Workers, all_of
 
-_page, _sent, _before, _after = Scratch(), Scratch(), Scratch(), Scratch()
+_RUN = 1 << 18
+_page, _sent, _visible, _after = Scratch(), Scratch(), Scratch(), Scratch()
 
 
 def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:
     return Reading(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
+
+
+class Sent(NamedTuple):
+    visible: Halves  # bf16(theta), valid until this thread's next page
+    positions: Positions
+    values: Floats
+
+
+def gate_page(settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
+    """None if an update is not finite. It goes in runs whose dense results stay in the cache."""
+    visible, positions, values = _visible.take(theta.nbytes // 2).view(np.uint16), [], []
+    for start in range(0, len(theta), _RUN):
+        run = slice(start, start + _RUN)
+        before = visible[run]
+        out = Gated(_sent.take(2 * before.nbytes).view(np.float32), before, _after.take(before.nbytes).view(np.uint16))
+        if not kernel().gate(settings, theta[run], trained[run], buffer[run], out):
+            return None
+        found = kernel().differences(before.view(np.uint8), out.after.view(np.uint8), 2)
+        positions.append(found + np.uint32(start))
+        values.append(out.sent.take(found))
+    return Sent(visible, np.concatenate(positions), np.concatenate(values))
 
 
 class Trained:
@@ -33,15 +57,15 @@ class Trained:
         """Valid until this thread's next call."""
         return read_page(self.tensors, self.model.pages[number], _page)
 
-    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Positions, Floats, bytes]:
+    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Sent, bytes]:
         """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
-        page, half = Page.of(self.page(number)), theta.nbytes // 2
-        before, after = _before.take(half), _after.take(half)
-        out = Gated(_sent.take(theta.nbytes).view(np.float32), before.view(np.uint16), after.view(np.uint16))
-        if not kernel().gate(settings, theta, page.values, buffer, out):
+        page = Page.of(self.page(number))
+        if (sent := self._gate(number, settings, theta, page.values, buffer)) is None:
             raise self.not_finite(number)
-        positions = kernel().differences(before, after, 2)
-        return positions, np.take(out.sent, positions), page.digest
+        return sent, page.digest
+
+    def _gate(self, number: int, settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
+        return gate_page(settings, theta, trained, buffer)
 
     def checked_digest(self, workers: Workers) -> str:
         def check(number: int) -> bytes:

@@ -16,12 +16,12 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.loco import TRAINER_DTYPES
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.loco_reference import Floats, Gate
-from pulse_cli.kernels.words import Bytes, Positions
+from pulse_cli.kernels.words import Bytes
 from pulse_cli.loco.local import Local, opened_local
 from pulse_cli.loco.pull import merged_round
 from pulse_cli.loco.push import LateError, LocoPushResult, opened_buffers, push_round, redeliver
-from pulse_cli.loco.shelf import Page
-from pulse_cli.loco.trained import Trained, matched
+from pulse_cli.loco.state import visible_bits
+from pulse_cli.loco.trained import Sent, Trained, matched
 from pulse_cli.loco.view import with_model
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -149,14 +149,13 @@ class _TrainedInMemory(Trained):
         checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})
         super().__init__(local.model, matched(checkpoint, local.model, local.run.start), checkpoint)
 
-    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Positions, Floats, bytes]:
+    def _gate(self, number: int, settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
         parts = []
         for piece in self.model.pages[number]:
             content = self.tensors[piece.name].content
             assert isinstance(content, _TensorContent)
             parts.append(content.flat[piece.start : piece.start + piece.weights])
         if not all(map(devices.uses_triton, parts)):
-            return super().gate(number, settings, theta, buffer)
-        if (sent := devices.gate(settings, theta, parts, buffer)) is None:
-            raise self.not_finite(number)
-        return sent[0].astype(np.uint32), sent[1], Page.of(self.page(number)).digest
+            return super()._gate(number, settings, theta, trained, buffer)
+        sent = devices.gate(settings, theta, parts, buffer)
+        return sent and Sent(visible_bits(theta), sent[0].astype(np.uint32), sent[1])

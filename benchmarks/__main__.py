@@ -1,0 +1,15 @@
+"""python -m benchmarks [NAME ...] makes the workloads, measures, and rewrites the figures in docs/."""
+
+import importlib
+import sys
+
+from benchmarks.report import publish
+
+NAMES = ["sizes", "codec", "processes", "streams", "in_memory", "sparsity", "loco_shards", "loco_speed", "loco_curves", "gpu"]
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]).difference(NAMES):
+        sys.exit(f"there is no benchmark {min(unknown)}; choose from {', '.join(NAMES)}")
+    for name in sys.argv[1:] or NAMES:
+        if text := importlib.import_module(f"benchmarks.{name}").measure():
+            publish(name, text)
