@@ -8,54 +8,69 @@ INLINE void prefetch_ahead(const u8 *group) {
     __builtin_prefetch((const void *)((uintptr_t)group + 4096 + 64), 0, 2);
 }
 
-INLINE void count_classes(isa level, tile *t, size_t group) {
-    const u64 *p = t->planes[group];
-    u64 low[4] = {~p[0] & ~p[1], p[0] & ~p[1], ~p[0] & p[1], p[0] & p[1]};
-    u64 high[4] = {~p[2] & ~p[3], p[2] & ~p[3], ~p[2] & p[3], p[2] & p[3]};
-    const loose_u64 *before = (const loose_u64 *)t->before[group];
-    for (unsigned h = 0; h < 4; h++) { /* four 16-bit counters at a time */
-        u64 counts = 0;
-        for (unsigned l = 0; l < 4; l++) counts |= (u64)count_ones(level, low[l] & high[h]) << 16 * l;
-        ((loose_u64 *)t->before[group + 1])[h] = before[h] + counts;
-    }
+typedef u8 u8x16 __attribute__((vector_size(16)));
+typedef u16 u16x16 __attribute__((vector_size(32), aligned(2), may_alias));
+
+/* For a byte that holds two classes, how many of each class that is. */
+static u8x16 pair_counts[256];
+
+__attribute__((constructor)) static void fill_pair_counts(void) {
+    for (unsigned pair = 0; pair < 256; pair++) pair_counts[pair][pair % 16]++, pair_counts[pair][pair / 16]++;
 }
 
-/* Collects one bit of each of 64 bytes. The multiplication moves eight of them to the top byte. */
-INLINE u64 bit_plane(const u8 bytes[GROUP], unsigned bit) {
-    u64 plane = 0;
-    for (unsigned i = 0; i < 8; i++) {
-        u64 spread = ((const loose_u64 *)bytes)[i] >> bit & 0x0101010101010101;
-        plane |= (spread * 0x0102040810204080 >> 56) << 8 * i;
-    }
-    return plane;
+/* Exchanges the bits of `low` under the mask with those of `high` that lie `shift` further up. */
+INLINE void swap_bits(u64 *high, u64 *low, unsigned shift, u64 mask) {
+    u64 differing = (*high >> shift ^ *low) & mask;
+    *low ^= differing, *high ^= differing << shift;
 }
 
-INLINE void scan_group(isa level, tile *t, size_t group, const u8 *base, const u8 *target,
-                       word_format format, unsigned lowest) {
-    u8 notes[GROUP];
-    for (unsigned i = 0; i < GROUP; i++) {
-        u32 word = load_word(base, i, format.width);
-        notes[i] = class_of(word, format, lowest) | (word != load_word(target, i, format.width)) << 4;
-    }
-    for (unsigned bit = 0; bit < 4; bit++) t->planes[group][bit] = bit_plane(notes, bit);
-    t->changed[group] = base == target ? 0 : bit_plane(notes, 4);
-    count_classes(level, t, group);
+INLINE u64 transposed(u64 square) {
+    swap_bits(&square, &square, 7, 0x00AA00AA00AA00AA);
+    swap_bits(&square, &square, 14, 0x0000CCCC0000CCCC);
+    swap_bits(&square, &square, 28, 0x00000000F0F0F0F0);
+    return square;
 }
 
-INLINE void scan_format(isa level, tile *t, block b, const u8 *target, word_format format, unsigned lowest) {
+INLINE u64 changed_bits(const u8 *base, const u8 *target, unsigned width) {
+    u8 differs[GROUP];
+    for (unsigned i = 0; i < GROUP; i++) differs[i] = load_word(base, i, width) != load_word(target, i, width);
+    u64 square = 0;
+    for (unsigned i = 0; i < 8; i++) square |= ((const loose_u64 *)differs)[i] << i;
+    return transposed(square);
+}
+
+INLINE void scan_group(tile *t, size_t group, const u8 *base, const u8 *target, word_format format,
+                       unsigned lowest) {
+    u8 classes[GROUP], pairs[GROUP / 2];
+    for (unsigned i = 0; i < GROUP; i++) classes[i] = class_of(load_word(base, i, format.width), format, lowest);
+    for (unsigned i = 0; i < GROUP / 2; i++) pairs[i] = classes[i] | classes[i + GROUP / 2] << 4;
+    t->changed[group] = base == target ? 0 : changed_bits(base, target, format.width);
+
+    u8x16 counts = {0};
+    for (unsigned i = 0; i < GROUP / 2; i++) counts += pair_counts[pairs[i]];
+    *(u16x16 *)t->before[group + 1] = *(u16x16 *)t->before[group] + __builtin_convertvector(counts, u16x16);
+
+    u64 rows[4]; /* after the swaps, each has one bit of every class */
+    memcpy(rows, pairs, sizeof rows);
+    for (unsigned i = 0; i < 2; i++) swap_bits(&rows[i], &rows[i + 2], 2, 0x3333333333333333);
+    for (unsigned i = 0; i < 4; i += 2) swap_bits(&rows[i], &rows[i + 1], 1, 0x5555555555555555);
+    for (unsigned bit = 0; bit < 4; bit++) t->planes[group][bit] = transposed(rows[bit]);
+}
+
+INLINE void scan_format(tile *t, block b, const u8 *target, word_format format, unsigned lowest) {
     for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += GROUP * format.width) {
         prefetch_ahead(b.base + at), prefetch_ahead(target + at);
-        scan_group(level, t, group, b.base + at, target + at, format, lowest);
+        scan_group(t, group, b.base + at, target + at, format, lowest);
     }
 }
 
 /* Constant formats let the compiler vectorise each case. */
-INLINE void scan_any(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
+INLINE void scan_any(tile *t, block b, const u8 *target, unsigned lowest) {
     unsigned width = b.format.width, shift = b.format.shift, mask = b.format.mask;
-    if (width == 1) scan_format(level, t, b, target, (word_format){1, shift, mask}, lowest);
-    else if (width == 4) scan_format(level, t, b, target, (word_format){4, shift, mask}, lowest);
-    else if (shift == 7) scan_format(level, t, b, target, (word_format){2, 7, mask}, lowest);
-    else scan_format(level, t, b, target, (word_format){2, shift, mask}, lowest);
+    if (width == 1) scan_format(t, b, target, (word_format){1, shift, mask}, lowest);
+    else if (width == 4) scan_format(t, b, target, (word_format){4, shift, mask}, lowest);
+    else if (shift == 7) scan_format(t, b, target, (word_format){2, 7, mask}, lowest);
+    else scan_format(t, b, target, (word_format){2, shift, mask}, lowest);
 }
 
 #if defined(__x86_64__)
@@ -67,35 +82,71 @@ isa best_isa(void) {
 }
 
 FOR_AVX2 static void scan_any_avx2(tile *t, block b, const u8 *target, unsigned lowest) {
-    scan_any(AVX2, t, b, target, lowest);
+    scan_any(t, b, target, lowest);
 }
 
 /* 32 words to 32 bytes. Packing works within 128-bit lanes, so the quarters need reordering. */
 #define IN_ORDER_256(packed) _mm256_permute4x64_epi64(packed, 0xD8)
 
+FOR_AVX2 INLINE u64 changed_16_avx2(const u8 *base, const u8 *target) {
+    const __m256i *old = (const __m256i *)base, *new = (const __m256i *)target;
+    __m256i same[4];
+    for (unsigned i = 0; i < 4; i++) same[i] = _mm256_cmpeq_epi16(_mm256_loadu_si256(old + i), _mm256_loadu_si256(new + i));
+    u32 low = _mm256_movemask_epi8(IN_ORDER_256(_mm256_packs_epi16(same[0], same[1])));
+    u32 high = _mm256_movemask_epi8(IN_ORDER_256(_mm256_packs_epi16(same[2], same[3])));
+    return ~((u64)high << 32 | low);
+}
+
+/* Lane l counts classes 4l to 4l + 3, in 16 bits each. Ones are counted a nibble at a time, by a shuffle. */
+FOR_AVX2 INLINE __m256i count_classes_avx2(const u64 planes[4]) {
+    const __m256i ones = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
+    const __m256i nibble = _mm256_set1_epi8(15), zero = _mm256_setzero_si256();
+    __m256i first = _mm256_set1_epi64x(planes[0]), second = _mm256_set1_epi64x(planes[1]);
+    __m256i quarter = (_mm256_set1_epi64x(planes[2]) ^ _mm256_setr_epi64x(-1, 0, -1, 0)) &
+                      (_mm256_set1_epi64x(planes[3]) ^ _mm256_setr_epi64x(-1, -1, 0, 0));
+    __m256i upper = quarter & second, lower = quarter ^ upper, counts[4];
+    __m256i members[4] = {lower & ~first, lower & first, upper & ~first, upper & first};
+    for (unsigned i = 0; i < 4; i++) {
+        __m256i low = _mm256_shuffle_epi8(ones, members[i] & nibble);
+        __m256i high = _mm256_shuffle_epi8(ones, _mm256_srli_epi16(members[i], 4) & nibble);
+        counts[i] = _mm256_sad_epu8(_mm256_add_epi8(low, high), zero);
+    }
+    return counts[0] | counts[1] << 16 | counts[2] << 32 | counts[3] << 48;
+}
+
 FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, unsigned lowest) {
+    enum { LAG = 8 }; /* groups; by then the planes' stores have settled, and can be loaded whole */
     const __m128i shift = _mm_cvtsi32_si128(b.format.shift);
     const __m256i mask = _mm256_set1_epi16(b.format.mask), floor = _mm256_set1_epi8(lowest);
-    const __m256i *old = (const __m256i *)b.base, *new = (const __m256i *)target;
-    for (size_t group = 0; group < b.words / GROUP; group++) {
-        prefetch_ahead((const u8 *)old), prefetch_ahead((const u8 *)new);
-        for (unsigned half = 0; half < 2; half++, old += 2, new += 2) {
-            __m256i x = _mm256_loadu_si256(old), y = _mm256_loadu_si256(old + 1);
-            __m256i same = _mm256_packs_epi16(_mm256_cmpeq_epi16(x, _mm256_loadu_si256(new)),
-                                              _mm256_cmpeq_epi16(y, _mm256_loadu_si256(new + 1)));
-            ((loose_u32 *)&t->changed[group])[half] = ~_mm256_movemask_epi8(IN_ORDER_256(same));
-
-            __m256i exponents = _mm256_packus_epi16(_mm256_and_si256(_mm256_srl_epi16(x, shift), mask),
-                                                    _mm256_and_si256(_mm256_srl_epi16(y, shift), mask));
+    __m256i before = _mm256_setzero_si256();
+    for (size_t group = 0, groups = b.words / GROUP; group < groups + LAG; group++) {
+        if (group >= LAG) {
+            before = _mm256_add_epi16(before, count_classes_avx2(t->planes[group - LAG]));
+            _mm256_storeu_si256((__m256i *)t->before[group - LAG + 1], before);
+        }
+        if (group >= groups) continue;
+        const u8 *old = b.base + 2 * GROUP * group, *new = target + 2 * GROUP * group;
+        prefetch_ahead(old);
+        if (old != new) prefetch_ahead(new);
+        t->changed[group] = old == new ? 0 : changed_16_avx2(old, new);
+        for (unsigned half = 0; half < 2; half++) {
+            __m256i x = _mm256_loadu_si256((const __m256i *)old + 2 * half);
+            __m256i y = _mm256_loadu_si256((const __m256i *)old + 2 * half + 1);
+            __m256i exponents = _mm256_packus_epi16(_mm256_srl_epi16(x, shift) & mask, _mm256_srl_epi16(y, shift) & mask);
             __m256i classes = _mm256_min_epu8(_mm256_subs_epu8(IN_ORDER_256(exponents), floor),
                                               _mm256_set1_epi8(CLASSES - 1));
             for (unsigned bit = 0; bit < 4; bit++)
                 ((loose_u32 *)&t->planes[group][bit])[half] =
                     _mm256_movemask_epi8(_mm256_slli_epi16(classes, 7 - bit));
         }
-        if (group) count_classes(AVX2, t, group - 1); /* one behind, when the stores have settled */
     }
-    if (b.words >= GROUP) count_classes(AVX2, t, b.words / GROUP - 1);
+}
+
+FOR_AVX2 static void compare_16_avx2(tile *t, block b, const u8 *target) {
+    for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += 2 * GROUP) {
+        prefetch_ahead(b.base + at), prefetch_ahead(target + at);
+        t->changed[group] = changed_16_avx2(b.base + at, target + at);
+    }
 }
 
 FOR_AVX512 static void scan_16_avx512(tile *t, block b, const u8 *target, unsigned lowest) {
@@ -131,14 +182,15 @@ FOR_AVX512 static void scan_16_avx512(tile *t, block b, const u8 *target, unsign
 }
 
 static void scan_whole_groups(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
-    if (level == PORTABLE) scan_any(PORTABLE, t, b, target, lowest);
+    if (level == PORTABLE) scan_any(t, b, target, lowest);
     else if (b.format.width != 2) scan_any_avx2(t, b, target, lowest);
     else if (level == AVX2) scan_16_avx2(t, b, target, lowest);
     else scan_16_avx512(t, b, target, lowest);
 }
 #else
 isa best_isa(void) { return PORTABLE; }
-#define scan_whole_groups(level, ...) ((void)level, scan_any(PORTABLE, __VA_ARGS__))
+#define scan_whole_groups(level, ...) ((void)level, scan_any(__VA_ARGS__))
+#define compare_16_avx2(...) __builtin_unreachable()
 #endif
 
 void scan_tile(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
@@ -151,10 +203,23 @@ void scan_tile(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
         u8 old[4 * GROUP] = {0}, new[4 * GROUP] = {0};
         memcpy(old, b.base + group * GROUP * b.format.width, rest);
         memcpy(new, target + group * GROUP * b.format.width, rest);
-        scan_group(PORTABLE, t, group++, old, new, b.format, lowest);
+        scan_group(t, group++, old, new, b.format, lowest);
     }
     for (; group < TILE_GROUPS; group++) {
         t->changed[group] = 0;
         memcpy(t->before[group + 1], t->before[group], sizeof t->before[0]);
     }
+}
+
+INLINE void compare_width(tile *t, block b, const u8 *target, unsigned width) {
+    for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += GROUP * width)
+        t->changed[group] = changed_bits(b.base + at, target + at, width);
+}
+
+void compare_tile(isa level, tile *t, block b, const u8 *target) {
+    if (b.words < TILE) scan_tile(level, t, b, target, 0);
+    else if (b.format.width == 1) compare_width(t, b, target, 1);
+    else if (b.format.width == 4) compare_width(t, b, target, 4);
+    else if (level == PORTABLE) compare_width(t, b, target, 2);
+    else compare_16_avx2(t, b, target);
 }

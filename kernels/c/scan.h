@@ -20,6 +20,9 @@ typedef struct {
  * is filled up with unchanged zero words. */
 void scan_tile(isa, tile *, block, const u8 *target, unsigned lowest);
 
+/* The same, but only `changed` is sure to be filled. */
+void compare_tile(isa, tile *, block, const u8 *target);
+
 INLINE unsigned class_of(u32 word, word_format format, unsigned lowest) {
     u8 exponent = word >> format.shift & format.mask;
     u8 above = (exponent > (u8)lowest ? exponent : (u8)lowest) - (u8)lowest;
@@ -34,12 +37,11 @@ INLINE u64 members_of(const u64 planes[4], unsigned class) {
 
 INLINE unsigned count_ones(isa level, u64 bits) {
 #if defined(__x86_64__)
-    if (level == PORTABLE) { /* the builtin would be a library call, which does not vectorise */
+    if (level == PORTABLE) { /* the builtin would be a library call */
         bits -= bits >> 1 & 0x5555555555555555;
         bits = (bits & 0x3333333333333333) + (bits >> 2 & 0x3333333333333333);
         bits = (bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0F;
-        bits += bits >> 8, bits += bits >> 16;
-        return (bits + (bits >> 32)) & 0x7F;
+        return bits * 0x0101010101010101 >> 56;
     }
 #endif
     (void)level;

@@ -259,7 +259,7 @@ INLINE size_t compare(isa level, block b, const u8 *target, u8 *positions) {
     tile t;
     u16 places[TILE + 3];
     for (size_t start = 0; start < b.words; start += TILE) {
-        scan_tile(level, &t, tile_of(b, start), target + start * b.format.width, 0);
+        compare_tile(level, &t, tile_of(b, start), target + start * b.format.width);
         for (size_t i = 0, listed = list_changed(level, &t, places); i < listed; i++)
             store_word(positions, count++, 4, start + places[i]);
     }
