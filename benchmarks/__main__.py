@@ -5,7 +5,18 @@ import sys
 
 from benchmarks.report import publish
 
-NAMES = ["sizes", "codec", "processes", "streams", "in_memory", "sparsity", "loco_shards", "loco_speed", "loco_curves", "gpu"]
+NAMES = [
+    "sizes",
+    "codec",
+    "processes",
+    "streams",
+    "in_memory",
+    "sparsity",
+    "loco_shards",
+    "loco_speed",
+    "loco_curves",
+    "gpu",
+]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]).difference(NAMES):

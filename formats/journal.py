@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import Bytes, Positions, as_bytes
 
 _HEAD = struct.Struct("<IQII")
@@ -42,7 +43,7 @@ class Edit(NamedTuple):
     def apply(self, block: Bytes) -> None:
         if len(self.positions):
             words = f"<u{len(self.values) // len(self.positions)}"
-            block.view(words)[self.positions] = self.values.view(words)
+            kernel().scatter(block.view(words), self.positions.astype(np.int64), self.values.view(words))
         else:
             block[:] = self.values
 

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CHUNK = 1 << 19  # words whose cast stays in the cache until it is compared
+_CHUNK = 1 << 20  # words whose cast stays in the cache until it is compared
 _cast = Scratch()
 
 
@@ -46,36 +47,59 @@ def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor
         with torch.cuda.device(source.get_device()):
             return triton_kernels.compact(source, reference)
     if len(source) and source.is_cpu and source.element_size() <= 4:
-        return _compact_on_cpu(source.numpy(), reference.numpy())
+        found = _compact_arrays(source.numpy(), reference.numpy())
+        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
     new = source if source.dtype == reference.dtype else bf16_bits(source)
     indices = (new != reference).nonzero().flatten()
     return indices, new[indices]
 
 
-def _compact_on_cpu(source: np.ndarray, reference: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+def _compact_arrays(
+    source: np.ndarray, reference: np.ndarray, *, catch_up: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """`compact` on the CPU. With `catch_up` the reference gets the changes, while it is in the cache."""
     indices, values = [], []
     for start in range(0, len(source), _CHUNK):
         new, old = source[start : start + _CHUNK], reference[start : start + _CHUNK]
         if new.dtype != old.dtype:
             kernel().round_to_bf16(new.view(np.uint8), rounded := _cast.take(old.nbytes))
             new = rounded.view(old.dtype)
-        found = kernel().differences(old.view(np.uint8), new.view(np.uint8), old.itemsize).astype(np.int64)
-        values.append(new.take(found))
-        indices.append(found + start)
-    return torch.from_numpy(np.concatenate(indices)), torch.from_numpy(np.concatenate(values))
+        found = kernel().changes(old, new, start, catch_up)
+        indices.append(found[0])
+        values.append(found[1])
+    return (indices[0], values[0]) if len(indices) == 1 else (np.concatenate(indices), np.concatenate(values))
 
 
-def scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
-    """Write bits at flat indices. All three are on one device; the target may have any strides."""
-    if not len(indices):
-        return
-    if target.is_contiguous() and uses_triton(target):
+def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
+    """A call that brings a mirror up to date with its source, and gives what `compact` gives, on the host."""
+    if source.is_cpu and source.element_size() <= 4:
+        return functools.partial(_compact_arrays, source.numpy(), mirror.numpy(), catch_up=True)
+    return functools.partial(_catch_up_on_device, mirror, source)
+
+
+def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    indices, values = compact(source, mirror)
+    prepared_scatter(mirror, indices, values)()
+    return indices.cpu().numpy(), values.cpu().numpy()
+
+
+def prepared_scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> Callable[[], object]:
+    """A call that writes bits at flat indices. All three are on one device; the target may have any strides.
+
+    On the CPU, torch's own bookkeeping takes as long as the writes, so it is done ahead.
+    """
+    if target.is_contiguous() and target.is_cpu:
+        return functools.partial(kernel().scatter, target.numpy().reshape(-1), indices.numpy(), values.numpy())
+    return functools.partial(_scatter_on_device, target, indices, values)
+
+
+@torch.inference_mode()  # which may write to tensors made in it and outside it alike
+def _scatter_on_device(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+    if len(indices) and target.is_contiguous() and uses_triton(target):
         from pulse_cli.kernels import triton_kernels
 
         with torch.cuda.device(target.get_device()):
             triton_kernels.scatter(target, indices, values)
-    elif target.is_contiguous() and target.is_cpu:
-        kernel().scatter(target.view(-1).numpy(), indices.numpy(), values.numpy())
     else:
         target.put_(indices, values)
 

@@ -11,7 +11,7 @@ from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
 
 _INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _WRITE_SLACK = 8
-_output = Scratch()
+_output, _values = Scratch(), Scratch()
 
 
 class NativeKernel(Kernel):
@@ -38,6 +38,13 @@ class NativeKernel(Kernel):
         out = _output.take(4 * (len(base) // width))
         count = _native.differences(self._isa, width, base, target, out)
         return out.view(np.uint32)[:count].copy()
+
+    def changes(
+        self, base: np.ndarray, target: np.ndarray, start: int, catch_up: bool
+    ) -> tuple[NDArray[np.int64], np.ndarray]:
+        indices, values = _output.take(8 * len(base)), _values.take(base.nbytes)
+        count = _native.changes(self._isa, base.itemsize, base, target, start, catch_up, indices, values)
+        return indices[: 8 * count].view(np.int64).copy(), values[: count * base.itemsize].view(base.dtype).copy()
 
     def scatter(self, words: np.ndarray, indices: NDArray[np.int64], values: np.ndarray) -> None:
         _native.scatter(words, words.itemsize, indices, values)

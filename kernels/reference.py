@@ -37,6 +37,15 @@ class Kernel:
         """The rising positions of the words that differ."""
         return np.flatnonzero(base.view(f"<u{width}") != target.view(f"<u{width}")).astype(np.uint32)
 
+    def changes(
+        self, base: np.ndarray, target: np.ndarray, start: int, catch_up: bool
+    ) -> tuple[NDArray[np.int64], np.ndarray]:
+        """Where integers differ, counted from `start`, and the target's. With `catch_up` the base gets them."""
+        found = np.flatnonzero(base != target)
+        if catch_up:
+            base[found] = target[found]
+        return found + start, target[found]
+
     def scatter(self, words: np.ndarray, indices: NDArray[np.int64], values: np.ndarray) -> None:
         """Words and values are integers of one width."""
         words[indices] = values

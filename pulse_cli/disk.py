@@ -4,6 +4,8 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
+import mmap
 import os
 import shutil
 import sys
@@ -31,6 +33,11 @@ def create(path: Path) -> None:
 def write_at(path: Path, offset: int, data: Data, *, flush: bool = True) -> None:
     """With `flush` the disk starts on the data at once, so that a later `sync` has little left to do."""
     perform(_write_at, path, offset, data, flush)
+
+
+def edit_at(path: Path, offset: int, size: int, edit: Callable[[memoryview], object]) -> None:
+    """Let `edit` change a range of a file."""
+    perform(_edit_at, path, offset, size, edit)
 
 
 def sync(path: Path) -> None:
@@ -171,6 +178,31 @@ def _write_at(path: Path, offset: int, data: Data, flush: bool) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
+
+
+def _edit_at(path: Path, offset: int, size: int, edit: Callable[[memoryview], object]) -> None:
+    with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "rb", buffering=0) as file:  # noqa: PTH123
+        # A mapping spares two copies. But where a write may need new room, a full disk would be a SIGBUS.
+        status, skipped = os.fstat(file.fileno()), offset % mmap.ALLOCATIONGRANULARITY
+        if sys.platform == "linux" and _is_ram_disk(status.st_dev) and 512 * status.st_blocks >= status.st_size:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            edit(memoryview(mmap.mmap(file.fileno(), skipped + size, flags, offset=offset - skipped))[skipped:])
+            return
+        file.seek(offset)
+        if file.readinto(data := bytearray(size)) != size:
+            raise OSError(errno.EIO, "the file was cut off", str(path))
+    edit(memoryview(data))
+    _write_at(path, offset, data, flush=True)
+
+
+@functools.cache
+def _is_ram_disk(device: int) -> bool:
+    with contextlib.suppress(OSError):
+        mounts = Path("/proc/self/mountinfo").read_bytes().splitlines()
+        return any(
+            m.split()[2] == b"%d:%d" % (os.major(device), os.minor(device)) and b" - tmpfs " in m for m in mounts
+        )
+    return False
 
 
 def _sync(path: Path) -> None:

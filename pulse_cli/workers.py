@@ -41,15 +41,15 @@ def usable_cpus() -> int:
 
 
 @contextlib.contextmanager
-def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> Iterator[Iterator[R]]:
-    """Like `map`, on threads that run at most `ahead` items ahead. No work outlives the block."""
+def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[Iterator[R]]:
+    """Like `map`, on threads that run only a few items ahead. No work outlives the block."""
     pool = ThreadPoolExecutor(threads, "pulse")
 
     def results() -> Iterator[R]:
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) >= (ahead or 2 * threads):
+            if len(pending) >= 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
@@ -60,9 +60,16 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int, ahead
         pool.shutdown(cancel_futures=True)
 
 
-def all_of(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int = 0) -> list[R]:
-    with in_order(function, items, threads, ahead) as results:
+def all_of(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+    with in_order(function, items, threads) as results:
         return list(results)
+
+
+def call_all(calls: Sequence[Callable[[], R]], threads: int) -> list[R]:
+    """For many short calls: each thread takes the next itself, since a future for each would cost as much."""
+    queue, results = iter(list(enumerate(calls))), dict[int, R]()
+    all_of(lambda _: results.update((place, call()) for place, call in queue), range(threads), threads)
+    return [results[place] for place in range(len(calls))]
 
 
 class Workers:

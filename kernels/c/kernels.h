@@ -63,6 +63,9 @@ ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, u8 *target);
 ptrdiff_t sparse_positions(isa, block, const u8 *payload, size_t size, u8 *positions);
 size_t differences(isa, block, const u8 *target, u8 *positions);
 
+/* The differences with their values. `indices` and `values` have room for every word; `mirror` is the base or NULL. */
+size_t changes(isa, block, const u8 *target, u64 start, u8 *mirror, loose_u64 *indices, u8 *values);
+
 /* False, after writing some, if an index is out of range. */
 bool scatter(u8 *words, size_t size, unsigned width, const loose_u64 *indices, const u8 *values, size_t count);
 

@@ -61,6 +61,21 @@ static PyObject *py_differences(PyObject *self, PyObject *args) {
     return PyLong_FromSize_t(count);
 }
 
+static PyObject *py_changes(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, target = {0}, indices = {0}, values = {0};
+    block b = {0};
+    Py_ssize_t start;
+    int level, catch_up;
+    if (!PyArg_ParseTuple(args, "iIy*y*npw*w*", &level, &b.format.width, &base, &target, &start, &catch_up, &indices,
+                          &values))
+        return NULL;
+    REQUIRE(is_block(level, &b, &base) && target.len == base.len && !(catch_up && base.readonly));
+    REQUIRE((size_t)indices.len == 8 * b.words && values.len == base.len);
+    size_t count;
+    WITHOUT_GIL(count = changes(level, b, target.buf, start, catch_up ? base.buf : NULL, indices.buf, values.buf));
+    return PyLong_FromSize_t(count);
+}
+
 static PyObject *py_scatter(PyObject *self, PyObject *args) {
     BUFFER words = {0}, indices = {0}, values = {0};
     unsigned width;
@@ -134,6 +149,7 @@ static PyMethodDef methods[] = {
     {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"differences", py_differences, METH_VARARGS, NULL},
+    {"changes", py_changes, METH_VARARGS, NULL},
     {"scatter", py_scatter, METH_VARARGS, NULL},
     {"split_planes", py_split_planes, METH_VARARGS, NULL},
     {"join_planes", py_join_planes, METH_VARARGS, NULL},

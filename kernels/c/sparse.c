@@ -300,3 +300,19 @@ ptrdiff_t sparse_positions(isa level, block b, const u8 *payload, size_t size, u
 size_t differences(isa level, block b, const u8 *target, u8 *positions) {
     return PICK(compare, level)(b, target, positions);
 }
+
+size_t changes(isa level, block b, const u8 *target, u64 start, u8 *mirror, loose_u64 *indices, u8 *values) {
+    const unsigned width = b.format.width;
+    u32 places[TILE];
+    size_t count = 0;
+    for (size_t first = 0; first < b.words; first += TILE) {
+        size_t listed = differences(level, tile_of(b, first), target + first * width, (u8 *)places);
+        for (size_t i = 0; i < listed; i++, count++) {
+            u32 word = load_word(target, first + places[i], width);
+            indices[count] = start + first + places[i];
+            store_word(values, count, width, word);
+            if (mirror) store_word(mirror, first + places[i], width, word);
+        }
+    }
+    return count;
+}

@@ -89,6 +89,12 @@ class FileRange:
     def __init__(self, file: InputFile, offset: int, size: int) -> None:
         self.file, self.offset, self.size = file, offset, size
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FileRange) and self._place() == other._place()
+
+    def _place(self) -> tuple[Path, int, int]:
+        return self.file.path, self.offset, self.size
+
     def block(self, index: int, buffer: Bytes) -> Bytes:
         self.file.read_into(self.offset + index * BLOCK, buffer.data)
         return buffer

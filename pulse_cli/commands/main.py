@@ -1,5 +1,6 @@
 """The `pulse` command."""
 
+import gc
 import re
 import signal
 import sys
@@ -59,6 +60,7 @@ def _terminate(*_: object) -> None:
 
 def run() -> None:
     signal.signal(signal.SIGTERM, _terminate)
+    gc.set_threshold(100_000)  # at the default, collections take a fifth of the start
     if not sys.warnoptions:  # what libraries tell their developers would make cron send mail
         warnings.simplefilter("ignore")
     for stream in (sys.stdout, sys.stderr):

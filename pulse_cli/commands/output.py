@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import importlib
 import json
 import logging
 import os
@@ -116,6 +117,7 @@ def reporting(as_json: bool, quiet: bool, *, is_service: bool = False) -> Iterat
     output, logger = Output(as_json, quiet), logging.getLogger("pulse")
     logger.addHandler(output)
     try:
+        _load_numpy()
         yield output
     except typer.Exit:
         raise
@@ -133,6 +135,15 @@ def reporting(as_json: bool, quiet: bool, *, is_service: bool = False) -> Iterat
     finally:
         output.clear_progress()
         logger.removeHandler(output)
+
+
+def _load_numpy() -> None:
+    """Without OpenBLAS's threads, which pulse never uses, and which spin on every core as they start."""
+    is_unset = "OPENBLAS_NUM_THREADS" not in os.environ
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    importlib.import_module("numpy")
+    if is_unset:  # hooks must not inherit it
+        del os.environ["OPENBLAS_NUM_THREADS"]
 
 
 def _as_pulse_error(failure: BaseException) -> PulseError:

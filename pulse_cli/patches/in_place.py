@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.completeness import is_index, shards_named_by
-from pulse_cli.checkpoints.contents import Content, read_block
+from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.checkpoints.hashing import Block, scan
 from pulse_cli.checkpoints.layouts import UPDATING
 from pulse_cli.checkpoints.writing import create_files, sync_files
@@ -22,8 +23,9 @@ from pulse_cli.formats.journal import Edit, Plan
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import word_format
+from pulse_cli.kernels.words import Bytes, word_format
 from pulse_cli.patches.journal import Journal, is_editable
+from pulse_cli.patches.views import Patched
 from pulse_cli.workers import Workers
 
 _old_buffer = Scratch()
@@ -82,7 +84,8 @@ class Editor:
         disk.require_space(self._journal.folder, sum(s.spec.size for path in fresh for s in target.files[path]))
         create_files(drafts.values())
 
-        old = {(path, offset): content for path in alike for offset, content in _offsets(base.files[path])}
+        files = {path: list(map(_Beside.of, target.files[path], base.files[path])) for path in alike}
+        target = replace(target, files=target.files | files)
         edits, sizes, lock = disk.Appender(self._journal.edits), list[int](), threading.Lock()
         starts, differing = {path: bytearray(len(UPDATING)) for path in editable}, set(fresh) - alike
 
@@ -92,7 +95,7 @@ class Editor:
             elif block.offset < len(UPDATING):
                 head = block.data[: len(UPDATING) - block.offset]
                 starts[block.path][block.offset : block.offset + len(head)] = head.tobytes()
-            if block.path in alike and (edit := _edit_for(block, old[block.path, block.segment_offset])):
+            if block.path in alike and (edit := _edit_for(block)):
                 differing.add(block.path)
                 if block.path in numbers:
                     packed = edit._replace(file=numbers[block.path]).pack()
@@ -133,17 +136,26 @@ def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
     return old is not None and outline(old) == outline(new)
 
 
-def _offsets(segments: list[Segment]) -> Iterator[tuple[int, Content]]:
-    offset = 0
-    for segment in segments:
-        if segment.spec.size:
-            yield offset, segment.content
-        offset += segment.spec.size
+class _Beside:
+    """A new content. Reading a block of it leaves the block that it replaces in `_old_buffer`."""
+
+    def __init__(self, new: Content, old: Content) -> None:
+        self.size, self._new, self._old = new.size, new, old
+
+    @classmethod
+    def of(cls, new: Segment, old: Segment) -> Segment:
+        return new._replace(content=cls(new.content, old.content))
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        copy_block(self._old, index, old := _old_buffer.take(len(buffer)))
+        if isinstance(self._new, Patched) and self._new.root == self._old:  # as usual; it spares a read
+            return self._new.block(index, buffer, old)
+        return self._new.block(index, buffer)
 
 
-def _edit_for(block: Block, old: Content) -> Edit | None:
+def _edit_for(block: Block) -> Edit | None:
     words, new = word_format(block.segment.spec.dtype), block.data
-    positions = kernel().differences(read_block(old, block.number, _old_buffer), new, words.width)
+    positions = kernel().differences(_old_buffer.take(len(new)), new, words.width)
     if not len(positions):
         return None
     if len(positions) * (4 + words.width) >= len(new):

@@ -8,20 +8,23 @@ From the first byte of new weights until the last, some file is marked, so no lo
 """
 
 import os
+from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
+from typing import TypeVar
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.checkpoints.layouts import UPDATING
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.journal import Edit, Plan
+from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.workers import Workers, all_of, in_order
+from pulse_cli.kernels.words import as_bytes
+from pulse_cli.workers import Workers
 
-_buffer = Scratch()
+T = TypeVar("T")
 
 
 class Journal:
@@ -56,8 +59,11 @@ class Journal:
             disk.sync(self.folder)
         disk.remove(self.folder)
 
-    def _places(self, plan: Plan) -> list[tuple[int, int]]:
-        return list(zip(accumulate(plan.edit_sizes, initial=0), plan.edit_sizes, strict=False))
+    def _for_each(self, plan: Plan, workers: Workers, phase: str, work: Callable[[tuple[int, int]], T]) -> list[T]:
+        """`work` gets the offset and size of each edit."""
+        places = list(zip(accumulate(plan.edit_sizes, initial=0), plan.edit_sizes, strict=False))
+        with workers.blocks(phase, [BLOCK] * len(places), lambda number, _: work(places[number])) as results:
+            return list(results)
 
     def _check(self, plan: Plan, workers: Workers) -> None:
         edits = InputFile(self.edits)
@@ -67,7 +73,7 @@ class Journal:
             check_paths(plan.removed)
             if edits.size != sum(plan.edit_sizes):
                 raise ValueError("its edits are cut off")
-            if not all(all_of(lambda at: Edit.is_intact(edits.read(*at)), self._places(plan), workers.threads)):
+            if not all(self._for_each(plan, workers.quietly(), "check", lambda at: Edit.is_intact(edits.read(*at)))):
                 raise ValueError("an edit does not match its checksum")
             if not all(is_editable(self._root, path) for path in plan.edited):
                 raise ValueError("a file that it edits is gone, or has become a link")
@@ -93,20 +99,17 @@ class Journal:
         self._sync_folders(others)
 
     def _edit(self, plan: Plan, workers: Workers) -> None:
-        edits, files = InputFile(self.edits), [InputFile(self._root / path) for path in plan.numbered]
+        edits, files = InputFile(self.edits), [self._root / path for path in plan.numbered]
 
-        def write(place: tuple[int, int]) -> int:
+        def write(place: tuple[int, int]) -> None:
             edit = Edit.unpack(edits.read(*place))
-            file, block = files[edit.file], _buffer.take(edit.size)
-            file.read_into(edit.offset, block.data)
-            edit.apply(block)
-            marked = max(len(UPDATING) - edit.offset, 0)
-            disk.write_at(file.path, edit.offset + marked, block[marked:].data)
-            return sum(place)
+            if edit.offset >= len(UPDATING):
+                disk.edit_at(files[edit.file], edit.offset, edit.size, lambda data: edit.apply(as_bytes(data)))
+            else:  # the mark must stay
+                edit.apply(block := as_bytes(InputFile(files[edit.file]).read(edit.offset, edit.size)).copy())
+                disk.write_at(files[edit.file], len(UPDATING), block[len(UPDATING) - edit.offset :].data)
 
-        with in_order(write, self._places(plan), workers.threads) as results:
-            for done in results:
-                workers.report("update", done, edits.size)
+        self._for_each(plan, workers, "update", write)
         for path in plan.edited:
             disk.sync(self._root / path)
 

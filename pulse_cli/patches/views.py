@@ -25,7 +25,8 @@ class Patched:
         self._layers: list[tuple[Patch, int]] = [*(below._layers if isinstance(below, Patched) else [])]
         self._layers.append((patch, first_block))
 
-    def block(self, index: int, buffer: Bytes) -> Bytes:
+    def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
+        """`below` is the root's block, if the caller has read it already."""
         needed, data = [], buffer
         for patch, first in reversed(self._layers):
             if (mode := patch.modes[first + index]) != Mode.UNCHANGED:
@@ -33,7 +34,7 @@ class Patched:
             if mode == Mode.DENSE:
                 break
         else:
-            data = self.root.block(index, buffer)
+            data = self.root.block(index, buffer) if below is None else below
         for mode, patch, number in reversed(needed):
             data = decode_block(mode, patch.payload(number), data, self._words, buffer)
         return data

@@ -1,6 +1,7 @@
 """Takes a model's weights out of the training loop. Only what changed leaves the device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from pulse_cli.kernels import devices
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.patches.updates import Update, Updated
 from pulse_cli.torch.tensors import Named, Weights, gathered, named_tensors
-from pulse_cli.workers import all_of
+from pulse_cli.workers import call_all
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -34,11 +35,14 @@ class Capture:
         self._mirrors = {}
 
     def take(self, weights: Weights) -> Captured:
-        tensors = named_tensors(weights)
-        # Collectives and device work stay on the caller's thread, and so on its stream.
-        on_host = [named for named in tensors if named.tensor.is_cpu and not isinstance(named.tensor, DTensor)]
-        others = [named for named in tensors if not named.tensor.is_cpu or isinstance(named.tensor, DTensor)]
-        captured = dict(map(self._take, others)) | dict(all_of(self._take, on_host, self._threads, ahead=len(tensors)))
+        captured, on_host = {}, {}
+        for named in named_tensors(weights):
+            spec, finish = self._start(named)
+            if named.tensor.is_cpu and named.tensor.is_contiguous() and not isinstance(named.tensor, DTensor):
+                on_host[spec] = finish
+            else:  # on the caller's stream, and with one temporary copy at a time
+                captured[spec] = finish()
+        captured |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
         self._mirrors = {spec: self._mirrors[spec] for spec in captured}
         return captured
 
@@ -48,21 +52,22 @@ class Capture:
         for named in named_tensors(weights):
             gathered(named.tensor)
 
-    def _take(self, named: Named) -> tuple[Spec, Update | Bytes]:
+    def _start(self, named: Named) -> tuple[Spec, Callable[[], Update | Bytes]]:
         spec, whole = named.spec, gathered(named.tensor)
         is_cast = self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
         spec = tensor(spec.name, "BF16", spec.shape) if is_cast else spec
         source = devices.bits_of(whole.cpu() if isinstance(named.tensor, DTensor) else whole).contiguous().view(-1)
 
         mirror = self._mirrors.get(spec)
-        if mirror is not None and mirror.device == source.device and len(mirror):
-            indices, values = devices.compact(source, mirror)
-            devices.scatter(mirror, indices, values)
-            if indices.nbytes <= mirror.nbytes:
-                return spec, Update(indices.cpu().numpy(), values.cpu().numpy())
-        else:
+        if mirror is None or mirror.device != source.device or not spec.size:
             mirror = self._mirrors[spec] = devices.bf16_bits(source) if is_cast else source.clone()
-        return spec, mirror.to("cpu", copy=True).numpy().view(np.uint8)
+            return spec, partial(_whole, mirror)
+        catch_up = devices.prepared_catch_up(mirror, source)
+        return spec, lambda: update if (update := Update(*catch_up())).indices.nbytes <= spec.size else _whole(mirror)
+
+
+def _whole(mirror: torch.Tensor) -> Bytes:
+    return mirror.to("cpu", copy=True).numpy().view(np.uint8)
 
 
 def with_captured(previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:

@@ -1,5 +1,7 @@
 """Brings a model to the weights of a checkpoint. All that is slow or can fail comes before the first write."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,23 +12,19 @@ from pulse_cli.formats.errors import WrongBaseError
 from pulse_cli.kernels import devices
 from pulse_cli.patches.matching import unwrapped
 from pulse_cli.torch.tensors import Named, Weights, local_part, named_tensors, to_tensor
-from pulse_cli.workers import all_of
+from pulse_cli.workers import call_all
 
 
 class _Write(NamedTuple):
-    """Bits for a tensor, and those that undo them. Without indices they are the whole tensor, on the host."""
+    device: torch.device
+    size: int
+    do: Callable[[], object]
+    undo: Callable[[], object]
 
-    target: torch.Tensor
-    indices: torch.Tensor | None
-    new: torch.Tensor
-    old: torch.Tensor
 
-    def put(self, values: torch.Tensor) -> None:
-        with torch.inference_mode():  # which may write to tensors made in it and outside it alike
-            if self.indices is None:
-                self.target.copy_(values.view(self.target.shape))
-            else:
-                devices.scatter(self.target, self.indices, values)
+@torch.inference_mode()
+def _replace(target: torch.Tensor, bits: torch.Tensor) -> None:
+    target.copy_(bits.view(target.shape))
 
 
 class Load:
@@ -37,7 +35,7 @@ class Load:
         for path, segment in checkpoint.segments():
             if segment.spec.is_tensor and "/" not in path:
                 segments.setdefault(unwrapped(segment.spec.name), []).append(segment)
-        tensors, self._threads, self.changed = named_tensors(weights), threads, 0
+        tensors, self._threads = named_tensors(weights), threads
         sources = [[s for name in named.names for s in segments.get(unwrapped(name), [])] for named in tensors]
         _check_fit(tensors, sources)
         self._writes: list[_Write] = []
@@ -51,30 +49,27 @@ class Load:
         target = devices.bits_of(local_part(held))
         old, new = target.contiguous().view(-1), devices.bits_of(wanted).contiguous().view(-1)
         indices, values = devices.compact(new.to(old.device), old)
-        self.changed += len(indices)
-        if 2 * indices.nbytes > old.nbytes:
-            self._writes.append(_Write(target, None, new.cpu(), old.to("cpu", copy=True)))
+        if 2 * indices.nbytes > old.nbytes:  # whole tensors wait on the host
+            do, undo = (partial(_replace, target, bits) for bits in (new.cpu(), old.to("cpu", copy=True)))
+            self._writes.append(_Write(target.device, len(indices), do, undo))
         elif len(indices):
-            self._writes.append(_Write(target, indices, values, old[indices]))
+            calls = (devices.prepared_scatter(target, indices, bits) for bits in (values, old[indices]))
+            self._writes.append(_Write(target.device, len(indices), *calls))
 
     def commit(self) -> None:
         """All the writes, or, if one fails or is interrupted, none."""
-        on_host = [write for write in self._writes if write.target.is_cpu]
-        shares = [on_host[start :: self._threads] for start in range(self._threads)]
+        on_host = sorted((write for write in self._writes if write.device.type == "cpu"), key=lambda write: -write.size)
         try:
-            _put_new([write for write in self._writes if not write.target.is_cpu])
-            all_of(_put_new, shares, self._threads)
-            for device in {write.target.device for write in self._writes if write.target.is_cuda}:
+            for write in self._writes:
+                if write.device.type != "cpu":
+                    write.do()
+            call_all([write.do for write in on_host], self._threads)
+            for device in {write.device for write in self._writes if write.device.type == "cuda"}:
                 torch.cuda.synchronize(device)
         except BaseException:
             for write in self._writes:
-                write.put(write.old)
+                write.undo()
             raise
-
-
-def _put_new(writes: list[_Write]) -> None:
-    for write in writes:
-        write.put(write.new)
 
 
 def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:

@@ -38,6 +38,10 @@ def test_every_kernel_gives_the_same_bytes_and_decodes_them(seed, size, dtype, s
     assert count == len(expected)
     for kernel in KERNELS:
         assert np.array_equal(kernel.differences(base, target, words.width), expected)
+        mirror, new = base.view(words.unsigned).copy(), target.view(words.unsigned)
+        indices, values = kernel.changes(mirror, new, 2**33, True)
+        assert (indices - 2**33).tolist() == expected.tolist()
+        assert (values.tobytes(), mirror.tobytes()) == (new[expected].tobytes(), new.tobytes())
         if payload and with_steps:
             kernel.decode(base, payload, words, out := np.empty_like(base))
             kernel.decode(same := base.copy(), payload, words, same)

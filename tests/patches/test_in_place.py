@@ -1,4 +1,5 @@
 import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,15 @@ def test_a_new_layout_replaces_the_old_shards_and_spares_other_files():
         (folder / "notes.txt").write_text("mine")
         pulse_cli.apply(folder, "patch", in_place=True)
         assert contents(folder) == contents(target) | {"notes.txt": b"mine"}
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="there is no RAM disk")
+def test_in_a_ram_disk():
+    simulation = Simulation(layers=2, width=1100)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        pulse_cli.diff(simulation.save(Path(folder)), simulation.step().save(Path("target")), "patch")
+        pulse_cli.apply(folder, "patch", in_place=True)
+        assert contents(folder) == contents("target")
 
 
 def test_a_single_file(steps):

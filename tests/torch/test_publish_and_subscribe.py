@@ -122,10 +122,11 @@ def test_prepare_changes_nothing_and_a_failure_leaves_the_old_version(monkeypatc
             publisher.publish(nudge(trainer), step)
     subscriber.sync(served, step=0)
     old, stale = bits(served), subscriber.prepare(served, step=1)
-    prepared, calls, scatter = subscriber.prepare(served, step=1), iter(range(1000)), devices.scatter
+    calls, scatter = iter(range(1000)), devices.prepared_scatter
+    monkeypatch.setattr(devices, "prepared_scatter", lambda *given: lambda: 1 / (next(calls) - 3) and scatter(*given)())
+    prepared = subscriber.prepare(served, step=1)
     with pytest.raises(ConflictError):
         stale.commit()
-    monkeypatch.setattr(devices, "scatter", lambda *arguments: 1 / (next(calls) - 3) and scatter(*arguments))
     with pytest.raises(ZeroDivisionError):
         prepared.commit()
     flip(only(Path("stream").glob("objects/*3-patch*")))
