@@ -1,10 +1,11 @@
 """Gate and merge against the same maths in plain torch, on 135M weights and two trainers."""
 
 import shutil
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -16,9 +17,9 @@ from pulse_cli.commands.text import size
 from pulse_cli.formats.pages import PAGE
 from pulse_cli.formats.shard import decode_page, encode_page
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Gate, OuterStep
+from pulse_cli.kernels.loco_reference import Gate, OuterStep, Sparse
 from pulse_cli.loco.state import visible_bits
-from pulse_cli.loco.trained import gate_page
+from pulse_cli.loco.trained import Sent, gate_page
 from pulse_cli.workers import all_of
 
 Tensors = dict[str, torch.Tensor]
@@ -44,39 +45,36 @@ def _torch_merge(theta: Tensors, momentum: Tensors, shards: list[list[tuple[torc
 
 
 def _in_memory(theta: Tensors, trained: Tensors) -> list[list[str]]:
-    """pulse also codes and decodes the shards; torch keeps plain indices and values."""
     buffer, momentum = ({name: torch.zeros_like(value) for name, value in theta.items()} for _ in range(2))
     sides = [torch.cat(list(side.values())).numpy() for side in (theta, trained, buffer, momentum)]
     pages = [[side[start : start + PAGE] for side in sides] for start in range(0, len(sides[0]), PAGE)]
 
-    def gate(page: list[np.ndarray]) -> bytes:
-        return encode_page(*gate_page(Gate(1, 0, True, False), *page[:3]), 0)
+    def gate(number: int) -> Sent:
+        return gate_page(Gate(1, 0, True, False), *pages[number][:3])
 
-    def merge(job: tuple[list[np.ndarray], bytes]) -> None:
-        (weights, _, total, velocity), block = job
-        total[:], visible = 0, visible_bits(weights)
-        for _ in range(2):
-            kernel().add_at(total, *decode_page(visible, block, 0))
-        kernel().outer_step(OuterStep(0, 0.9, 2), total, weights, velocity)  # at rate 0 the blocks stay valid
+    def merge(number: int, shards: list[Sparse]) -> None:
+        kernel().outer_step(OuterStep(0, 0.9), shards, pages[number][0], pages[number][3])  # rate 0 keeps blocks valid
+
+    def decode(number: int) -> list[Sparse]:
+        visible = visible_bits(pages[number][0])
+        return [decode_page(visible, blocks[number], 0) for _ in range(2)]
+
+    def on_pages(work: Callable[[int], Any]) -> Callable[[], list[Any]]:
+        return partial(all_of, work, range(len(pages)), THREADS)
 
     def clear() -> None:
         sides[2][:] = 0
         torch._foreach_zero_(list(buffer.values()))
 
-    jobs, shard = list(zip(pages, all_of(gate, pages, THREADS), strict=True)), _torch_gate(theta, trained, buffer)
-    gated = race(
-        {"pulse": partial(all_of, gate, pages, THREADS), "torch": partial(_torch_gate, theta, trained, buffer)},
-        5,
-        clear,
-    )
-    merged = race(
-        {"pulse": partial(all_of, merge, jobs, THREADS), "torch": partial(_torch_merge, theta, momentum, [shard] * 2)}
-    )
-    both = {name: 2 * gated[name] + merged[name] for name in gated}
-    races = {"gate": gated, "merge of two": merged, "a round: two gates and a merge": both}
+    gates = {"maths": on_pages(gate), "coded": on_pages(lambda number: encode_page(*gate(number), 0))}
+    gates["torch"] = partial(_torch_gate, theta, trained, buffer)
+    blocks, shard = gates["coded"](), gates["torch"]()
+    sent = on_pages(decode)()
+    merges = {"maths": on_pages(lambda n: merge(n, sent[n])), "coded": on_pages(lambda n: merge(n, decode(n)))}
+    merges["torch"] = partial(_torch_merge, theta, momentum, [shard] * 2)
     return [
-        [what, f"{s['pulse']:.2f} s", f"{s['torch']:.2f} s", f"**{s['torch'] / s['pulse']:.1f}x**"]
-        for what, s in races.items()
+        [what, f"{s['torch']:.2f} s", f"**{s['torch'] / s['maths']:.1f}x**", f"{s['torch'] / s['coded']:.1f}x"]
+        for what, s in (("gate", race(gates, 7, clear)), ("merge of two", race(merges, 7)))
     ]
 
 
@@ -115,4 +113,10 @@ def measure() -> str:
         save_file(theta, folder / "theta.safetensors")
         save_file(trained, folder / "trained.safetensors")
         commands = _commands(folder)
-    return report.table(["in memory", "pulse", "torch", "ratio"], _in_memory(theta, trained)) + f"\n\n{commands}"
+    return (
+        report.table(
+            ["in memory", "torch", "pulse's speed, same maths", "with shard coding, which torch lacks"],
+            _in_memory(theta, trained),
+        )
+        + f"\n\n{commands}"
+    )

@@ -65,9 +65,8 @@ def _projection(measured: dict[str, float]) -> str:
                 "link": 16 * weights / measured["ratio"] / link,
                 "apply": scale * measured["apply"],
             }
-            cells.append(
-                f"{duration(sum(parts.values()))} ({max(parts, key=parts.__getitem__)}) / {duration(16 * weights / link)}"
-            )
+            limit, full = max(parts, key=parts.__getitem__), duration(16 * weights / link)
+            cells.append(f"{duration(sum(parts.values()))} ({limit}) / {full}")
         rows.append([name, size(2 * weights / measured["ratio"]), *cells])
     return report.table(["model", "patch", "0.1 Gbit/s", "1 Gbit/s", "10 Gbit/s"], rows)
 
@@ -94,14 +93,15 @@ def measure() -> str:
         "against `cp` + `sync`",
         "peak memory",
     ]
+    example = size(results[10]["bytes"])
     growth = [f"{results[10][command] / results[1][command]:.1f}x" for command in ("diff", "apply")]
     return f"""{report.table(heads, rows)}
 
 - Ten times the size takes {growth[0]} the time to diff, and {growth[1]} to apply.
-- `apply --in-place` of {size(results[10]["bytes"])} in a RAM disk: {_in_ram_disk()}.
+- `apply --in-place` of {example} in a RAM disk: {_in_ram_disk()}.
 - `pulse --help`: {race({"help": partial(run, PULSE, "--help")}, 9)["help"]:.2f} s.
 
-**A projection, not a measurement.** Each cell is diff + transfer + apply at the rates of the {size(results[10]["bytes"])}
+**A projection, not a measurement.** Each cell is diff + transfer + apply at the rates of the {example}
 row, with the phase that limits it, and after the slash the transfer of a full copy.
 
 {_projection(results[10])}"""

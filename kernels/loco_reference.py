@@ -1,5 +1,6 @@
 """PULSELoCo's arithmetic in NumPy: the executable specification of `c/loco.c` and of the Triton gate."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Halves = NDArray[np.uint16]
+Sparse = tuple[NDArray[np.uint32], Floats]  # rising positions, and their values
 
 
 class Gate(NamedTuple):
@@ -19,7 +21,6 @@ class Gate(NamedTuple):
 class OuterStep(NamedTuple):
     lr: float
     momentum: float
-    trainers: int
 
 
 class Gated(NamedTuple):
@@ -58,9 +59,11 @@ def gate(settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Ga
 
 
 @np.errstate(all="ignore")
-def outer_step(settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
-    lr, mu, trainers = map(np.float32, settings)
-    gradient = total / trainers
+def outer_step(settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
+    (lr, mu), total = map(np.float32, settings), np.zeros_like(theta)
+    for positions, values in shards:
+        total[positions] += values
+    gradient = total / np.float32(len(shards))
     momentum[:] = mu * momentum + gradient
     theta[:] = theta - lr * (gradient + mu * momentum)
     return bool(np.isfinite(theta).all())

@@ -1,10 +1,13 @@
 """The C kernels behind the reference's interface. They release the GIL."""
 
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pulse_cli.kernels import _native
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep, Sparse
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
@@ -56,16 +59,15 @@ class NativeKernel(Kernel):
         _native.join_planes(planes, width, out)
 
     def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
-        _native.round_to_bf16(floats, out)
+        _native.round_to_bf16(self._isa, floats, out)
 
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         return _native.gate(self._isa, settings, theta, trained, buffer, *out)
 
-    def add_at(self, total: Floats, positions: Positions, values: Floats) -> None:
-        _native.add_at(total, positions, values)
-
-    def outer_step(self, settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
-        return _native.outer_step(self._isa, settings, total, theta, momentum)
+    def outer_step(self, settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
+        positions, values = map(np.concatenate, zip(*shards, strict=True))
+        spans = np.array(list(pairwise(accumulate((len(sent) for sent, _ in shards), initial=0))), np.uint64)
+        return _native.outer_step(self._isa, settings, positions, values, spans, theta, momentum)
 
 
 def _checked(count: int) -> int:

@@ -1,10 +1,12 @@
 """The NumPy kernel: the contract of every back end, and the fallback where no compiler exists."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from pulse_cli.kernels import loco_reference, sparse_reference
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep, Sparse
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
 
@@ -68,11 +70,6 @@ class Kernel:
         """Split a trainer's update into what is sent and what stays in `buffer`. False if any is not finite."""
         return loco_reference.gate(settings, theta, trained, buffer, out)
 
-    def add_at(self, total: Floats, positions: Positions, values: Floats) -> None:
-        """The positions are distinct."""
-        with np.errstate(all="ignore"):
-            total[positions] += values
-
-    def outer_step(self, settings: OuterStep, total: Floats, theta: Floats, momentum: Floats) -> bool:
-        """Nesterov's step with the mean of what the trainers sent. False if theta is no longer finite."""
-        return loco_reference.outer_step(settings, total, theta, momentum)
+    def outer_step(self, settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
+        """Nesterov's step with the mean of the shards, added in order. False if theta is no longer finite."""
+        return loco_reference.outer_step(settings, shards, theta, momentum)

@@ -1,4 +1,4 @@
-/* Word-by-word conversions. They are bound by memory, so the compiler's vectors suffice. */
+/* Words moved about. They are bound by memory, so the compiler's vectors suffice. */
 #include "kernels.h"
 
 /* Rotating the sign to the bottom puts a BF16 or FP32 exponent into a byte of its own. */
@@ -36,8 +36,4 @@ bool scatter(u8 *words, size_t size, unsigned width, const loose_u64 *indices, c
         else store_word(words, indices[i], width, load_word(values, i, width));
     }
     return true;
-}
-
-void round_to_bf16(const u8 *floats, size_t count, u8 *halves) {
-    for (size_t i = 0; i < count; i++) store_word(halves, i, 2, bf16_of(load_word(floats, i, 4)));
 }

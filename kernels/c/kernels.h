@@ -71,7 +71,7 @@ bool scatter(u8 *words, size_t size, unsigned width, const loose_u64 *indices, c
 
 void split_planes(const u8 *words, size_t count, unsigned width, u8 *planes);
 void join_planes(const u8 *planes, size_t count, unsigned width, u8 *words);
-void round_to_bf16(const u8 *floats, size_t count, u8 *halves);
+void round_to_bf16(isa, const u8 *floats, size_t count, u8 *halves);
 
 typedef struct {
     float gain;
@@ -80,14 +80,21 @@ typedef struct {
 } gate_settings;
 
 typedef struct {
-    float lr, momentum, trainers;
+    float lr, momentum;
 } step_settings;
 
-/* The first two say whether all results are finite, and the third whether all positions fit. */
+/* Each shard is a span of rising positions and their values. The step uses the spans up. */
+typedef struct {
+    const loose_u32 *positions;
+    const loose_f32 *values;
+    loose_u64 (*spans)[2];
+    size_t count;
+} shard_list;
+
+/* These say whether all results are finite. */
 bool gate(isa, gate_settings, size_t count, const void *theta, const void *trained, void *buffer, void *sent,
           void *before, void *after);
-bool outer_step(isa, step_settings, size_t count, const void *total, void *theta, void *momentum);
-bool add_at(loose_f32 *total, size_t size, const loose_u32 *positions, const loose_f32 *values, size_t count);
+bool outer_step(isa, step_settings, shard_list, size_t count, void *theta, void *momentum);
 
 INLINE u32 load_word(const u8 *words, size_t index, unsigned width) {
     if (width == 1) return words[index];

@@ -1,4 +1,4 @@
-/* PULSELoCo's arithmetic, one weight at a time. The twin of loco_reference.py.
+/* Float arithmetic: the cast to BF16, and PULSELoCo's gate and outer step. The twin of loco_reference.py.
  *
  * Every operation rounds to FP32 on its own and in the written order, so all machines agree.
  */
@@ -42,25 +42,38 @@ INLINE bool gate_all(gate_settings settings, size_t count, const loose_f32 *rest
     return finite;
 }
 
-INLINE bool step_all(step_settings settings, size_t count, const loose_f32 *restrict total,
-                     loose_f32 *restrict theta, loose_f32 *restrict momentum) {
+/* The shards are summed a run at a time, in the L1 cache. */
+INLINE bool step_all(step_settings settings, shard_list shards, size_t count, loose_f32 *restrict theta,
+                     loose_f32 *restrict momentum) {
+    enum { RUN = 2048 };
     u32 finite = 1;
-    for (size_t i = 0; i < count; i++) {
-        float gradient = total[i] / settings.trainers;
-        momentum[i] = settings.momentum * momentum[i] + gradient;
-        theta[i] = theta[i] - settings.lr * (gradient + settings.momentum * momentum[i]);
-        finite &= is_finite(bits_of(theta[i]));
+    for (size_t start = 0; start < count; start += RUN, theta += RUN, momentum += RUN) {
+        float total[RUN] = {0};
+        for (size_t shard = 0; shard < shards.count; shard++) {
+            u64 i = shards.spans[shard][0], end = shards.spans[shard][1];
+            for (; i < end && shards.positions[i] - start < RUN; i++) total[shards.positions[i] - start] += shards.values[i];
+            shards.spans[shard][0] = i;
+        }
+        for (size_t i = 0, size = count - start < RUN ? count - start : RUN; i < size; i++) {
+            float gradient = total[i] / (float)shards.count;
+            momentum[i] = settings.momentum * momentum[i] + gradient;
+            theta[i] = theta[i] - settings.lr * (gradient + settings.momentum * momentum[i]);
+            finite &= is_finite(bits_of(theta[i]));
+        }
     }
     return finite;
 }
 
-#define COMPILE(level, attributes)                                                                           \
-    attributes static bool gate_##level(gate_settings s, size_t n, const void *theta, const void *trained,   \
-                                        void *buffer, void *sent, void *before, void *after) {               \
-        return gate_all(s, n, theta, trained, buffer, sent, before, after);                                  \
-    }                                                                                                        \
-    attributes static bool step_##level(step_settings s, size_t n, const void *total, void *theta, void *m) { \
-        return step_all(s, n, total, theta, m);                                                              \
+#define COMPILE(level, attributes)                                                                             \
+    attributes static bool gate_##level(gate_settings s, size_t n, const void *theta, const void *trained,     \
+                                        void *buffer, void *sent, void *before, void *after) {                 \
+        return gate_all(s, n, theta, trained, buffer, sent, before, after);                                    \
+    }                                                                                                          \
+    attributes static bool step_##level(step_settings s, shard_list shards, size_t n, void *theta, void *m) {  \
+        return step_all(s, shards, n, theta, m);                                                               \
+    }                                                                                                          \
+    attributes static void round_##level(const u8 *restrict floats, size_t n, u8 *restrict halves) {           \
+        for (size_t i = 0; i < n; i++) store_word(halves, i, 2, bf16_of(load_word(floats, i, 4)));             \
     }
 COMPILE(PORTABLE, )
 COMPILE(AVX2, FOR_AVX2)
@@ -71,14 +84,10 @@ bool gate(isa level, gate_settings settings, size_t count, const void *theta, co
     return PICK(gate, level)(settings, count, theta, trained, buffer, sent, before, after);
 }
 
-bool outer_step(isa level, step_settings settings, size_t count, const void *total, void *theta, void *momentum) {
-    return PICK(step, level)(settings, count, total, theta, momentum);
+bool outer_step(isa level, step_settings settings, shard_list shards, size_t count, void *theta, void *momentum) {
+    return PICK(step, level)(settings, shards, count, theta, momentum);
 }
 
-bool add_at(loose_f32 *total, size_t size, const loose_u32 *positions, const loose_f32 *values, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        if (positions[i] >= size) return false;
-        total[positions[i]] += values[i];
-    }
-    return true;
+void round_to_bf16(isa level, const u8 *floats, size_t count, u8 *halves) {
+    PICK(round, level)(floats, count, halves);
 }

@@ -101,9 +101,10 @@ static PyObject *py_join_planes(PyObject *self, PyObject *args) { return rearran
 
 static PyObject *py_round_to_bf16(PyObject *self, PyObject *args) {
     BUFFER floats = {0}, halves = {0};
-    if (!PyArg_ParseTuple(args, "y*w*", &floats, &halves)) return NULL;
-    REQUIRE(floats.len == 2 * halves.len);
-    WITHOUT_GIL(round_to_bf16(floats.buf, floats.len / 4, halves.buf));
+    int level;
+    if (!PyArg_ParseTuple(args, "iy*w*", &level, &floats, &halves)) return NULL;
+    REQUIRE(is_isa(level) && floats.len == 2 * halves.len);
+    WITHOUT_GIL(round_to_bf16(level, floats.buf, floats.len / 4, halves.buf));
     Py_RETURN_NONE;
 }
 
@@ -123,25 +124,18 @@ static PyObject *py_gate(PyObject *self, PyObject *args) {
 }
 
 static PyObject *py_outer_step(PyObject *self, PyObject *args) {
-    BUFFER total = {0}, theta = {0}, momentum = {0};
+    BUFFER positions = {0}, values = {0}, spans = {0}, theta = {0}, momentum = {0};
     step_settings s;
     int level;
-    if (!PyArg_ParseTuple(args, "i(fff)y*w*w*", &level, &s.lr, &s.momentum, &s.trainers, &total, &theta, &momentum))
+    if (!PyArg_ParseTuple(args, "i(ff)y*y*w*w*w*", &level, &s.lr, &s.momentum, &positions, &values, &spans, &theta,
+                          &momentum))
         return NULL;
-    REQUIRE(is_isa(level) && theta.len == total.len && momentum.len == total.len);
+    shard_list shards = {positions.buf, values.buf, spans.buf, spans.len / 16};
+    REQUIRE(is_isa(level) && positions.len == values.len && momentum.len == theta.len);
+    for (size_t i = 0; i < shards.count; i++) REQUIRE(shards.spans[i][1] <= (u64)values.len / 4);
     bool finite;
-    WITHOUT_GIL(finite = outer_step(level, s, total.len / 4, total.buf, theta.buf, momentum.buf));
+    WITHOUT_GIL(finite = outer_step(level, s, shards, theta.len / 4, theta.buf, momentum.buf));
     return PyBool_FromLong(finite);
-}
-
-static PyObject *py_add_at(PyObject *self, PyObject *args) {
-    BUFFER total = {0}, positions = {0}, values = {0};
-    if (!PyArg_ParseTuple(args, "w*y*y*", &total, &positions, &values)) return NULL;
-    REQUIRE(positions.len == values.len);
-    bool positions_in_range;
-    WITHOUT_GIL(positions_in_range = add_at(total.buf, total.len / 4, positions.buf, values.buf, values.len / 4));
-    REQUIRE(positions_in_range);
-    Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
@@ -156,7 +150,6 @@ static PyMethodDef methods[] = {
     {"round_to_bf16", py_round_to_bf16, METH_VARARGS, NULL},
     {"gate", py_gate, METH_VARARGS, NULL},
     {"outer_step", py_outer_step, METH_VARARGS, NULL},
-    {"add_at", py_add_at, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -54,17 +54,17 @@ class InputFile:
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def read(self, offset: int, size: int) -> bytes:
-        buffer = bytearray(size)
-        self.read_into(offset, memoryview(buffer))
-        return bytes(buffer)
+        descriptor = self._open()
+        try:
+            if len(data := os.pread(descriptor, size, offset)) == size:
+                return data
+        finally:
+            os.close(descriptor)
+        self.read_into(offset, memoryview(whole := bytearray(size)))  # some mounts give short reads
+        return bytes(whole)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except FileNotFoundError:
-            raise self._changed() from None
-        except PermissionError:
-            raise InputError(f"cannot read {self.shown}: permission denied") from None
+        descriptor = self._open()
         try:
             while buffer:
                 if not (count := os.preadv(descriptor, [buffer], offset)):
@@ -72,6 +72,14 @@ class InputFile:
                 buffer, offset = buffer[count:], offset + count
         finally:
             os.close(descriptor)
+
+    def _open(self) -> int:
+        try:
+            return os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self._changed() from None
+        except PermissionError:
+            raise InputError(f"cannot read {self.shown}: permission denied") from None
 
     def check_unchanged(self) -> None:
         if not self.path.exists() or _stamp(self.path.stat()) != self._stamp:

@@ -11,7 +11,6 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Settings
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.shard import ShardWriter, encode_page
-from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.run import Run, shard_key
@@ -103,7 +102,7 @@ class Buffers:
                 positions, values = old.get_sent(page)
                 unmerged_norm = _squared_norm(values)
                 if settlement.returned_round:
-                    kernel().add_at(buffer, positions, values)
+                    buffer[positions] += values
             sent, digest = trained.gate(page, gate, theta.values, buffer)
             new.put("buffer", page, pages[page], Page.of(buffer))
             new.put_sent(page, sent.positions, sent.values)

@@ -24,7 +24,7 @@ T = TypeVar("T")
 log = logging.getLogger("pulse")
 
 _LONGEST_REPLAY = 100
-_total, _visible, _weights, _velocity = Scratch(), Scratch(), Scratch(), Scratch()
+_visible, _weights, _velocity = Scratch(), Scratch(), Scratch()
 
 
 class BrokenStateError(DamagedError):
@@ -69,14 +69,13 @@ def take_step(
     number: int, shards: Sequence[Shard], lr: float, momentum: float, theta: Floats, velocity: Floats
 ) -> None:
     """The outer step of one page, in place. Raises BadShardError."""
-    total, visible = _total.take(theta.nbytes).view(np.float32), visible_bits(theta)
-    total[:] = 0
+    visible, sent = visible_bits(theta), []
     for shard in shards:
         try:
-            kernel().add_at(total, *shard.page(number, visible))
+            sent.append(shard.page(number, visible))
         except DecodeError as error:
             raise BadShardError(shard, error) from None
-    if not kernel().outer_step(OuterStep(lr, momentum, len(shards)), total, theta, velocity):
+    if not kernel().outer_step(OuterStep(lr, momentum), sent, theta, velocity):
         raise PulseError("the outer step overflows FP32", hint="remove the trainer that has diverged with loco-set")
 
 

@@ -137,16 +137,17 @@ class Downloads:
     def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
         """Readers of the verified objects. Raises BrokenObjectError."""
         disk.ensure_folder(self._folder)
-        parts = [(stored, number) for stored in dict.fromkeys(objects) for number in range(len(stored.parts()))]
+        distinct = list({stored.sha256: stored for stored in objects}.values())  # equal objects share their files
+        parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
         resumed = {stored for stored, number in parts if self._file(stored, number).exists()}
-        left = sum(stored.size for stored in set(objects)) - sum(self._held(*part) for part in parts)
+        left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
         disk.require_space(self._folder, left)
         first, self._stop = self.bytes_fetched, threading.Event()
 
         def get(part: tuple[StoredObject, int]) -> bytes:
             return self._fetch_part(*part, lambda: self._report("download", self.bytes_fetched - first, left))
 
-        hashes: dict[StoredObject, list[bytes]] = {stored: [] for stored in objects}
+        hashes: dict[StoredObject, list[bytes]] = {stored: [] for stored in distinct}
         with in_order(get, parts, 2 * TRANSFERS) as results:
             try:
                 for (stored, _), part_hash in zip(parts, results, strict=True):

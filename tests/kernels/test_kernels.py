@@ -107,7 +107,8 @@ def test_gate_and_outer_step_give_the_same_bits_and_lose_nothing(seed, size, gai
             assert np.array_equal(out.sent + buffer, (theta - (theta - move)) + before)
         assert not (out.sent.view(np.uint32) << (9 + value_bits) if value_bits < 23 else np.zeros(1)).any()
         weights, momentum = theta.copy(), move.copy()
-        assert kernel.outer_step(OuterStep(0.7, 0.9, 3), out.sent, weights, momentum)
+        shards = [(np.flatnonzero(sent).astype(np.uint32), sent[sent != 0]) for sent in (out.sent, 0 * move, buffer)]
+        assert kernel.outer_step(OuterStep(0.7, 0.9), shards, weights, momentum)
         results.add(b"".join(array.tobytes() for array in (buffer, *out, weights, momentum)))
     assert len(results) == 1
 

@@ -50,6 +50,14 @@ def test_pull_takes_the_cheapest_route(stream, steps, in_place):
     assert route("c", seed=Simulation(seed=9).save(Path("stranger"))) == (4, 1)
 
 
+def test_a_route_with_equal_patches(steps):
+    for number in range(12):
+        pulse_cli.push(steps[number % 2], "stream")
+    first, *patches = [version.patch_bytes or version.anchor_bytes for version in pulse_cli.log("stream").versions]
+    assert pulse_cli.pull("stream", "dest").downloaded_bytes == first + sum(patches[:2])
+    assert contents("dest") == contents(steps[1])
+
+
 def test_in_place_takes_over_a_copy_of_the_users(stream, steps):
     inode = (shutil.copytree(steps[1], Path("dest")) / SHARD).stat().st_ino
     assert pulse_cli.pull(stream, "dest", in_place=True).anchor is None

@@ -1,0 +1,63 @@
+"""What a released format stored must open for good. Each folder beside this file is one format version."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import pulse_cli
+from pulse_cli.kernels.choice import available
+from pulse_cli.patches.locations import opened_patch
+from tests.golden.second_decoder import decode
+from tests.support import runs
+from tests.support.files import contents
+
+VERSIONS = sorted(Path(__file__).parent.glob("[0-9]*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def golden(request):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+
+
+@pytest.mark.parametrize("kernel", available())
+@pytest.mark.parametrize("name", ["context", "plain", "anchor"])
+def test_patches_apply(golden, name, kernel, monkeypatch):
+    monkeypatch.setenv("PULSE_KERNEL", kernel)
+    pulse_cli.apply("base", f"{name}.pulse", "out")
+    assert contents("out") == contents("target")
+
+
+def test_a_stream_is_read_and_continued(golden):
+    assert pulse_cli.verify("stream", deep=True, trust="key.pub").first_kept == 3
+    pulse_cli.pull("stream", "dest", trust="key.pub")
+    assert contents("dest") == contents("target")
+    assert pulse_cli.push("base", "stream", sign_key=pulse_cli.keygen("new").private_key_file).version == 5
+
+
+def test_a_run_and_a_trainers_state_are_read_and_continued(golden):
+    assert pulse_cli.verify("run", deep=True).head == 3
+    pulse_cli.loco_push("next", "run", trainer="b", round=4, state="state")
+    pulse_cli.loco_merge("run")
+    assert runs.bits(runs.pulled("run")) == runs.bits(runs.load_file("round-4/model.safetensors"))
+
+
+def test_the_sparse_coder_still_writes_the_newest_golden_bytes():
+    def sparse_blocks(path):
+        with opened_patch(path) as patch:
+            return [patch.payload(number) for number, mode in enumerate(patch.modes) if mode == 1]
+
+    pulse_cli.diff(VERSIONS[-1] / "base", VERSIONS[-1] / "target", "patch")
+    assert sparse_blocks("patch") == sparse_blocks(VERSIONS[-1] / "context.pulse") != []
+
+
+def test_the_specification_is_enough_for_a_second_decoder():
+    file, modes = contents(VERSIONS[-1] / "base/model.safetensors"), set()
+    start = 8 + int.from_bytes(file[:8], "little")
+    spans = [entry["data_offsets"] for name, entry in json.loads(file[8:start]).items() if name != "__metadata__"]
+    for patch in VERSIONS[-1].glob("*.pulse"):
+        files, used = decode(patch.read_bytes(), [file[start + first : start + last] for first, last in spans])
+        assert files == contents(VERSIONS[-1] / "target")
+        modes |= used
+    assert modes == {0, 1, 2, 3, 4}
