@@ -1,0 +1,74 @@
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+import pulse_cli
+from examples.simulated import Simulation
+from pulse_cli.commands.main import app
+from tests.support import runs
+from tests.support.files import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def run(*command):
+    env = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(ROOT),
+    }
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run(page, s3):
+    """Blocks marked `sh` and `python` run, in order. Those marked `bash` or `py` need more than a test has."""
+    simulation = Simulation()
+    for step in (40, 41, 42):
+        simulation.step().save(Path(f"ckpt/step-{step}"))
+    for name, weights in {"initial": runs.initial(), "trained": runs.trained(runs.initial(), 0)}.items():
+        runs.save(name, weights)
+    for language, program in (("sh", ["sh", "-ec"]), ("python", [sys.executable, "-c"])):
+        run(*program, "".join(blocks(page, language)).replace("s3://bucket", s3))
+
+
+def test_every_documented_command_has_only_real_flags_and_every_flag_is_documented():
+    commands = typer.main.get_command(app).commands
+    flags = {
+        name: {flag for parameter in command.params for flag in parameter.opts} for name, command in commands.items()
+    }
+    text = "\n".join(file.read_text() for file in [*PAGES, ROOT / "examples/crontab", ROOT / "examples/loco-merge.yml"])
+    for name, rest in re.findall(rf"pulse ({'|'.join(flags)}) ([^`|#\n]*)", text):
+        assert {word for word in shlex.split(rest) if word.startswith("--")} <= flags[name] | {"--help"}, (name, rest)
+    assert {flag for own in flags.values() for flag in own if flag.startswith("--") and flag not in text} == set()
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+
+
+def test_two_trainers_over_s3(s3):
+    assert "round 3 from a, b" in run("sh", ROOT / "examples/two_trainers.sh", s3)
+    assert [version.step for version in pulse_cli.log(f"{s3}/policy").versions] == [0, 1, 2, 3]
+
+
+def test_a_worker_has_the_trainers_logits():
+    output = run(
+        sys.executable, "-m", "examples.live_sync", "stream", "--model", "distilbert/distilgpt2", "--steps", "1"
+    )
+    digests = re.findall(r"trainer (\w+), worker (\w+)", output)
+    assert len(digests) == 2
+    assert all(own == served for own, served in digests)
