@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from setuptools import Extension, find_namespace_packages, setup
+from setuptools import Extension, find_packages, setup
 
 # `kernels` and `formats` are other projects' names on PyPI, so ours install inside pulse_cli.
 LAYERS = {"pulse_cli.kernels": "kernels", "pulse_cli.formats": "formats"}
@@ -19,7 +19,7 @@ native = Extension(
 )
 
 setup(
-    packages=find_namespace_packages(include=["pulse_cli*"], exclude=["pulse_cli.kernels.c", "*__pycache__"]),
+    packages=[*find_packages(include=["pulse_cli*"], exclude=LAYERS), *LAYERS],  # an sdist has no links to find
     package_dir=LAYERS,
     package_data={"pulse_cli": ["py.typed"], "pulse_cli.kernels": ["*.pyi"]},
     include_package_data=False,

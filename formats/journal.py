@@ -13,7 +13,12 @@ import xxhash
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import Bytes, Positions, as_bytes
 
-_HEAD = struct.Struct("<IQII")
+_HEAD = struct.Struct("<IQIIQ")
+
+
+def result_digest(block: Bytes) -> int:
+    """Without the first bytes, where a file's mark may stand."""
+    return xxhash.xxh3_64_intdigest(block[8:].data)
 
 
 class Edit(NamedTuple):
@@ -24,9 +29,10 @@ class Edit(NamedTuple):
     size: int
     positions: Positions
     values: Bytes
+    result: int  # the digest of the block afterwards
 
     def pack(self) -> bytes:
-        head = _HEAD.pack(self.file, self.offset, self.size, len(self.positions))
+        head = _HEAD.pack(self.file, self.offset, self.size, len(self.positions), self.result)
         body = b"".join([head, self.positions.data, self.values.data])
         return xxhash.xxh3_64_digest(body) + body
 
@@ -36,9 +42,9 @@ class Edit(NamedTuple):
 
     @staticmethod
     def unpack(data: bytes) -> "Edit":
-        file, offset, size, count = _HEAD.unpack_from(data, 8)
+        file, offset, size, count, result = _HEAD.unpack_from(data, 8)
         body = as_bytes(data)[8 + _HEAD.size :]
-        return Edit(file, offset, size, body[: 4 * count].view(np.uint32), body[4 * count :])
+        return Edit(file, offset, size, body[: 4 * count].view(np.uint32), body[4 * count :], result)
 
     def apply(self, block: Bytes) -> None:
         if len(self.positions):

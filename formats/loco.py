@@ -99,7 +99,6 @@ class Start:
     trainer_dtype: str
     template: StoredObject
     elements: int
-    pages: int
     twins: list[list[str]]  # tensors that were equal at the start, and so may be tied
     settings: Settings
     round: Round

@@ -93,6 +93,7 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
     """Name, dtype and shape of the first tensor of each storage, by the storage's key."""
     found: dict[str, tuple[str, str, Any]] = {}
     visited: set[int] = set()
+    wrappers: list[Node] = []  # kept alive, so that their ids stay theirs
 
     def visit(value: Any, path: list[str], depth: int) -> None:
         if not isinstance(value, Node | list) or id(value) in visited or depth > _DEEPEST:
@@ -101,6 +102,9 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
         if isinstance(value, list):
             for place, element in enumerate(value):
                 visit(element, [*path, str(place)], depth + 1)
+        elif value.name == "_rebuild_from_type_v2":  # a tensor with attributes, or of a subclass
+            wrappers.append(Node(value.args[0].name, value.args[2]))
+            visit(wrappers[-1], path, depth + 1)
         elif value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
             _, kind, key, *_ = value.args[0].args
             dtype = _DTYPES.get(value.args[6].name if value.name.endswith("3") else kind.name, "U8")

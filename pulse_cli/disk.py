@@ -140,14 +140,14 @@ def require_space(folder: Path, size: int) -> None:
 
 
 @contextlib.contextmanager
-def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool | None]:
     """Hold the advisory lock of an existing file or folder; a killed process loses it.
 
-    Gives False if `wait` is off and another holds it. A mount without locks counts as free.
+    Gives False if `wait` is off and another holds it, and None on a mount without locks.
     """
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        held = True
+        held: bool | None = True
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
@@ -155,6 +155,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
         except OSError as error:
             if error.errno not in (*_UNSUPPORTED, errno.ENOLCK, errno.EBADF):
                 raise
+            held = None
         yield held
     finally:
         os.close(descriptor)

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+import xxhash
 
 from pulse_cli import disk
 from pulse_cli.formats.errors import InputError
 
 _PREFIX = ".pulse-tmp-"
+_A_DAY = 86400
 
 
 def token() -> str:
@@ -16,14 +20,21 @@ def token() -> str:
 
 
 @contextlib.contextmanager
-def workspace(parent: Path) -> Iterator[Path]:
-    """A private folder, removed afterwards. If this process is killed, the next one removes it."""
+def workspace(parent: Path, *, is_shared: bool = False) -> Iterator[Path]:
+    """A private folder, removed afterwards. If this process is killed, the next one removes it.
+
+    If `parent` is shared between hosts, their locks may not be, and their folders get time instead.
+    """
     disk.ensure_folder(parent)
-    for abandoned in parent.glob(f"{_PREFIX}*"):
-        remove_if_unused(abandoned)
+    own = f"{_PREFIX}{xxhash.xxh32_hexdigest(os.fsencode(os.uname().nodename))}-"
+    for other in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), disk.locked(other, wait=False) as is_free:
+            is_surely_free = is_free and (other.name.startswith(own) or not is_shared)
+            if is_surely_free or (is_free is not False and other.stat().st_mtime < time.time() - _A_DAY):
+                disk.remove(other)
     with contextlib.ExitStack() as stack:
         while True:  # until it is locked, another process may take it for abandoned
-            folder = parent / f"{_PREFIX}{token()}"
+            folder = parent / f"{own}{token()}"
             stack.callback(_discard, folder)
             disk.make_folder(folder)
             with contextlib.suppress(FileNotFoundError):
@@ -35,7 +46,7 @@ def workspace(parent: Path) -> Iterator[Path]:
 
 def remove_if_unused(folder: Path) -> None:
     with contextlib.suppress(OSError), disk.locked(folder, wait=False) as unused:
-        if unused:
+        if unused is not False:
             disk.remove(folder)
 
 

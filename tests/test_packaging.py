@@ -14,10 +14,21 @@ def test_a_wheel_installs_outside_the_checkout_and_says_which_kernel_it_has(has_
     built = shutil.ignore_patterns("*.so", "__pycache__")
     for name in ("pulse_cli", "kernels", "formats"):
         shutil.copytree(ROOT / name, Path("source", name), symlinks=True, ignore=built)
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE", "MANIFEST.in"):
         shutil.copy(ROOT / name, "source")
     env = os.environ | ({"CFLAGS": "-O0"} if has_compiler else {"CC": "false"})
-    install = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"]
+    subprocess.run([sys.executable, "-m", "build", "-o", "dist", "source"], env=env, check=True)  # by way of an sdist
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "-q",
+        "--no-deps",
+        "--target",
+        "site",
+        *Path("dist").glob("*.whl"),
+    ]
     subprocess.run(install, env=env, check=True)
     assert sorted(path.name for path in Path("site").glob("[!b]*") if "dist-info" not in path.name) == ["pulse_cli"]
 

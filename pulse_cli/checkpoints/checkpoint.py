@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pulse_cli.checkpoints.contents import Content, InputFile, Memory, read_all
+from pulse_cli.checkpoints.contents import Content, InputFile, Memory, file_behind, read_all
 from pulse_cli.formats import safetensors
 from pulse_cli.formats.digests import Fingerprint, fingerprint
 from pulse_cli.formats.layout import Spec, opaque
@@ -39,6 +39,11 @@ class Checkpoint:
 
     def tensors(self) -> dict[str, Segment]:
         return {segment.spec.name: segment for _, segment in self.segments() if segment.spec.is_tensor}
+
+    def files_that_feed(self, target: "Checkpoint") -> set[str]:
+        """Those of this checkpoint's files that the target is read or decoded from."""
+        used = {file_behind(segment.content) for _, segment in target.segments()} - {None}
+        return {path for path, segment in self.segments() if file_behind(segment.content) in used}
 
     def mapped(self, change: Callable[[Segment], Segment]) -> "Checkpoint":
         files = {path: [change(segment) for segment in segments] for path, segments in self.files.items()}

@@ -129,15 +129,15 @@ class Resized:
     """Another content, cut short or filled up with zeros."""
 
     def __init__(self, inner: Content, size: int) -> None:
-        self._inner, self.size = inner, size
+        self.inner, self.size = inner, size
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
-        length = min(BLOCK, self._inner.size - index * BLOCK)
+        length = min(BLOCK, self.inner.size - index * BLOCK)
         if length == len(buffer):
-            return self._inner.block(index, buffer)
+            return self.inner.block(index, buffer)
         buffer[:] = 0
         if length > 0:
-            buffer[:length] = self._inner.block(index, np.empty(length, np.uint8))[: len(buffer)]
+            buffer[:length] = self.inner.block(index, np.empty(length, np.uint8))[: len(buffer)]
         return buffer
 
 
@@ -145,10 +145,17 @@ class RoundedToBf16:
     _floats = Scratch()
 
     def __init__(self, inner: Content) -> None:
-        self._inner, self.size = inner, inner.size // 2
+        self.inner, self.size = inner, inner.size // 2
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
         for half, start in enumerate(range(0, len(buffer), BLOCK // 2)):
-            floats = read_block(self._inner, 2 * index + half, self._floats)
+            floats = read_block(self.inner, 2 * index + half, self._floats)
             kernel().round_to_bf16(floats, buffer[start : start + BLOCK // 2])
         return buffer
+
+
+def file_behind(content: object) -> Path | None:
+    """The file that a content is read from, through any views of it."""
+    while hasattr(content, "inner"):
+        content = content.inner
+    return content.file.path if isinstance(content, FileRange) else None

@@ -1,5 +1,6 @@
 """Which reader understands a file. A file that none does is one opaque segment."""
 
+import contextlib
 import functools
 import re
 from pathlib import Path
@@ -42,6 +43,9 @@ class LayoutReader:
             return torch_zip.read_distcp_layout(file.read, file.size, items)
         if suffix in WEIGHT_SUFFIXES and start.startswith(torch_zip.MAGIC):
             return torch_zip.read_layout(file.read, file.size)
+        if start.startswith(torch_zip.MAGIC):  # such as .pth.tar; but it may be any zip
+            with contextlib.suppress(ValueError):
+                return torch_zip.read_layout(file.read, file.size)
         return gguf.read_layout(file.read, file.size) if gguf.is_readable(start) else None
 
 

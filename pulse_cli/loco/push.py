@@ -20,7 +20,7 @@ from pulse_cli.loco.local import Local, opened_local
 from pulse_cli.loco.run import Run, delivery_key, last_buffer_key, opened_run
 from pulse_cli.loco.state import BrokenStateError, State, with_state
 from pulse_cli.loco.trained import Trained, matched, open_trained
-from pulse_cli.stores.objects import BrokenObjectError, read_through
+from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
 from pulse_cli.workers import Progress, Workers
@@ -190,20 +190,13 @@ def _deliver(buffers: Buffers, buffer: Buffer, *, may_be_there: bool = False) ->
     run.store.put(last_buffer_key(buffers.trainer), seal(buffer))
     buffers.tidy(buffer)
     if run.head().number < delivery.round:
-        if not (may_be_there and _is_sound(run, buffer)):
+        if not (may_be_there and is_sound(run.store, delivery.shard)):
             read_through(buffers.store, delivery.shard, run.store.put)
         is_ours = run.store.create(delivery_key(delivery.round, buffers.trainer), seal(delivery))
         if not is_ours:
             raise ConflictError(f"another process has delivered round {delivery.round} as trainer {buffers.trainer}")
     if run.head().number >= delivery.round and not is_merged(run, delivery):
         raise _late(run, delivery.round, "this update stays in the trainer's state, and joins its next push")
-
-
-def _is_sound(run: Run, buffer: Buffer) -> bool:
-    with contextlib.suppress(BrokenObjectError):
-        read_through(run.store, buffer.delivery.shard)
-        return True
-    return False
 
 
 def _late(run: Run, number: int, fate: str) -> LateError:

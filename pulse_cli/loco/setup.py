@@ -109,9 +109,7 @@ def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: s
     first = Round(0, id, round(time.time(), 3), 0.0, 0.0, [], {}, next(digests), next(digests), 0, 0)
     template = _upload_template(store, model.template, id, workers)
     weights.checkpoint.check_unchanged()
-    if not store.create(
-        RUN_KEY, seal(Start(trainer_dtype, template, sum(model.sizes), len(model.pages), twins, settings, first))
-    ):
+    if not store.create(RUN_KEY, seal(Start(trainer_dtype, template, sum(model.sizes), twins, settings, first))):
         discard(store, shelf.keys + part_keys(template))
 
 

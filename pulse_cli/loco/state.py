@@ -145,6 +145,9 @@ class State:
             raise BrokenStateError(f"the state after round {self.round.number} does not match its digest")
         self.digests = list(of_weights)
 
+    def verify(self) -> None:
+        self.sweep("verify", lambda *_: None, lambda _: None)
+
     def _stored(self, kind: str, number: int) -> Page:
         page = self._shelf.get(kind, number, self.local.model.pages[number])
         self.local.snapshot_bytes += 0 if self._is_cached else page.values.nbytes

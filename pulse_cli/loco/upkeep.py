@@ -11,7 +11,7 @@ from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.loco import Round
 from pulse_cli.loco.local import Local, opened_local
 from pulse_cli.loco.run import Run
-from pulse_cli.loco.shelf import Shelf, owner_of
+from pulse_cli.loco.shelf import owner_of
 from pulse_cli.loco.state import State
 from pulse_cli.stores.objects import read_through
 from pulse_cli.streams.prune import PruneResult, delete
@@ -51,7 +51,7 @@ def _verify_round(local: Local, merged: Round, *, is_first: bool, deep: bool) ->
     if not is_first and (deep or merged.number == run.head().number):
         origins.append(run.round(run.round(merged.number - 1).snapshot_round))
     for origin in origins:
-        State(local, origin, False, merged).sweep("verify", lambda *_: None, lambda _: None)
+        State(local, origin, False, merged).verify()
     if merged.has_snapshot:
         local.downloads.keep_only([run.start.template])
 
@@ -59,7 +59,7 @@ def _verify_round(local: Local, merged: Round, *, is_first: bool, deep: bool) ->
 def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneResult:
     head = run.head()
     listings = {folder: run.store.objects(folder) for folder in ("snapshots", "shards", "deliveries")}
-    first_kept = _horizon(run, head, keep_last, grace, set(listings["snapshots"]))
+    first_kept = _horizon(run, head, keep_last, grace)
     kept = [run.round(first_kept), *run.rounds.get_all(range(first_kept + 1, head.number + 1))]
     needed = {(merged.number, merged.id) for merged in kept}
     needed |= {owner_of(d.shard.key.partition("/")[2]) or (0, "") for merged in kept for d in merged.contributors}
@@ -85,18 +85,19 @@ def _is_doomed(template: str, needed: set[tuple[int, str]], first_kept: int, hea
     return owner is not None and owner[0] <= head and owner not in needed and not key.startswith(template)
 
 
-def _horizon(run: Run, head: Round, keep_last: int, grace: float, present: set[str]) -> int:
-    """The newest round that has a whole snapshot, and after which lies all that must stay."""
+def _horizon(run: Run, head: Round, keep_last: int, grace: float) -> int:
+    """The newest round that has a sound snapshot, and after which lies all that must stay."""
     pruned_to, cutoff = run.horizons.first_kept(), time.time() - grace
     merged = run.round(run.round(max(head.number - keep_last + 1, 0)).snapshot_round)
     while merged.number > pruned_to:
-        if merged.time <= cutoff and _is_whole(run, merged, present):
+        if merged.time <= cutoff and _is_sound(run, merged):
             return merged.number
         merged = run.round(run.round(merged.number - 1).snapshot_round)
     return pruned_to
 
 
-def _is_whole(run: Run, merged: Round, present: set[str]) -> bool:
-    shelf = Shelf.of_snapshot(run.store, merged)
-    keys = (shelf.key(kind, page) for kind in ("weights", "momentum") for page in range(run.start.pages))
-    return all(key.partition("/")[2] in present for key in keys)
+def _is_sound(run: Run, merged: Round) -> bool:
+    with contextlib.suppress(DamagedError), opened_local(run, Workers(), use_cache=False) as local:
+        State(local, merged, False, merged).verify()
+        return True
+    return False

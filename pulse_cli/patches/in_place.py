@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import threading
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -19,7 +20,7 @@ from pulse_cli.checkpoints.layouts import UPDATING
 from pulse_cli.checkpoints.writing import create_files, sync_files
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED
-from pulse_cli.formats.journal import Edit, Plan
+from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
@@ -28,6 +29,7 @@ from pulse_cli.patches.journal import Journal, is_editable
 from pulse_cli.patches.views import Patched
 from pulse_cli.workers import Workers
 
+JOURNAL = ".pulse-journal"
 _old_buffer = Scratch()
 
 
@@ -35,9 +37,7 @@ class Editor:
     def __init__(self, root: Path, workers: Workers) -> None:
         self._root, self._workers = root, workers
         name = xxhash.xxh3_64_hexdigest(os.fsencode(root.name))
-        self._journal = Journal(
-            root / ".pulse-journal" if root.is_dir() else root.with_name(f".pulse-journal-{name}"), root
-        )
+        self._journal = Journal(root / JOURNAL if root.is_dir() else root.with_name(f"{JOURNAL}-{name}"), root)
 
     @classmethod
     @contextlib.contextmanager
@@ -48,7 +48,7 @@ class Editor:
         root = Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
         with disk.locked(root if root.is_dir() else root.parent):
             editor = cls(root, workers)
-            editor._journal.finish(workers)
+            editor._journal.resume(workers)
             yield editor
 
     def update(self, base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> None:
@@ -108,6 +108,8 @@ class Editor:
         replaced = [path for path in fresh if path in differing]
         for number, path in enumerate(replaced):
             self._check_can_replace(path, gone)
+            if (self._root / path).is_file():
+                shutil.copymode(self._root / path, drafts[path])
             disk.rename(drafts[path], self._journal.replacement(number))
         for path in gone:
             self._check_can_replace(path, gone)
@@ -148,7 +150,7 @@ class _Beside:
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
         copy_block(self._old, index, old := _old_buffer.take(len(buffer)))
-        if isinstance(self._new, Patched) and self._new.root == self._old:  # as usual; it spares a read
+        if isinstance(self._new, Patched) and self._new.inner == self._old:  # as usual; it spares a read
             return self._new.block(index, buffer, old)
         return self._new.block(index, buffer)
 
@@ -159,8 +161,9 @@ def _edit_for(block: Block) -> Edit | None:
     if not len(positions):
         return None
     if len(positions) * (4 + words.width) >= len(new):
-        return Edit(0, block.offset, len(new), positions[:0], new)
-    return Edit(0, block.offset, len(new), positions, np.take(new.view(words.unsigned), positions).view(np.uint8))
+        return Edit(0, block.offset, len(new), positions[:0], new, result_digest(new))
+    values = np.take(new.view(words.unsigned), positions).view(np.uint8)
+    return Edit(0, block.offset, len(new), positions, values, result_digest(new))
 
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:
@@ -173,7 +176,7 @@ def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) 
         return {(*kind, segment.spec.name) for segment in checkpoint.files[path] if segment.spec.is_tensor}
 
     arriving = {tensor for path in set(target.files) - set(base.files) for tensor in tensors(path, target)}
-    gone |= {path for path in strangers if tensors(path, base) & arriving}
+    gone |= {path for path in strangers & base.files_that_feed(target) if tensors(path, base) & arriving}
     for path in filter(is_index, strangers):
         with contextlib.suppress(*MALFORMED):
             if shards_named_by(path, base.files[path]) & gone:

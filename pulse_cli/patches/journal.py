@@ -11,20 +11,17 @@ import os
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
-from typing import TypeVar
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.checkpoints.layouts import UPDATING
-from pulse_cli.formats.errors import DamagedError
-from pulse_cli.formats.journal import Edit, Plan
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.kernels.words import as_bytes
+from pulse_cli.kernels.words import Bytes, as_bytes
 from pulse_cli.workers import Workers
-
-T = TypeVar("T")
 
 
 class Journal:
@@ -43,15 +40,22 @@ class Journal:
         disk.rename(self.folder / "draft", self._plan)
         disk.sync(self.folder)
 
+    def resume(self, workers: Workers) -> None:
+        """Finish what an earlier process left, if the files are still those that it was changing."""
+        if plan := self._committed():
+            self._check(plan, workers)
+        self.finish(workers)
+
     def finish(self, workers: Workers) -> None:
         """Carry out the update if it is committed, and drop the journal."""
-        if self._plan.exists():
-            plan = unseal(self._plan.read_bytes(), Plan, str(self._plan))
-            self._check(plan, workers)
+        if plan := self._committed():
             self._mark(plan)
             self._edit(plan, workers)
             self._unmark(plan)
         self.abandon()
+
+    def _committed(self) -> Plan | None:
+        return unseal(self._plan.read_bytes(), Plan, str(self._plan)) if self._plan.exists() else None
 
     def abandon(self) -> None:
         if self._plan.exists():  # it goes first, so that no crash leaves a plan without its edits
@@ -59,26 +63,36 @@ class Journal:
             disk.sync(self.folder)
         disk.remove(self.folder)
 
-    def _for_each(self, plan: Plan, workers: Workers, phase: str, work: Callable[[tuple[int, int]], T]) -> list[T]:
+    def _for_each(self, plan: Plan, workers: Workers, phase: str, work: Callable[[tuple[int, int]], None]) -> None:
         """`work` gets the offset and size of each edit."""
         places = list(zip(accumulate(plan.edit_sizes, initial=0), plan.edit_sizes, strict=False))
         with workers.blocks(phase, [BLOCK] * len(places), lambda number, _: work(places[number])) as results:
-            return list(results)
+            list(results)
 
     def _check(self, plan: Plan, workers: Workers) -> None:
-        edits = InputFile(self.edits)
-        try:
-            check_paths(plan.numbered + plan.replaced)
-            check_paths(list(plan.edited))
-            check_paths(plan.removed)
-            if edits.size != sum(plan.edit_sizes):
-                raise ValueError("its edits are cut off")
-            if not all(self._for_each(plan, workers.quietly(), "check", lambda at: Edit.is_intact(edits.read(*at)))):
+        def rehearse(place: tuple[int, int]) -> None:
+            if not Edit.is_intact(data := edits.read(*place)):
                 raise ValueError("an edit does not match its checksum")
+            edit = Edit.unpack(data)
+            if result_digest(self._edited_block(plan, edit)) != edit.result:
+                raise ValueError(f"{self._root / plan.numbered[edit.file]} is no longer the file that it was changing")
+
+        try:
+            for paths in (plan.numbered + plan.replaced, list(plan.edited), plan.removed):
+                check_paths(paths)
             if not all(is_editable(self._root, path) for path in plan.edited):
                 raise ValueError("a file that it edits is gone, or has become a link")
-        except ValueError as error:
-            raise DamagedError(f"cannot finish the update in {self.folder}", detail=str(error)) from None
+            if (edits := InputFile(self.edits)).size != sum(plan.edit_sizes):
+                raise ValueError("its edits are cut off")
+            self._for_each(plan, workers, "check", rehearse)
+        except (ValueError, InputError, FileNotFoundError) as error:
+            hint = f"restore the checkpoint if you have not yet, and delete {self.folder}"
+            raise DamagedError("cannot finish the interrupted update", detail=str(error), hint=hint) from None
+
+    def _edited_block(self, plan: Plan, edit: Edit) -> Bytes:
+        block = as_bytes(InputFile(self._root / plan.numbered[edit.file]).read(edit.offset, edit.size)).copy()
+        edit.apply(block)
+        return block
 
     def _waiting(self, plan: Plan) -> list[tuple[Path, Path]]:
         """The replacements that have not moved in yet, and where they go."""
@@ -106,7 +120,7 @@ class Journal:
             if edit.offset >= len(UPDATING):
                 disk.edit_at(files[edit.file], edit.offset, edit.size, lambda data: edit.apply(as_bytes(data)))
             else:  # the mark must stay
-                edit.apply(block := as_bytes(InputFile(files[edit.file]).read(edit.offset, edit.size)).copy())
+                block = self._edited_block(plan, edit)
                 disk.write_at(files[edit.file], len(UPDATING), block[len(UPDATING) - edit.offset :].data)
 
         self._for_each(plan, workers, "update", write)

@@ -14,13 +14,13 @@ from pulse_cli.checkpoints.layouts import looks_like_patch
 from pulse_cli.formats.container import Write
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
-from pulse_cli.stores.urls import StorageOptions, is_url, redacted
+from pulse_cli.stores.urls import StorageOptions, path_of, redacted
 
 Location = str | os.PathLike[str] | BinaryIO
 
 
 def local_path(location: Location) -> Path | None:
-    return Path(location) if isinstance(location, str | os.PathLike) and not is_url(location) else None
+    return path_of(location) if isinstance(location, str | os.PathLike) else None
 
 
 def open_patch_file(path: Path, label: str) -> Patch:
@@ -64,7 +64,7 @@ def patch_output(
     elif path is None:
         from pulse_cli.stores.single import uploading
 
-        with uploading(os.fspath(location), storage_options) as write:
+        with uploading(os.fspath(location), force, storage_options) as write:
             yield write
     elif path.exists() and not path.is_file() and not path.is_dir():
         with path.open("wb") as device:

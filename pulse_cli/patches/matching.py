@@ -3,6 +3,7 @@
 A poor pick costs bytes and never correctness, so these rules can change without a new format.
 """
 
+import posixpath
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,12 +11,12 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Segment
 from pulse_cli.checkpoints.contents import read_block
-from pulse_cli.formats.layout import Spec
 from pulse_cli.kernels.scratch import Scratch
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _MOST_LOOKALIKES = 8
 _SAMPLE = 1 << 12
+_LARGE_FILE = 1 << 16
 _buffer = Scratch()
 
 
@@ -34,6 +35,7 @@ class Matcher:
             self._by_file[path, spec.name, spec.dtype].append(number)
             if spec.is_tensor:
                 self._by_name[unwrapped(spec.name), spec.dtype].append(number)
+            if spec.size >= (_SAMPLE if spec.is_tensor else _LARGE_FILE):
                 self._by_shape[spec.dtype, spec.shape].append(number)
 
     def source_of(self, path: str, segment: Segment) -> int | None:
@@ -42,25 +44,26 @@ class Matcher:
         if not spec.size:
             return None
         if same_file := self._by_file.get((path, spec.name, spec.dtype)):
-            return self._best(segment, same_file)
+            return self._best(path, segment, same_file)
         if same_name := self._by_name.get((unwrapped(spec.name), spec.dtype)):
-            return self._best(segment, same_name)
-        # A tied weight that only the target saves under a second name.
+            return self._best(path, segment, same_name)
+        # A tied weight that only the target saves under a second name, or a file that has a new name.
         lookalikes = self._by_shape.get((spec.dtype, spec.shape), [])
         if 0 < len(lookalikes) <= _MOST_LOOKALIKES and spec.size >= _SAMPLE:
-            best = self._best(segment, lookalikes)
+            best = self._best(path, segment, lookalikes)
             return best if _likeness(segment, self._base[best][1]) > 0.5 else None
         return None
 
-    def _best(self, segment: Segment, candidates: list[int]) -> int:
+    def _best(self, path: str, segment: Segment, candidates: list[int]) -> int:
         if len(candidates) == 1:
             return candidates[0]
-        nearest = sorted(candidates, key=lambda number: _distance(segment.spec, self._base[number][1].spec))
+
+        def distance(number: int) -> tuple[int, bool]:
+            other_path, other = self._base[number]
+            return abs(other.spec.size - segment.spec.size), posixpath.basename(other_path) != posixpath.basename(path)
+
+        nearest = sorted(candidates, key=distance)
         return max(nearest[:_MOST_LOOKALIKES], key=lambda number: _likeness(segment, self._base[number][1]))
-
-
-def _distance(first: Spec, second: Spec) -> int:
-    return abs(first.size - second.size)
 
 
 def _likeness(first: Segment, second: Segment) -> float:

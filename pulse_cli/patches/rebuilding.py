@@ -26,7 +26,7 @@ def rebuild(
     try:
         _check_overwritten_sources(base, patches[0], workers)
         consume(chained(base, patches))
-        return sum(patch.manifest.base != patch.manifest.target.weights for patch in patches)
+        return sum(map(_changes_anything, patches))
     except (DecodeError, WrongBaseError):
         base.check_unchanged()
 
@@ -41,6 +41,11 @@ def rebuild(
         labels = ", ".join(patch.label for patch in patches)
         raise DamagedError(f"{labels}: the base is right, but the result is not", detail=str(error)) from None
     return len(patches) - done
+
+
+def _changes_anything(patch: Patch) -> bool:
+    manifest = patch.manifest
+    return manifest.base != manifest.target.weights or any(entry.changed for _, entry in manifest.entries())
 
 
 def _as_the_patches_see_it(base: Checkpoint, patches: Sequence[Patch]) -> Checkpoint:

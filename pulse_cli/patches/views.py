@@ -17,16 +17,16 @@ from pulse_cli.kernels.words import Bytes, WordFormat, word_format
 
 
 class Patched:
-    """A root content under layers of patches. A layer is a patch and the number of its first block."""
+    """An inner content under layers of patches. A layer is a patch and the number of its first block."""
 
     def __init__(self, below: Content, patch: Patch, first_block: int, words: WordFormat) -> None:
         self.size, self._words = below.size, words
-        self.root: Content = below.root if isinstance(below, Patched) else below
+        self.inner: Content = below.inner if isinstance(below, Patched) else below
         self._layers: list[tuple[Patch, int]] = [*(below._layers if isinstance(below, Patched) else [])]
         self._layers.append((patch, first_block))
 
     def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
-        """`below` is the root's block, if the caller has read it already."""
+        """`below` is the inner content's block, if the caller has read it already."""
         needed, data = [], buffer
         for patch, first in reversed(self._layers):
             if (mode := patch.modes[first + index]) != Mode.UNCHANGED:
@@ -34,7 +34,7 @@ class Patched:
             if mode == Mode.DENSE:
                 break
         else:
-            data = self.root.block(index, buffer) if below is None else below
+            data = self.inner.block(index, buffer) if below is None else below
         for mode, patch, number in reversed(needed):
             data = decode_block(mode, patch.payload(number), data, self._words, buffer)
         return data

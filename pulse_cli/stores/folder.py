@@ -56,7 +56,7 @@ class FolderBackend(Backend):
 
     @contextlib.contextmanager
     def _staged(self, key: str, data: bytes | Path) -> Iterator[Path]:
-        with _translated(), staging.workspace(self._root) as folder:
+        with _translated(), staging.workspace(self._root, is_shared=True) as folder:
             disk.create(staged := folder / "object")
             offset = 0
             for chunk in chunks_of(data):

@@ -122,8 +122,12 @@ def read_through(store: Store, stored: StoredObject, visit: Callable[[str, bytes
         raise BrokenObjectError(store, stored, "is damaged")
 
 
-def exists(store: Store, stored: StoredObject) -> bool:
-    return all(all_of(lambda part: store.size(part[0]) == part[1], stored.parts(), 2 * TRANSFERS))
+def is_sound(store: Store, stored: StoredObject) -> bool:
+    try:
+        read_through(store, stored)
+    except BrokenObjectError:
+        return False
+    return True
 
 
 class Downloads:

@@ -1,14 +1,12 @@
 """From a URL to a store. A back end's library is imported only when it is used."""
 
 import os
-from pathlib import Path
-from urllib.parse import unquote
 
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.stores.backend import Backend
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url, is_url, redacted, scrubbed, secrets_in
+from pulse_cli.stores.urls import StorageOptions, Url, path_of, redacted, scrubbed, secrets_in
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "ssh": "ssh", "sftp": "ssh"}
 
@@ -18,8 +16,7 @@ def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store
     single_writer = bool(options.pop("single_writer", False))
     if not text:
         raise InputError("the URL is empty")
-    if not is_url(text) or text.startswith("file://"):
-        path = Path(unquote(text.removeprefix("file://")) if is_url(text) else text)
+    if path := path_of(text):
         if path.is_file():
             raise InputError(f"{path} is a file, where a folder or a URL is needed")
         return Store(FolderBackend(path.absolute()), str(path), single_writer=single_writer)

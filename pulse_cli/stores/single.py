@@ -8,6 +8,7 @@ from typing import IO
 from urllib.parse import unquote
 
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.patch import PATCH
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, redacted
@@ -32,10 +33,12 @@ def download(url: str, file: IO[bytes], storage_options: StorageOptions | None) 
 
 
 @contextlib.contextmanager
-def uploading(url: str, storage_options: StorageOptions | None) -> Iterator[Callable[[bytes], object]]:
-    """What is written is uploaded at the end, unless the block raises."""
+def uploading(url: str, force: bool, storage_options: StorageOptions | None) -> Iterator[Callable[[bytes], object]]:
+    """What is written is uploaded at the end, unless the block raises. What is no patch needs `force`."""
     folder, name = _split(url)
     with open_store(folder, storage_options) as store, tempfile.NamedTemporaryFile(prefix="pulse-") as spool:
+        if not force and store.size(name) and not PATCH.is_start(next(store.chunks(name))[: len(PATCH.magic)]):
+            raise InputError(f"{redacted(url)} exists, and is no patch", hint="--force replaces it")
         yield spool.write
         spool.flush()
         store.put(name, Path(spool.name))

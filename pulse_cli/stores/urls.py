@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,9 +11,10 @@ Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
-_PASSWORD = re.compile(r"://([^/@:]*):(.*)@")
-_USER_AS_TOKEN = re.compile(r"(https?://)[^/@]*@")
-_QUERY = re.compile(r"(?<=\w)\?\S*=\S*")
+_AFTER_SCHEME = re.compile(r"(\w+)://((?:(?!\w+://).)*)")
+# Up to the last @ of the host part; or, since a password may hold slashes, any @ after a colon that starts no port.
+_LOGIN = re.compile(r"([^/:\s]*)(?::([^/]*|(?!\d*[/\s]).*))?@")
+_QUERY = re.compile(r"\?\S*=\S*")
 _SECRET_NAME = re.compile(r"secret|token|pass|credential|sas|auth|key|connection", re.IGNORECASE)
 
 
@@ -20,16 +22,29 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and _URL.match(location) is not None
 
 
+def path_of(url: Url) -> Path | None:
+    """The local path that it is, or that a file:// URL names."""
+    if not isinstance(url, str) or not is_url(url):
+        return Path(url)
+    return Path(unquote(url.removeprefix("file://"))) if url.startswith("file://") else None
+
+
 def redacted(url: str) -> str:
     """A URL, or a line that quotes URLs, without passwords and query strings."""
-    if "://" not in url:
-        return url
-    return _QUERY.sub("", _USER_AS_TOKEN.sub(r"\1", _PASSWORD.sub(r"://\1@", url)))
+
+    def cleaned(match: re.Match[str]) -> str:
+        scheme, rest = match.groups()
+        if login := _LOGIN.match(rest):  # over HTTP, the user is often a token
+            rest = ("" if scheme.lower() in ("http", "https") else f"{login[1]}@") + rest[login.end() :]
+        return f"{scheme}://{_QUERY.sub('', rest)}"
+
+    return _AFTER_SCHEME.sub(cleaned, url) if "://" in url else url
 
 
 def secrets_in(url: str, options: Mapping[str, Any]) -> list[str]:
     """What a library's error message might repeat, the longest first."""
-    found = [*_option_secrets(options), *(match[2] for match in _PASSWORD.finditer(url))]
+    login = _LOGIN.match(url.partition("://")[2])
+    found = [*_option_secrets(options), login[2] or "" if login else ""]
     found += [pair.partition("=")[2] for pair in url.partition("?")[2].split("&")]
     return sorted({form for secret in found for form in (secret, unquote(secret)) if len(form) > 3}, key=len)[::-1]
 

@@ -23,7 +23,7 @@ from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.kernels.words import DecodeError
-from pulse_cli.patches.in_place import Editor
+from pulse_cli.patches.in_place import JOURNAL, Editor
 from pulse_cli.streams.links import Links
 from pulse_cli.workers import Workers
 
@@ -176,11 +176,16 @@ class Destination:
         return folder if folder and folder.is_dir() else None
 
     def _recover(self) -> None:
+        if not self._current.is_symlink():  # in a copy that followed the links, it is a stale folder
+            disk.remove(self._current)
         if (folder := self._folder()) is None:
             return
         if (folder / _NEXT).exists():
-            with contextlib.suppress(DamagedError), Editor.of(folder, self._workers):
-                pass
+            try:
+                with Editor.of(folder, self._workers):
+                    pass
+            except DamagedError:  # the files are mended from the stream instead
+                disk.remove(folder / JOURNAL)
             coming, files = _read(folder / _NEXT), self.checkpoint()
             has_landed = bool(coming and files and fingerprint_of(files, self._workers) == coming.fingerprint)
             self._conclude_edit(folder, coming, has_landed=has_landed)

@@ -1,16 +1,19 @@
 """Copies a stream byte for byte, so that its signatures hold at the mirror."""
 
+import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulse_cli.formats.errors import ConflictError
+from pulse_cli.formats.errors import ConflictError, DamagedError
 from pulse_cli.formats.stream import StoredObject, Version
-from pulse_cli.stores.objects import BrokenObjectError, exists, read_through
+from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.waiting import poll
 from pulse_cli.workers import Progress
+
+log = logging.getLogger("pulse")
 
 
 @dataclass(frozen=True)
@@ -70,17 +73,23 @@ class _Relay:
             raise self._diverged()
         if last and shared == last.number:
             self._add_late_anchor(last)
-        while shared < head.number:
-            first_kept = self._source.horizons.first_kept()
+        have, first_kept = shared, self._source.horizons.first_kept() if shared < head.number else 0
+        while have < head.number:
             try:
-                self._extend(shared, head.number, first_kept)
+                self._extend(have, head.number, first_kept)
                 break
-            except BrokenObjectError:
-                if self._source.horizons.first_kept() == first_kept:
+            except DamagedError as error:  # or pruned meanwhile, or signed by an older key
+                head, have = self._source.require_head(), self._copy.versions.last_number() or 0
+                if (first_kept := self._next_anchored(max(have + 1, first_kept), head)) == 0:
                     raise
-                head = self._source.require_head()
+                log.warning("%s; going on from version %d", error, first_kept)
         self._known = head.number
         return MirrorResult(self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes)
+
+    def _next_anchored(self, stuck: int, head: Version) -> int:
+        """The first later version that needs none before it, and from which the head follows; or 0."""
+        later = self._source.history(head, max(stuck + 1, self._source.horizons.first_kept()))
+        return min((v.number for v in later if v.number > stuck and self._source.anchor_of(v)), default=0)
 
     def _extend(self, have: int, head: int, first_kept: int) -> None:
         self._copy.store.check_exclusive()
@@ -99,7 +108,6 @@ class _Relay:
             for number in range(first_kept - 1, have, -1):
                 if (first_kept - 1 - number) % 64 == 0:
                     self._source.versions.prefetch(range(max(number - 63, have + 1), number + 1))
-                self._source.versions.get(number)
                 self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
         self._copy.versions.hint(head)
 
@@ -126,16 +134,9 @@ class _Relay:
                 self._progress("copy", sum(sizes), stored.size)
 
         # Parts go up before the whole is verified. Another relay's good copy must not be overwritten by them.
-        if not exists(self._copy.store, stored) or not self._is_sound(stored):
+        if not is_sound(self._copy.store, stored):
             read_through(self._source.store, stored, put)
             self._bytes += stored.size
-
-    def _is_sound(self, stored: StoredObject) -> bool:
-        try:
-            read_through(self._copy.store, stored)
-        except BrokenObjectError:
-            return False
-        return True
 
     def _copy_record(self, key: str, data: bytes | None) -> None:
         if data is None or not self._copy.store.create(key, data):

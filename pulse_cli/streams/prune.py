@@ -41,13 +41,13 @@ def delete(store: Store, sizes: dict[str, int], first_kept: int, head: int, dry_
 
 
 def _horizon(stream: Stream, head: Version, keep_last: int, grace: float) -> int:
-    """The newest version that has a whole anchor, and after which lies all that must stay."""
+    """The newest version that has a sound anchor, and after which lies all that must stay."""
     pruned_to, cutoff = max(stream.horizons.first_kept(), 1), time.time() - grace
     for version in stream.history(head, pruned_to):
         # A version that is younger than the grace period keeps the one before it, which may be in use.
         if version.number <= head.number - keep_last + 1 and version.time <= cutoff:
             anchor = stream.anchor_of(version)
-            if anchor and objects.exists(stream.store, anchor):
+            if anchor and (version.number == pruned_to or objects.is_sound(stream.store, anchor)):
                 return version.number
     return pruned_to
 

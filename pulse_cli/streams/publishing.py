@@ -1,5 +1,6 @@
 """Adds a version to a stream: first its object, then the record that commits it, then any anchor."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import RUN_KEY, Anchor, StoredObject, Version
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
 BaseFor = Callable[[Version], Checkpoint | None]
 """Gives the checkpoint of a version, or None if it is lost."""
 
+log = logging.getLogger("pulse")
+
 _RACES = 5
 
 
@@ -35,6 +39,14 @@ class Published:
 
     version: Version
     info: PatchInfo | None
+
+
+def _is_repeat(pushed: Fingerprint, head: Version, rewind: bool) -> bool:
+    if pushed.weights != head.weights or (rewind and pushed.files != head.files):
+        return False
+    if pushed.files != head.files:
+        log.warning("step %d has these tensors already, but other files; --rewind publishes them", head.step)
+    return True
 
 
 class Writer:
@@ -58,7 +70,7 @@ class Writer:
             if not head and self.stream.store.size(RUN_KEY) is not None:
                 raise ConflictError(f"{self.stream.url} holds a LoCo run", hint="give the stream a URL of its own")
             if head and step is not None and step <= head.step:
-                if step == head.step and fingerprint_of(target, self.workers).weights == head.weights:
+                if step == head.step and _is_repeat(fingerprint_of(target, self.workers), head, rewind):
                     return Published(head, None)
                 if not rewind:
                     raise ConflictError(

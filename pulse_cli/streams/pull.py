@@ -65,6 +65,7 @@ def pull(
     hooks = _hooks(on_update, engines, hook_timeout)
     with opened_stream(url, storage_options, trust) as stream:
         puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
+        puller.is_waiting = wait is not None
         target, trip = wait_for(lambda: puller.update(step, version, rehash=True), wait)
         result = puller.conclude(target, trip, _HOOK_ATTEMPTS)
     if result.hook_errors:
@@ -128,7 +129,7 @@ class _Puller:
         self._destination = Destination(dest, workers)
         self._hooks = HookRunner(hooks, self._destination, stream.url)
         self._reported: str | None = None
-        self._is_registered = False
+        self._is_registered = self.is_waiting = False
 
     def follow_once(self) -> PullResult | None:
         try:
@@ -144,6 +145,7 @@ class _Puller:
 
     def update(self, step: int | None, number: int | None, *, rehash: bool) -> tuple[Version, Trip | None]:
         if not self._destination.own.exists():
+            self._is_registered = False
             self._stream.select(step=step, number=number)  # leave no folder behind for a mistyped URL
         with self._destination.locked():
             if not self._is_registered:
@@ -162,7 +164,8 @@ class _Puller:
 
     def _select(self, step: int | None, number: int | None) -> Version:
         held = holding.identity if (holding := self._destination.holding()) else None
-        target = self._stream.select(step=step, number=number, known=held.number if held else None)
+        known = held.number if held else None
+        target = self._stream.select(step=step, number=number, known=known, is_waiting=self.is_waiting)
         if held and (step, number) == (None, None) and held.origin == target.stream and held.number > target.number:
             raise NotYetError(
                 f"{self._stream.url} is at version {target.number}, behind {self._destination.path}",

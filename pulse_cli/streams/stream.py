@@ -45,7 +45,10 @@ class Stream:
             raise NotYetError(f"there is no stream at {self.url}", hint="the first `pulse push` creates it")
         return head
 
-    def select(self, *, step: int | None = None, number: int | None = None, known: int | None = None) -> Version:
+    def select(
+        self, *, step: int | None = None, number: int | None = None, known: int | None = None, is_waiting: bool = False
+    ) -> Version:
+        """Who `is_waiting` for a step past the head wants the coming one, and not one that a rewind gave up."""
         if step is not None and number is not None:
             raise InputError("give a step or a version, not both")
         head = self.require_head(known)
@@ -54,6 +57,8 @@ class Stream:
                 kind = NotYetError if number > head.number else InputError
                 raise kind(f"{self.url} has no version {number}", detail=f"the latest is {head.number}")
             return self.versions.get(number)
+        if is_waiting and step is not None and step > head.step:
+            raise NotYetError(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
         return head if step is None else self._with_step(head, step)
 
     def _with_step(self, head: Version, step: int) -> Version:
@@ -61,12 +66,18 @@ class Stream:
         last: Version | None = head
         while last:
             run = range(last.run_start, last.number + 1)
-            place = bisect.bisect_left(run, step, key=lambda number: self.versions.get(number).step)
+            place = bisect.bisect_left(run, step, key=self._step_of)
             if place < len(run) and (found := self.versions.get(run[place])).step == step:
                 return found
             last = self.versions.find(last.run_start - 1)
         kind = NotYetError if step > head.step else InputError
         raise kind(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
+
+    def _step_of(self, number: int) -> int:
+        try:
+            return self.versions.get(number).step
+        except DamagedError:  # as all are that were signed before a change of key
+            return -1
 
     def anchor_of(self, version: Version) -> StoredObject | None:
         if version.anchor or not version.anchor_due:

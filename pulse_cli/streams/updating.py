@@ -5,6 +5,7 @@ import logging
 from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
@@ -74,7 +75,7 @@ def update(
             raise InputError(f"version {target.number} of {stream.url} is not a folder")
         if own and checkpoint.inputs == own.checkpoint.inputs:
             destination.links.check_no_other_model(checkpoint.files)
-            raise _AdoptFirst([path for path in checkpoint.files if path in own.checkpoint.files])
+            raise _AdoptFirst(_adoptable(own.checkpoint, checkpoint))
         (destination.edit if in_place else destination.install)(checkpoint, identity_of(target))
 
     try:
@@ -89,6 +90,17 @@ class _AdoptFirst(Exception):
 
     def __init__(self, paths: list[str]) -> None:
         self.paths = paths
+
+
+def _adoptable(own: Checkpoint, target: Checkpoint) -> list[str]:
+    """Of the files that the target will overwrite, those that hold nothing but a version's bytes."""
+    sources = own.files_that_feed(target)
+
+    def is_equal(path: str) -> bool:
+        old, new = own.files[path], target.files[path]
+        return len(old) == len(new) == 1 and read_all(old[0].content) == read_all(new[0].content)
+
+    return [path for path in target.files if path in sources or (path in own.files and is_equal(path))]
 
 
 def _seed(path: StrPath, workers: Workers) -> Copy:

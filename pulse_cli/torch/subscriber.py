@@ -115,7 +115,7 @@ class Subscriber:
         if self._prepared:
             self._prepared._void()
         self._base = folded(self._base)  # here, and not in the pause
-        target, hosted, trip = wait_for(lambda: self._fetch(step, version), wait, interval=0.5)
+        target, hosted, trip = wait_for(lambda: self._fetch(step, version, wait is not None), wait, interval=0.5)
 
         def done() -> None:
             self._base, self._held = hosted, target
@@ -124,9 +124,12 @@ class Subscriber:
         self._prepared = Prepared(target, trip, NOTHING if hosted is self._base else hosted, load, done)
         return self._prepared
 
-    def _fetch(self, step: int | None, number: int | None) -> tuple[Version, Checkpoint, Trip]:
+    def _fetch(self, step: int | None, number: int | None, is_waiting: bool) -> tuple[Version, Checkpoint, Trip]:
         while True:
-            target, held = self._stream.select(step=step, number=number, known=self.version), self._held
+            target, held = (
+                self._stream.select(step=step, number=number, known=self.version, is_waiting=is_waiting),
+                self._held,
+            )
             if held and (step, number) == (None, None) and held.stream == target.stream and held.number > target.number:
                 raise NotYetError(f"{self._stream.url} is at version {target.number}, behind this subscriber")
             if self._base.expected == fingerprint_in(target):

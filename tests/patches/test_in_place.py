@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import pulse_cli
-from examples.simulated import Simulation
+from examples.simulated import Simulation, save
 from tests.support.files import contents, flip, leftovers
 
 
@@ -69,3 +69,30 @@ def test_a_single_file(steps):
     pulse_cli.diff(old, new, "patch")
     pulse_cli.apply(shutil.copy(old, "model.safetensors"), "patch", in_place=True)
     assert contents("model.safetensors") == contents(new)
+
+
+def test_other_weights_with_the_same_names_survive_a_resharding():
+    simulation = Simulation()
+    pulse_cli.diff(base := simulation.save(Path("base")), simulation.step().save(Path("target"), shards=2), "patch")
+    ema = contents(save(base / "ema.safetensors", Simulation(seed=1).tensors()))
+    pulse_cli.apply(base, "patch", in_place=True)
+    assert contents(base) == contents("target") | {"ema.safetensors": ema}
+
+
+def test_a_journal_is_not_replayed_onto_restored_files(steps, monkeypatch):
+    pulse_cli.diff(steps[0], steps[1], "patch")
+    with monkeypatch.context() as patch:
+        patch.setattr("pulse_cli.disk.edit_at", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            pulse_cli.apply(steps[0], "patch", in_place=True)
+    shutil.copytree(steps[4], steps[0], dirs_exist_ok=True)
+    with pytest.raises(pulse_cli.DamagedError, match="no longer the file"):
+        pulse_cli.apply(steps[0], "patch", in_place=True)
+    assert contents(steps[0]) == contents(steps[4])
+
+
+def test_a_read_only_file_stays_so(steps):
+    pulse_cli.diff(steps[0], steps[1], "patch")
+    (shard := min(steps[0].glob("*.safetensors"))).chmod(0o400)
+    pulse_cli.apply(steps[0], "patch", in_place=True)
+    assert (contents(steps[0]), shard.stat().st_mode & 0o777) == (contents(steps[1]), 0o400)

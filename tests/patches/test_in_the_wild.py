@@ -47,6 +47,12 @@ def as_nested_pt(state, folder):
     )
 
 
+def as_pth_tar(state, folder):
+    for value in state.values():
+        value.is_shared_expert = False
+    torch.save({"note": folder.name * 100, "model": state}, folder / "last.pth.tar")
+
+
 def as_distcp(state, folder):
     dcp.save(state, checkpoint_id=folder, no_dist=True)
 
@@ -80,7 +86,7 @@ def patch_between(states, write):
     return round_trip(*folders)
 
 
-@pytest.mark.parametrize("write", [as_bin, as_sharded_bin, as_nested_pt, as_distcp, as_gguf, as_diffusers])
+@pytest.mark.parametrize("write", [as_bin, as_sharded_bin, as_nested_pt, as_pth_tar, as_distcp, as_gguf, as_diffusers])
 def test_other_containers_cost_about_what_safetensors_does(states, write):
     assert patch_between(states, write).patch_bytes < 1.5 * patch_between(states, as_safetensors).patch_bytes
 

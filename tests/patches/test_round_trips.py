@@ -242,3 +242,12 @@ def test_a_base_that_is_already_the_target_is_no_error(steps):
     pulse_cli.diff(steps[0], steps[1], "patch")
     assert pulse_cli.apply(shutil.copytree(steps[1], "copy"), "patch", "out").already_target
     assert contents("out") == contents(steps[1])
+
+
+def test_many_ranks_in_a_renamed_folder_and_a_renamed_file():
+    for rank in range(16):
+        simulation, other = Simulation(layers=1, seed=rank), np.random.default_rng(0).bytes(200_000)
+        for side in "ab":
+            save(Path(side, f"step-{side}", f"rank-{rank}.safetensors"), simulation.step().tensors())
+            Path(side, f"{side}.onnx").write_bytes(other + side.encode())
+    assert round_trip("a", "b").ratio > 100

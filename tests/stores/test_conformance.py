@@ -8,7 +8,7 @@ import pytest
 import pulse_cli
 from pulse_cli.formats.stream import PART_BYTES
 from pulse_cli.stores.backend import MissingError
-from pulse_cli.stores.objects import Downloads, ObjectWriter, Uploads, exists
+from pulse_cli.stores.objects import Downloads, ObjectWriter, Uploads, is_sound
 from pulse_cli.stores.opening import open_store
 from tests.support import runs
 from tests.support.files import contents
@@ -50,7 +50,7 @@ def test_an_object_of_several_parts(stores, tmp_path):
     with Uploads(writer) as uploads:
         (parts := ObjectWriter(uploads, "objects/big")).write(data)
         stored = parts.finish()
-    assert exists(reader, stored)
+    assert is_sound(reader, stored)
     (read,) = Downloads(reader, tmp_path / "downloads", lambda *_: None).fetch([stored])
     assert read(0, len(data)) == data
 

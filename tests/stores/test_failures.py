@@ -1,3 +1,5 @@
+import errno
+import os
 import random
 import socket
 import sys
@@ -7,8 +9,10 @@ import pytest
 
 import pulse_cli
 from examples.simulated import Simulation
-from pulse_cli import InputError, StoreError
+from pulse_cli import InputError, StoreError, staging
 from pulse_cli.stores.folder import FolderBackend
+from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.urls import redacted
 from tests.support.cli import pulse
 from tests.support.files import contents
 from tests.support.proxy import proxy_to
@@ -122,3 +126,44 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     with pytest.raises(InputError) as raised:
         pulse_cli.log("s3://bucket/x")
     assert raised.value.hint == "pip install 'pulse-delta[s3]'"
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("http://h/b/?sig=SECRET", "http://h/b/"),
+        ("https://me@corp.example:SECRET@h/b?a=SECRET", "https://h/b"),
+        ("sftp://me@corp.example:SECRET@h:22/b", "sftp://me@corp.example@h:22/b"),
+        ("s3://key:SEC/RET@bucket/x", "s3://key@bucket/x"),
+        ("https://SECRET@h/b and ssh://u:SEC RET@h/c", "https://h/b and ssh://u@h/c"),
+        ("http://h:8000/policy@v2", "http://h:8000/policy@v2"),
+    ],
+)
+def test_urls_are_shown_without_their_secrets(url, shown):
+    assert redacted(url) == shown
+
+
+def test_a_patch_at_a_url_replaces_only_a_patch(s3, steps):
+    with open_store(s3) as store:
+        store.put("weights", b"precious")
+    for url in (f"{s3}/weights", (steps[1] / "config.json").as_uri()):
+        with pytest.raises(InputError):
+            pulse_cli.diff(steps[0], steps[1], url)
+    pulse_cli.diff(steps[0], steps[1], f"{s3}/weights", force=True)
+    assert pulse_cli.diff(steps[1], steps[2], f"{s3}/weights") == pulse_cli.inspect(f"{s3}/weights")
+
+
+def test_writers_to_a_folder_spare_each_others_work_without_a_shared_lock(monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "no locks")
+
+    (foreign := Path("store/.pulse-tmp-elsewhere-1")).mkdir(parents=True)
+    with open_store("store") as store, monkeypatch.context() as patch:
+        store.put("a", b"")
+        patch.setattr("fcntl.flock", unsupported)
+        with staging.workspace(Path("store")) as ours:
+            store.put("a", b"")
+            assert (foreign.exists(), ours.exists()) == (True, True)
+        os.utime(foreign, (0, 0))
+        store.put("a", b"")
+    assert not foreign.exists()

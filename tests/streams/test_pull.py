@@ -219,7 +219,7 @@ def test_prune_keeps_a_chain_back_to_an_anchor_that_exists(stream, steps):
     planned = pulse_cli.prune(stream, keep_last=2, grace=0, dry_run=True)
     assert pulse_cli.verify(stream).first_kept == 1
     shutil.copytree(stream, "lame")
-    only(Path("lame").glob("objects/*4-anchor*")).unlink()
+    flip(only(Path("lame").glob("objects/*4-anchor*")))
     assert not pulse_cli.prune("lame", keep_last=1, grace=0).deleted
 
     assert pulse_cli.prune(stream, keep_last=2, grace=0).deleted == planned.deleted != []
@@ -234,3 +234,32 @@ def test_log_lists_the_streams_under_a_prefix_and_a_mirror_refuses_another_histo
     assert [stream.name for stream in pulse_cli.log("all").streams] == ["policy", "team/critic"]
     with pytest.raises(pulse_cli.ConflictError):
         pulse_cli.mirror("all/policy", "all/team/critic")
+
+
+def test_a_follower_with_a_hook_outlives_its_dest(stream, steps):
+    follower = pulse_cli.follow(stream, "dest", on_update="echo >> runs")
+    next(follower)
+    shutil.rmtree("dest")
+    assert next(follower).anchor == 4
+    assert (contents("dest"), Path("runs").read_text()) == (contents(steps[4]), "\n\n")
+
+
+def test_in_place_takes_over_a_copy_without_links_and_keeps_an_edited_config(stream, steps):
+    pulse_cli.pull(stream, "dest", version=2)
+    (shutil.copytree("dest", Path("copy")) / "config.json").write_text("mine")
+    assert pulse_cli.pull(stream, "copy", in_place=True).anchor is None
+    assert contents("copy") == contents(steps[4])
+    assert only(Path("copy/.pulse/displaced").glob("*/*")).read_text() == "mine"
+
+
+def test_waiting_for_a_step_passes_over_the_run_that_a_rewind_gave_up(stream, steps):
+    pulse_cli.push(steps[2], stream, step=2, rewind=True)
+    with pytest.raises(TimedOutError):
+        pulse_cli.pull(stream, "dest", step=3, wait=0.05)
+
+
+@pytest.mark.parametrize("broken", ["objects/*2-patch*", "versions/*2.json"])
+def test_a_mirror_goes_on_from_the_next_anchor(stream, steps, broken):
+    flip(only(Path(stream).glob(broken)))
+    pulse_cli.mirror(stream, "mirror")
+    assert pulse_cli.verify("mirror", deep=True).first_kept == 4

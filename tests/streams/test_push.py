@@ -110,3 +110,18 @@ def test_only_signed_records_are_trusted(steps):
     pulse_cli.diff(steps[0], steps[4], only(Path("mirror/objects").glob("*patch*")))
     with pytest.raises(DamagedError):
         pulse_cli.pull("mirror", "victim", trust=ours.public_key)
+
+
+def test_after_a_change_of_key_the_new_one_suffices(steps):
+    for number, key in enumerate([pulse_cli.keygen("old")] * 4 + [pulse_cli.keygen("new")]):
+        pulse_cli.push(steps[number], "stream", sign_key=key.private_key_file)
+    pulse_cli.mirror("stream", "mirror", trust="new.pub")
+    assert pulse_cli.pull("mirror", "dest", step=4, trust="new.pub").version == 5
+
+
+def test_the_same_tensors_beside_other_files_are_not_passed_over_in_silence(steps, caplog):
+    pulse_cli.push(steps[0], "stream", step=1)
+    (steps[0] / "model.onnx").write_bytes(bytes(100_000))
+    assert not pulse_cli.push(steps[0], "stream", step=1).pushed
+    assert "--rewind" in caplog.text
+    assert pulse_cli.push(steps[0], "stream", step=1, rewind=True).pushed
