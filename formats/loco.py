@@ -35,7 +35,9 @@ class Settings:
         rules = {
             "a run needs a trainer": self.trainers,
             "two trainers have the same name": len({name.lower() for name in self.trainers}) == len(self.trainers),
-            f"the quorum must be from 1 to the {len(self.trainers)} trainers": 1 <= self.needed <= len(self.trainers),
+            f"the quorum must be from 1 to the number of trainers, {len(self.trainers)}": 1
+            <= self.needed
+            <= len(self.trainers),
             "the deadline cannot be negative": 0 <= self.deadline < 1e12,
             "the outer learning rate must be more than 0": 0 < self.outer_lr < 1e30,
             "the momentum must be from 0 to below 1": 0 <= self.momentum < 1,

@@ -101,7 +101,8 @@ def _scatter_on_device(target: torch.Tensor, indices: torch.Tensor, values: torc
         with torch.cuda.device(target.get_device()):
             triton_kernels.scatter(target, indices, values)
     else:
-        target.put_(indices, values)
+        shaped = target[None]
+        shaped[torch.unravel_index(indices, shaped.shape)] = values  # `put_` has no deterministic mode
 
 
 def gate(

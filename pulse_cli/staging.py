@@ -77,7 +77,10 @@ def check_output(out: Path, inputs: Iterable[Path], *, force: bool) -> None:
     for given in inputs:
         real = Path(os.path.realpath(given))
         if any(real.is_relative_to(place) or place.is_relative_to(real) for place in places):
-            raise InputError(f"writing {out} would change the input {given}", hint="choose another output")
+            raise InputError(
+                f"writing {out} would change the input {given}",
+                hint="choose another output; `apply` also has --in-place",
+            )
     if any(Path.cwd().is_relative_to(place) for place in places):
         raise InputError(f"{out} is or holds the working directory", hint="choose another output")
     if os.path.lexists(out) and not force:

@@ -133,7 +133,7 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) 
         steps=steps,
         layers=[LayerStats(name, elements[name] // len(steps), changed[name] / elements[name]) for name in names],
         exponents=[
-            ExponentStats(exponent, count // len(steps), census.changed[exponent] / count)
+            ExponentStats(exponent, -(-count // len(steps)), census.changed[exponent] / count)
             for exponent, count in sorted(census.weights.items())
         ],
         step_sizes=_step_sizes(census.step_sizes),

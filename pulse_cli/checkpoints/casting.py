@@ -1,5 +1,6 @@
 """The BF16 view of an FP32 checkpoint, with headers, index and config that say so."""
 
+import logging
 import posixpath
 import re
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from pulse_cli.formats import safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED
 from pulse_cli.formats.layout import tensor
+
+log = logging.getLogger("pulse")
 
 _TORCH_NAMES = {"F32": b"float32", "BF16": b"bfloat16", "F16": b"float16"}
 
@@ -37,6 +40,10 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
     check_cast(dtype, keep)
     if dtype is None:
         return checkpoint
+
+    for glob in keep:
+        if not any(is_kept(name, [glob]) for name in checkpoint.tensors()):
+            log.warning("--keep %s matches no tensor of %s", glob, checkpoint.label)
 
     def is_cast(segment: Segment) -> bool:
         return segment.spec.dtype == "F32" and not is_kept(segment.spec.name, keep)

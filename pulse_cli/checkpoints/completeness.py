@@ -52,4 +52,4 @@ def check_has_weights(checkpoint: Checkpoint) -> None:
         is_large_and_unknown = segment.spec.size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES)
         if segment.spec.is_tensor or path.endswith(WEIGHT_SUFFIXES) or is_large_and_unknown:
             return
-    raise InputError(f"{checkpoint.label} holds no weights", detail=f"its files: {', '.join(checkpoint.files)[:200]}")
+    raise InputError(f"{checkpoint.label} holds no weights", detail=f"it has only {', '.join(checkpoint.files)[:200]}")

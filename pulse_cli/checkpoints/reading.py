@@ -20,7 +20,7 @@ def open_checkpoint(path: StrPath, selection: Selection | None = None, *, allow_
     root = Path(path)
     try:
         if not os.fspath(path) or not root.exists():
-            raise InputError(f"{os.fspath(path)!r} does not exist")
+            raise InputError(f"{os.fspath(path) or 'an empty path'} does not exist")
         if looks_like_patch(root):
             raise InputError(f"{root} is a patch, where a checkpoint is needed")
         present = list_files(root) if root.is_dir() else [SINGLE_FILE]

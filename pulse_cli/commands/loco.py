@@ -25,7 +25,7 @@ _DEADLINE = Option(metavar="DURATION", help="From a round's first shard until a 
 _GAIN = Option(metavar="K", help="Send an update once K times it shows in BF16; 1 is the paper's gate.")
 _STALENESS = Option(metavar="N", help="For how many rounds a late shard returns to its buffer.")
 _SNAPSHOTS = Option(metavar="N", help="The most rounds that a joiner replays.")
-ValueBits = Annotated[int | None, Option(metavar="N", help="Mantissa bits of a sent value; 23 is exact.")]
+ValueBits = Annotated[int | None, Option(metavar="N", help="Mantissa bits of a sent value, at first 0; 23 is exact.")]
 
 
 def loco_init(
@@ -127,7 +127,7 @@ def loco_push(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Gate a trainer's update, store its buffer and upload its shard.
+    """Gate a trainer's update, and upload its shard.
 
     \b
     Example:
@@ -161,7 +161,7 @@ def _push_lines(result: "LocoPushResult") -> list[str]:
 def loco_merge(
     url: RunUrl,
     checkpoints: Annotated[
-        list[str] | None, Argument(metavar="[NAME=CHECKPOINT]...", help="Trainers' checkpoints, in place of shards.")
+        list[str] | None, Argument(metavar="NAME=CHECKPOINT", help="Trainers' checkpoints, in place of shards.")
     ] = None,
     round: Annotated[int | None, Option(min=1, metavar="N", help="Merge only this round. Checkpoints need it.")] = None,
     wait: o.Wait = None,

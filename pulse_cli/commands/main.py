@@ -46,8 +46,9 @@ def pulse(
     """Tiny, bit-exact patches between model checkpoints, and streams of them.
 
     \b
-    Exit codes: 0 done, 1 other failure, 2 usage or unusable input, 3 wrong base, 4 damaged data,
-    5 conflict, 6 store unreachable or access denied, 7 timed out, 130 interrupted.
+    Exit codes: 0 done, 1 other failure, 2 usage or unusable input,
+    3 wrong base, 4 damaged data, 5 conflict, 7 timed out,
+    6 store unreachable or access denied, 130 interrupted.
     """
     if context.invoked_subcommand is None:
         print(context.get_help(), file=sys.stderr)
@@ -80,4 +81,4 @@ def run() -> None:
 
 def _without_values(message: str) -> str:
     """A stray KEY=VALUE was meant for --storage-option, and may be a secret."""
-    return re.sub(r"(?<=\w)=[^\s)]+", "=...", message)
+    return re.sub(r"(?<=\w)=[^\s)]+", "=...", message).replace("Value error, ", "")

@@ -66,7 +66,7 @@ Json = Annotated[bool, Option("--json", help="Print the result, or the error, as
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Default: the CPUs that pulse may use.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
-CastTo = Annotated[Cast | None, Option("--cast", help="Use the BF16 view of FP32 tensors.")]
+CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use the BF16 view of FP32 tensors.")]
 Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves in FP32.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
@@ -76,9 +76,11 @@ DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and ch
 Storage = Annotated[list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")]
 Trust = Annotated[list[str] | None, Option(metavar="KEY", help="Accept only records signed by this public key.")]
 SignKey = Annotated[str | None, Option(metavar="FILE", help="Sign the stream's records with this private key.")]
-Wait = Annotated[str | None, Option(metavar="DURATION", help="Wait this long for it, such as 10m; then exit 7.")]
+Wait = Annotated[str | None, Option(metavar="DURATION", help="How long to wait, such as 10m; then exit 7.")]
 Interval = Annotated[str, Option(metavar="DURATION", help="How often to look for news.")]
 Follow = Annotated[bool, Option("--follow", help="Keep going until SIGTERM.")]
-StreamUrl = Annotated[str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh:// or http(s)://.")]
+StreamUrl = Annotated[
+    str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh://, or to read, http(s)://.")
+]
 CheckpointPath = Annotated[str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file.")]
 Dest = Annotated[str, Argument(metavar="DEST", help="The local model folder.")]

@@ -80,7 +80,8 @@ class Output(logging.Handler):
         self._bar, self._phase = None, ""
 
     def _show_progress(self, phase: str, done: int, total: int) -> None:
-        if time.monotonic() - self._started < _QUICK:
+        if done >= total or time.monotonic() - self._started < _QUICK:
+            self.clear_progress()  # a hook may print next
             return
         if self._bar is None:
             self._bar = _progress_bar()
@@ -125,8 +126,8 @@ def reporting(as_json: bool, quiet: bool, *, is_service: bool = False) -> Iterat
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         raise typer.Exit(1) from None
     except (Exception, KeyboardInterrupt) as failure:
-        if is_service and isinstance(failure, Terminated):
-            return
+        if is_service and isinstance(failure, KeyboardInterrupt):
+            raise typer.Exit(0 if isinstance(failure, Terminated) else InterruptedCommandError.exit_code) from None
         if os.environ.get("PULSE_TRACEBACK"):
             raise
         error = _as_pulse_error(failure)

@@ -78,9 +78,7 @@ def diff(
 
 def apply(
     base: Base,
-    patches: Annotated[
-        list[str], Argument(metavar="PATCH...", help="Paths or URLs in order, or - for standard input.")
-    ],
+    patches: Annotated[list[str], Argument(metavar="PATCH", help="Paths or URLs in order, or - for standard input.")],
     out: Annotated[str | None, Option("--out", "-o", metavar="OUT", help="Where the target goes.")] = None,
     in_place: o.InPlace = False,
     force: o.Force = False,

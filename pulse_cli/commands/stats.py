@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 def stats(
     sources: Annotated[
-        list[str], Argument(metavar="CHECKPOINT... | URL", help="Two or more checkpoints in order, or a stream.")
+        list[str], Argument(metavar="CHECKPOINT|URL", help="Two or more checkpoints in order, or a stream.")
     ],
     plot: Annotated[str | None, Option(metavar="FILE.png", help="Also draw it; needs the plot extra.")] = None,
     bandwidth: Annotated[str, Option(metavar="RATE", help="The link for the sync times.")] = "1Gbit",
@@ -28,7 +28,7 @@ def stats(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Show how sparse a run's updates are, and what pulse would save.
+    """Show what changes per step, and what pulse would save.
 
     \b
     Example:

@@ -87,7 +87,7 @@ def pull(
         str | None, Option(metavar="COMMAND", help="Run this for each version; $PULSE_PATH holds it.")
     ] = None,
     engine: Annotated[
-        list[str] | None, Option(metavar="KIND=URL", help="Reload this vllm or sglang server for each version.")
+        list[str] | None, Option(metavar="KIND=URL", help="Reload this vllm, vllm-sparse or sglang server.")
     ] = None,
     hook_timeout: Annotated[
         str, Option(metavar="DURATION", help="The most that a command or a reload may take.")

@@ -75,7 +75,7 @@ def _status_lines(result: "Status") -> list[str]:
         for hook in result.hooks
     ]
     lines = facts(
-        ("stream", f"version {result.head_version}, step {result.head_step}"),
+        ("stream", f"version {result.head}, step {result.head_step}"),
         ("on disk", f"version {result.version}, step {result.step}" if result.version else "nothing"),
         *hooks,
     )
@@ -107,11 +107,10 @@ def prune(
         )
         verb = "would delete" if dry_run else "deleted"
         what = f"{verb} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
-        output.result(result, lambda: [f"{what}; {result.first_kept} to {result.head} stay"])
+        output.result(result, lambda: [f"{what}; numbers {result.first_kept} to {result.head} are kept"])
         if result.head - result.first_kept >= keep_last:
-            output.notes(
-                [f"more than {keep_last} stay: they go back to a full snapshot that is older than --grace {grace}"]
-            )
+            since = " from before the grace period" if o.seconds(grace) else ""
+            output.notes([f"they go back to the last anchor or snapshot{since}; with more of those, more can go"])
 
 
 def keygen(

@@ -24,7 +24,7 @@ from pulse_cli.stores.store import Store
 
 log = logging.getLogger("pulse")
 
-RESET_HINT = "give the trainer's own --state, or start it afresh with `loco-push --reset-buffer`"
+RESET_HINT = "push with the trainer's own state, or start it afresh with `loco-push --reset-buffer`"
 _buffer = Scratch()
 
 
@@ -60,13 +60,12 @@ class Buffers:
     def current(self, *, reset: bool = False) -> Buffer | None:
         """None for a new trainer. With `reset`, also for one whose state is lost."""
         try:
-            known = self.run.last_buffer(self.trainer)  # first, since it is written last
-            held = self._ledger.last()
+            known, held = self._known_and_held()
             if held and (held.run, held.delivery.trainer) != (self.run.id, self.trainer):
                 raise InputError(
                     f"{self.store.url} is the state of another run or trainer", hint="choose another --state"
                 )
-            if known and (not held or (held.delivery.round <= known.delivery.round and held != known)):
+            if known and not (held and self._is_up_to_date(held, known)):
                 raise DamagedError(
                     f"the buffer of trainer {self.trainer} is missing from {self.store.url}",
                     detail=f"it pushed round {known.delivery.round} with another state than this one",
@@ -78,10 +77,25 @@ class Buffers:
             raise
         return held
 
+    def _known_and_held(self) -> tuple[Buffer | None, Buffer | None]:
+        try:
+            known = self.run.last_buffer(self.trainer)  # first, since it is written last
+        except DamagedError:  # it is only a copy, and the next push replaces it
+            if (known := self._ledger.last()) is None:
+                raise
+        return known, self._ledger.last()
+
+    def _is_up_to_date(self, held: Buffer, known: Buffer) -> bool:
+        if held.delivery.round != known.delivery.round:
+            return held.delivery.round > known.delivery.round
+        # A rival with another state may have written its copy last, and still have lost the delivery.
+        return held == known or self.run.delivery(held.delivery.round, self.trainer) == held.delivery
+
     def settlement(self, last: Buffer | None, number: int, settings: Settings) -> Settlement:
         if not last or is_merged(self.run, last.delivery):
             return Settlement()
-        if number - last.delivery.round <= settings.max_staleness:
+        has_rival = any(d.trainer == self.trainer for d in self.run.round(last.delivery.round).contributors)
+        if number - last.delivery.round <= settings.max_staleness and not has_rival:
             return Settlement(returned_round=last.delivery.round)
         return Settlement(dropped_round=last.delivery.round)
 
@@ -120,7 +134,7 @@ class Buffers:
                 writer = ObjectWriter(uploads, shard_key(round_number, id))
                 shard = ShardWriter(writer.write)
                 state.sweep("gate", work, take, with_velocity=False)
-                trained.checkpoint.check_unchanged()
+                trained.check_after_gating()
                 shard.finish(state.round.weights, gate.value_bits)
                 stored = writer.finish()
         except BaseException:

@@ -16,10 +16,11 @@ from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.stepping import close_round, left_out
 from pulse_cli.loco.trained import open_trained
 from pulse_cli.loco.view import with_model
+from pulse_cli.stores.backend import OutageError
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.publishing import Writer
 from pulse_cli.streams.push import push_checkpoint
-from pulse_cli.streams.stream import opened_stream
+from pulse_cli.streams.stream import Stream, opened_stream
 from pulse_cli.waiting import NotYetError, wait_for
 from pulse_cli.workers import Progress, Workers
 
@@ -67,6 +68,8 @@ def loco_merge(
     """
     if checkpoints and round is None:
         raise InputError("checkpoints need --round", detail="weights do not show which round they started from")
+    if publish is None and (sign_key or publish_options):
+        raise InputError("--sign-key and --publish-option need --publish")
     workers = Workers(threads, progress)
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(opened_run(url, storage_options))
@@ -79,6 +82,9 @@ def loco_merge(
         if not 1 <= merger.number <= before + 1:
             raise InputError(f"round {round} of {run.url} is not open", detail=f"the open round is {before + 1}")
 
+        if writer:
+            with contextlib.suppress(OutageError):  # an outage there must not hold up the trainers
+                _next_to_publish(run, writer.stream, before)
         published = []
         if writer and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
             published += _publish(run, writer, before)
@@ -86,7 +92,11 @@ def loco_merge(
             merger.deliver(checkpoints, include, exclude)
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
         if writer and not dry_run:
-            published += _publish(run, writer, before)
+            try:
+                published += _publish(run, writer, before)
+            except PulseError as error:
+                error.message = f"round {run.head().number} is merged, but not published: {error.message}"
+                raise
         return replace(result, published=published)
 
 
@@ -182,22 +192,23 @@ class _Merger:
         )
 
 
+def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
+    """A round is its version's step. A new stream starts at `first`."""
+    if (latest := stream.head()) is None:
+        stream.check_is_free()
+    elif latest.step > (head := run.head().number):
+        raise ConflictError(f"{stream.url} is at step {latest.step}, past round {head}", hint="publish to a new URL")
+    return max(latest.step + 1 if latest else first, run.horizons.first_kept())
+
+
 def _publish(run: Run, writer: Writer, first: int) -> list[int]:
-    """Every round that the stream lacks, with the round as its step. A new stream starts at `first`."""
     published: list[int] = []
-    while True:
-        latest, head = writer.stream.head(), run.head().number
-        if latest and latest.step > head:
-            raise ConflictError(
-                f"{writer.stream.url} is at step {latest.step}, past round {head}", hint="publish to a new URL"
-            )
-        number = max(latest.step + 1 if latest else first, run.horizons.first_kept())
-        if number > head:
-            return published
+    while (number := _next_to_publish(run, writer.stream, first)) <= run.head().number:
         try:
             with opened_local(run, writer.workers) as local:
                 if with_model(local, run.round(number), "BF16", partial(push_checkpoint, writer, step=number)).pushed:
                     published.append(number)
-        except ConflictError:
-            if writer.stream.head() == latest:
+        except ConflictError:  # harmless if another merge came first
+            if _next_to_publish(run, writer.stream, first) == number:
                 raise
+    return published

@@ -105,7 +105,7 @@ def push_round(
         raise InputError(f"round {number} of {run.url} is not open", detail=f"the open round is {head + 1}")
     while True:  # until no other process with this state comes between
         commit, last = buffers.next_number(), buffers.current(reset=reset)
-        if last and last.delivery.round >= number:
+        if last and last.delivery.round >= number and not (reset and _is_lost(buffers, last)):
             return _repeat(buffers, last, weights, number, workers)
         try:
             result = _first_push(buffers, None if reset else last, commit, weights, number, workers)
@@ -115,6 +115,15 @@ def push_round(
         else:
             if result:
                 return result
+
+
+def _is_lost(buffers: Buffers, last: Buffer) -> bool:
+    """Whether a shard can never be delivered, because its only copy is damaged."""
+    run, delivery = buffers.run, last.delivery
+    is_due = (
+        run.head().number < delivery.round and run.store.size(delivery_key(delivery.round, buffers.trainer)) is None
+    )
+    return is_due and not is_sound(buffers.store, delivery.shard)
 
 
 def _first_push(
@@ -150,7 +159,7 @@ def _first_push(
     (buffer, unmerged_norm), settlement = gated, buffers.settlement(last, number, settings)
     if settlement.dropped_round:
         log.warning(
-            "the late shard of round %d is too stale, and is dropped (norm %.3g)",
+            "the late shard of round %d is too stale or superseded, and is dropped (norm %.3g)",
             settlement.dropped_round,
             unmerged_norm,
         )
@@ -180,7 +189,11 @@ def _repeat(
 
 def redeliver(buffers: Buffers, buffer: Buffer) -> LocoPushResult:
     """Finish a push whose buffer is committed."""
-    was_there = buffers.run.delivery(buffer.delivery.round, buffers.trainer) is not None
+    try:
+        was_there = buffers.run.delivery(buffer.delivery.round, buffers.trainer) is not None
+    except DamagedError:
+        buffers.run.store.put(delivery_key(buffer.delivery.round, buffers.trainer), seal(buffer.delivery))
+        was_there = False
     _deliver(buffers, buffer, may_be_there=was_there)
     return _result(buffers.run, buffer, Settlement(), pushed=not was_there)
 
@@ -191,7 +204,11 @@ def _deliver(buffers: Buffers, buffer: Buffer, *, may_be_there: bool = False) ->
     buffers.tidy(buffer)
     if run.head().number < delivery.round:
         if not (may_be_there and is_sound(run.store, delivery.shard)):
-            read_through(buffers.store, delivery.shard, run.store.put)
+            try:
+                read_through(buffers.store, delivery.shard, run.store.put)
+            except DamagedError as error:
+                error.hint = RESET_HINT
+                raise
         is_ours = run.store.create(delivery_key(delivery.round, buffers.trainer), seal(delivery))
         if not is_ours:
             raise ConflictError(f"another process has delivered round {delivery.round} as trainer {buffers.trainer}")

@@ -32,7 +32,7 @@ from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.push import check_apart
-from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.stream import Stream, check_is_no_model
 from pulse_cli.workers import Progress, Workers, all_of
 
 log = logging.getLogger("pulse")
@@ -75,6 +75,8 @@ def loco_init(
         | {"outer_lr": outer_lr, "momentum": momentum, "gate_gain": gate_gain, "value_bits": value_bits}
         | {"max_staleness": max_staleness, "snapshot_every": snapshot_every}
     )
+    if not gate and gate_gain != 1:
+        raise InputError("--gate-gain cannot go with --no-gate")
     workers = Workers(threads, progress)
     check_apart(checkpoint, url)
     initial = open_trained(checkpoint, include, exclude)
@@ -94,8 +96,9 @@ def loco_init(
 def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: str, workers: Workers) -> None:
     if Stream(store).head():
         raise ConflictError(f"{store.url} holds a stream", hint="give the run a URL of its own")
+    check_is_no_model(store)
     store.check_exclusive()
-    _warn_of_frozen_floats(weights.model.template)
+    _warn_of_odd_tensors(weights.model.template)
     model, id = weights.model, token()
     shelf = Shelf(store, "snapshots", 0, id)
 
@@ -120,7 +123,9 @@ def _upload_template(store: Store, template: Checkpoint, id: str, workers: Worke
         return writer.finish()
 
 
-def _warn_of_frozen_floats(template: Checkpoint) -> None:
+def _warn_of_odd_tensors(template: Checkpoint) -> None:
+    if statistic := next((name for name in template.tensors() if name.endswith("running_var")), None):
+        log.warning("%s takes the outer step as a weight does, and may turn negative; freeze such layers", statistic)
     trained = {id(segment) for segment in trained_tensors(template).values()}
     for path, segment in template.segments():
         if segment.spec.dtype.startswith(("F", "BF", "C")) and segment.spec.size and id(segment) not in trained:
@@ -131,15 +136,14 @@ def _warn_of_frozen_floats(template: Checkpoint) -> None:
 
 
 def _twins(weights: Trained, workers: Workers) -> list[list[str]]:
-    """Matrices with equal bytes. Constant ones, such as an adapter's zeros, are equal without being tied."""
-    matrices = {name: segment for name, segment in weights.tensors.items() if len(segment.spec.shape) > 1}
-    groups = defaultdict(list)
-    digests = scan(Checkpoint("", {"": list(matrices.values())}), workers.quietly(), "hash")
-    for (name, segment), digest in zip(matrices.items(), digests, strict=True):
+    """Tensors with equal bytes. Constant ones, such as an adapter's zeros, are equal without being tied."""
+    tensors, groups = weights.tensors, defaultdict(list)
+    digests = scan(Checkpoint("", {"": list(tensors.values())}), workers.quietly(), "hash")
+    for (name, segment), digest in zip(tensors.items(), digests, strict=True):
         groups[segment.spec.shape, digest].append(name)
 
     def varies(name: str) -> bool:
-        start = read_block(matrices[name].content, 0, _buffer)
+        start = read_block(tensors[name].content, 0, _buffer)
         return bool((start[4:] != start[:-4]).any())
 
     return [names for names in groups.values() if len(names) > 1 and varies(names[0])]
@@ -176,6 +180,10 @@ def loco_set(
             trainers = [name for name in dict.fromkeys(old.trainers + joining) if name not in leaving]
             new = _settings(vars(old) | changes | {"trainers": trainers})
             if new == old or run.changes.append(replace(new, number=old.number + 1)):
+                for name in set(leaving).intersection(old.trainers):
+                    log.warning(
+                        "the buffer of %s, and any shard that is not merged yet, are dropped unless it rejoins", name
+                    )
                 return describe(run)
 
 

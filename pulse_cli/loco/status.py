@@ -1,5 +1,7 @@
+import contextlib
 from dataclasses import dataclass
 
+from pulse_cli.formats.errors import DamagedError
 from pulse_cli.loco.closing import Roll, call_roll
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -72,7 +74,10 @@ def describe(run: Run) -> RunStatus:
 
 
 def _trainer(run: Run, roll: Roll, name: str) -> TrainerStatus:
-    if (buffer := run.last_buffer(name)) is None:
+    buffer = None
+    with contextlib.suppress(DamagedError):
+        buffer = run.last_buffer(name)
+    if buffer is None:
         return TrainerStatus(name, name in roll.delivered)
     last = buffer.delivery
     return TrainerStatus(

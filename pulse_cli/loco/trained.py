@@ -52,6 +52,11 @@ def gate_page(settings: Gate, theta: Floats, trained: Floats, buffer: Floats) ->
 class Trained:
     def __init__(self, model: Model, tensors: dict[str, Segment], checkpoint: Checkpoint) -> None:
         self.model, self.tensors, self.checkpoint = model, tensors, checkpoint
+        sharing: dict[int, list[str]] = {}
+        for name, segment in tensors.items():
+            sharing.setdefault(id(segment), []).append(name)
+        self._tied = [names for names in sharing.values() if len(names) > 1]  # saved once, and used for all
+        self._global_digests: dict[str, dict[int, bytes]] = {name: {} for names in self._tied for name in names}
 
     def page(self, number: int) -> Floats:
         """Valid until this thread's next call."""
@@ -62,7 +67,18 @@ class Trained:
         page = Page.of(self.page(number))
         if (sent := self._gate(number, settings, theta, page.values, buffer)) is None:
             raise self.not_finite(number)
+        for piece in self.model.pages[number]:
+            if piece.name in self._global_digests:
+                self._global_digests[piece.name][piece.start] = Page.of(theta[piece.place]).digest
         return sent, page.digest
+
+    def check_after_gating(self) -> None:
+        """Tensors that were equal at the start and are so no longer cannot stand in for each other."""
+        self.checkpoint.check_unchanged()
+        for first, *others in self._tied:
+            if any(self._global_digests[name] != self._global_digests[first] for name in others):
+                detail = f"it has only one of {first} and {', '.join(others)}, which are not tied"
+                raise WrongBaseError(f"{self.checkpoint.label} is not the run's model", detail=detail)
 
     def _gate(self, number: int, settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
         return gate_page(settings, theta, trained, buffer)
@@ -115,4 +131,4 @@ def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Seg
 def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:
     alike = [other for other in tensors.values() if other.spec[1:] == segment.spec[1:]]
     own, *others = scan(Checkpoint("", {"": [segment, *alike]}), Workers(), "hash")
-    return len(segment.spec.shape) > 1 and own in others
+    return own in others

@@ -70,8 +70,8 @@ def patch_output(
         with path.open("wb") as device:
             yield device.write
     else:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder", hint="name the patch's file")
+        if path.is_dir() or os.fspath(location).endswith("/"):
+            raise InputError(f"{location} names a folder", hint="name the patch's file")
         is_replaceable = path.is_file() and (looks_like_patch(path) or not path.stat().st_size)
         staging.check_output(path, inputs, force=force or is_replaceable)
         with staging.workspace(path.parent) as folder:

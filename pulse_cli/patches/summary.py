@@ -100,7 +100,7 @@ def _why_large(tensors: list[TensorChange]) -> list[str]:
     if not any(tensor.elements for tensor in tensors):
         return []
     if not matched:
-        return ["base and target have no tensor names and dtypes in common, so all is sent whole"]
+        return ["base and target have no tensor names and dtypes in common, so all is sent whole; is --cast missing?"]
     if 2 * sum(t.patch_bytes for t in tensors if t.is_new) > sum(t.patch_bytes for t in tensors):
         return [f"most of the patch is {len(tensors) - len(matched)} tensors that are new or have a new dtype"]
     if 2 * sum(tensor.changed for tensor in matched) < sum(tensor.elements for tensor in matched):

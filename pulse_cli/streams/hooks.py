@@ -7,7 +7,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -91,6 +91,7 @@ class HookState:
     name: str
     succeeded: Identity | None
     error: str | None
+    is_running: bool = False  # if it stays so, a kill may have left the work half done
 
 
 def hook_states(destination: Destination) -> list[HookState]:
@@ -135,12 +136,18 @@ class HookRunner:
 
     def _run_if_due(self, file: Path, hook: Hook, update: Update) -> bool:
         state = _read(file) or HookState(hook.name, None, None)
-        if state.succeeded == update.identity and not state.error and not hook.has_lapsed(update):
+        if (
+            state.succeeded == update.identity
+            and not state.error
+            and not state.is_running
+            and not hook.has_lapsed(update)
+        ):
             return False
         version, at, pause = self._retries.pop(file, ("", 0.0, 0.0))
         if version == update.identity.id and time.monotonic() < at:
             self._retries[file] = version, at, pause
             return False
+        staging.replace_file(file, seal(replace(state, is_running=True)))
         try:
             hook.run(update)
             state = HookState(hook.name, update.identity, None)

@@ -10,7 +10,7 @@ from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.waiting import poll
+from pulse_cli.waiting import NotYetError, poll
 from pulse_cli.workers import Progress
 
 log = logging.getLogger("pulse")
@@ -59,6 +59,10 @@ def follow_mirror(
         yield from poll(lambda: result if (result := relay.sync()).copied_bytes else None, interval, stop)
 
 
+class _AheadError(ConflictError, NotYetError):
+    """Somebody has pushed to the mirror; or, which a relay outlives, its source lags."""
+
+
 class _Relay:
     def __init__(self, source: Stream, copy: Stream, progress: Progress | None) -> None:
         self._source, self._copy, self._progress = source, copy, progress
@@ -71,7 +75,11 @@ class _Relay:
         shared = min(last.number, head.number) if last else 0
         if shared and self._source.versions.raw(shared) != self._copy.versions.raw(shared):
             raise self._diverged()
-        if last and shared == last.number:
+        if not last:
+            self._copy.check_is_free()
+        elif last.number > head.number:
+            raise _AheadError(f"{self._copy.url} is at version {last.number}, ahead of {self._source.url}")
+        else:
             self._add_late_anchor(last)
         have, first_kept = shared, self._source.horizons.first_kept() if shared < head.number else 0
         while have < head.number:

@@ -12,7 +12,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import RUN_KEY, Anchor, StoredObject, Version
+from pulse_cli.formats.stream import Anchor, StoredObject, Version
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.staging import token
@@ -64,11 +64,11 @@ class Writer:
         """Raises DecodeError, with nothing committed, if a base is not what it should be."""
         if step is not None and not 0 <= step < 1 << 62:
             raise InputError(f"a step cannot be {step}")
-        self.stream.store.check_exclusive()
         for _ in range(_RACES):
             head, number = self._head(rewind)
-            if not head and self.stream.store.size(RUN_KEY) is not None:
-                raise ConflictError(f"{self.stream.url} holds a LoCo run", hint="give the stream a URL of its own")
+            if not head:
+                self.stream.check_is_free()
+            self.stream.store.check_exclusive()
             if head and step is not None and step <= head.step:
                 if step == head.step and _is_repeat(fingerprint_of(target, self.workers), head, rewind):
                     return Published(head, None)

@@ -6,6 +6,7 @@ from pathlib import Path
 from pulse_cli.cache import cache_folder
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.completeness import check_has_weights
 from pulse_cli.checkpoints.listing import TRAINING_STATE, Globs, Selection, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
 from pulse_cli.formats.errors import DamagedError, InputError, PulseError
@@ -57,7 +58,10 @@ class Reading:
         checkpoint = open_checkpoint(path, selection, allow_missing=self.allow_missing)
         present = list_files(Path(path)) if Path(path).is_dir() else []
         left_out = [name for name in present if name in chosen and name not in selection]
-        return as_folder(casting.cast(checkpoint, self.cast, self.keep)), left_out
+        if f"versions/{1:010}.json" in present:
+            raise InputError(f"{path} is a stream, where a checkpoint is needed")
+        check_has_weights(checkpoint := as_folder(checkpoint))
+        return casting.cast(checkpoint, self.cast, self.keep), left_out
 
 
 def push(

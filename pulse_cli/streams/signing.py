@@ -29,6 +29,8 @@ class KeyFiles:
 
 def keygen(path: StrPath) -> KeyFiles:
     """Write a new signing key to `path`, for its owner's eyes only, and the public key to `path`.pub."""
+    if not os.path.basename(path):  # noqa: PTH119 - Path drops a trailing slash
+        raise InputError(f"{path} names a folder", hint="name the key's file")
     private, public = Path(path), Path(f"{os.fspath(path)}.pub")
     if taken := next((file for file in (private, public) if os.path.lexists(file)), None):
         raise InputError(f"{taken} exists", hint="choose another name; a key is never replaced")

@@ -26,7 +26,7 @@ class Status:
     dest: str
     ready: bool
     reason: str | None
-    head_version: int
+    head: int
     head_step: int
     version: int | None
     step: int | None
@@ -70,7 +70,7 @@ def status(
         dest=str(dest),
         ready=reason is None,
         reason=reason,
-        head_version=head.number,
+        head=head.number,
         head_step=head.step,
         version=version,
         step=holding.identity.step if holding and version else None,

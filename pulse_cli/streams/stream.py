@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Iterator
 
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import DamagedError, InputError
-from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
+from pulse_cli.formats.stream import RUN_KEY, Anchor, StoredObject, Version
 from pulse_cli.stores.ledger import Horizons, Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.stores.urls import StorageOptions, Url, path_of
 from pulse_cli.waiting import NotYetError
 
 Keys = StrPath | Iterable[StrPath]
@@ -35,15 +35,27 @@ class Stream:
         """The latest version. A reader that knows an earlier one needs two requests if nothing is new."""
         self.versions.forget()  # the stream may have been deleted, or made anew
         self.anchors.forget()
-        if known and self.versions.raw(known) is None:
+        if not known or self.versions.raw(known) is None:
             known = None
         number = self.versions.last_number(known)
         return None if number is None else self.versions.get(number)
 
     def require_head(self, known: int | None = None) -> Version:
         if (head := self.head(known)) is None:
-            raise NotYetError(f"there is no stream at {self.url}", hint="the first `pulse push` creates it")
+            if self.store.size(RUN_KEY) is not None:
+                raise InputError(
+                    f"{self.url} is a LoCo run, not a stream", hint="see `pulse loco-status` and `loco-pull`"
+                )
+            raise NotYetError(
+                f"there is no stream at {self.url}", hint="check the URL; the first push creates a stream"
+            )
         return head
+
+    def check_is_free(self) -> None:
+        """Before the first version."""
+        if self.store.size(RUN_KEY) is not None:
+            raise ConflictError(f"{self.url} holds a LoCo run", hint="give the stream a URL of its own")
+        check_is_no_model(self.store)
 
     def select(
         self, *, step: int | None = None, number: int | None = None, known: int | None = None, is_waiting: bool = False
@@ -104,6 +116,12 @@ class Stream:
             if parent.id != version.parent:
                 return
             version = parent
+
+
+def check_is_no_model(store: Store) -> None:
+    """Swapped arguments must not turn a checkpoint's folder into a store."""
+    if (folder := path_of(store.url)) and any(folder.glob("*.safetensors")):
+        raise InputError(f"{store.url} holds a model", hint="a stream or run needs a URL of its own")
 
 
 @contextlib.contextmanager

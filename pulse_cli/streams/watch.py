@@ -67,6 +67,9 @@ class _Watcher:
     def push_next(self) -> PushResult | None:
         head = self._writer.stream.head()
         folders = self._folders()
+        if not folders and self._complaints.get(self._root) is None:
+            self._complaints[self._root] = "empty"
+            log.warning("%s has no subfolder with a step in its name yet; waiting for one", self._root)
         self._seen = {path: self._seen[path] for _, path in folders if path in self._seen}
         due = [(step, path) for step, path in folders if not head or step > head.step]
         if self._rewind:

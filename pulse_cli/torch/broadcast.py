@@ -63,7 +63,7 @@ class Broadcaster:
                     self._capture.reset()
                     raise
                 encoded = encode_patch(base, self._latest, spool.write, self._workers)
-            self._transfer(spool)
+            self._transfer(spool, is_source=True)
         with self._all_or_none():  # the receivers verify
             pass
         self._latest = folded(self._latest)
@@ -76,7 +76,7 @@ class Broadcaster:
         with self._all_or_none():  # the sender encodes
             pass
         with tempfile.TemporaryFile() as spool:
-            size, hosted = self._transfer(spool), list[Checkpoint]()
+            size, hosted = self._transfer(spool, is_source=False), list[Checkpoint]()
             with self._all_or_none():
                 base, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
@@ -88,7 +88,7 @@ class Broadcaster:
         return size
 
     def _tensor(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, device="cuda" if "gloo" not in dist.get_backend(self._group) else "cpu")
+        return torch.tensor(values, device="cpu" if "cpu:" in dist.get_backend_config(self._group) else "cuda")
 
     def _all_equal(self, value: int) -> bool:
         dist.all_reduce(extremes := self._tensor([value, -value]), dist.ReduceOp.MAX, self._group)
@@ -108,9 +108,9 @@ class Broadcaster:
         if not self._all_equal(0):
             raise PulseError("another rank failed, so no model was changed")
 
-    def _transfer(self, spool: IO[bytes]) -> int:
+    def _transfer(self, spool: IO[bytes], *, is_source: bool) -> int:
         dist.broadcast(sizes := self._tensor([spool.tell(), self._bucket_bytes]), self._src, self._group)
-        (size, most), is_source = sizes.tolist(), dist.get_rank() == self._src
+        size, most = sizes.tolist()
         spool.seek(0)
         for start in range(0, size, most):
             length = min(most, size - start)

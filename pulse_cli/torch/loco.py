@@ -2,6 +2,8 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
+from concurrent import futures
 from functools import partial
 from typing import Self
 
@@ -32,6 +34,8 @@ from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
+
+_HEARTBEAT = 10.0
 
 
 class LoCo:
@@ -72,7 +76,7 @@ class LoCo:
             self._store = stack.enter_context(open_store(self._url, self._options))
             self._run, _ = wait_for(partial(merged_round, self._store, None), self._wait)
             self._buffers = stack.enter_context(opened_buffers(self._run, self._trainer, self._state, self._options))
-            self._load(self._resume() if self._is_leader else 0)
+            self._load(self._as_leader(self._resume))
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
             self._stack = stack.pop_all()
         return self
@@ -83,14 +87,33 @@ class LoCo:
     def sync(self) -> None:
         """End the round now. After a failure, calling it again finishes the job."""
         tensors = [Named(named.names, self._whole(named.tensor)) for named in named_tensors(self._model)]
-        if self._is_leader:
-            try:
-                weights = partial(_TrainedInMemory, tensors)
-                self.last_push = push_round(self._buffers, weights, self.round + 1, self._workers, reset=self._reset)
-            except LateError as error:
-                log.warning("%s", error)
-            self._reset = False
-        self._load(self.round + 1)
+        self._load(self._as_leader(partial(self._push, tensors)))
+
+    def _push(self, tensors: list[Named]) -> int:
+        try:
+            weights = partial(_TrainedInMemory, tensors)
+            self.last_push = push_round(self._buffers, weights, self.round + 1, self._workers, reset=self._reset)
+        except LateError as error:
+            log.warning("%s", error)
+        self._reset = False
+        return self.round + 1
+
+    def _as_leader(self, work: Callable[[], int]) -> int:
+        """The first rank works, and all get its result. They hear from it often, or a collective would time out."""
+        if self._group is None:
+            return work()
+        news: list[int | str | None] = [None]
+        with futures.ThreadPoolExecutor(1) as pool:
+            job = pool.submit(work) if self._is_leader else None
+            while news[0] is None:
+                if job and futures.wait([job], _HEARTBEAT).done:
+                    news[0] = repr(job.exception()) if job.exception() else job.result()
+                dist.broadcast_object_list(news, group=self._group, group_src=0)
+        if job:
+            return job.result()
+        if not isinstance(news[0], int):
+            raise PulseError("the first rank of this trainer failed", detail=news[0])
+        return news[0]
 
     def _whole(self, value: torch.Tensor) -> torch.Tensor:
         if not isinstance(value, DTensor):
@@ -111,21 +134,15 @@ class LoCo:
         if self._steps >= self._every:
             self.sync()
 
+    def _await_round(self, at_least: int) -> int:
+        return wait_for(partial(merged_round, self._store, at_least), self._wait)[0].head().number
+
     def _load(self, at_least: int) -> None:
-        number: list[int | None] = [None]
-        try:
-            if self._is_leader:
-                wait_for(partial(merged_round, self._store, at_least), self._wait)
-                number[0] = self._run.head().number
-        finally:
-            if self._group is not None:
-                dist.broadcast_object_list(number, group=self._group, group_src=0)
-        if number[0] is None:
-            raise PulseError("the first rank of this trainer got no round")
+        number = self._as_leader(partial(self._await_round, at_least))
         with opened_local(self._run, self._workers) as local:
             plan = partial(Load, self._model, threads=self._workers.threads)
-            with_model(local, self._run.round(number[0]), TRAINER_DTYPES[self._run.start.trainer_dtype], plan).commit()
-        self.round, self._steps = number[0], 0
+            with_model(local, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype], plan).commit()
+        self.round, self._steps = number, 0
 
 
 class _TensorContent:

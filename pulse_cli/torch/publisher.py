@@ -1,5 +1,7 @@
+import atexit
 import logging
 import threading
+import weakref
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -63,6 +65,8 @@ class Publisher:
         self._pending: deque[Future[PushResult]] = deque()
         self._lock, self._is_closed = threading.Lock(), False
         self._base = self._latest = NOTHING  # as last committed, and as last captured
+        # `atexit` would be too late: by then thread pools refuse the work of an upload.
+        getattr(threading, "_register_atexit", atexit.register)(_flush_at_exit, weakref.ref(self))
 
     def __enter__(self) -> Self:
         return self
@@ -144,3 +148,11 @@ class Publisher:
         except DamagedError as error:
             log.warning("%s; this version is sent whole", error)
             return None
+
+
+def _flush_at_exit(reference: "weakref.ref[Publisher]") -> None:
+    try:
+        if publisher := reference():
+            publisher.flush()
+    except Exception as error:
+        log.warning("the last upload failed: %s", error)

@@ -83,3 +83,16 @@ def test_the_worker_reloads_where_it_cannot_apply_changes(engine, tmp_path):
 def test_a_malformed_engine_is_bad_input(spec):
     with pytest.raises(pulse_cli.InputError):
         pulse_cli.pull("stream", "dest", engines=spec)
+
+
+def test_a_kill_before_the_resume_is_made_good(engine, steps, monkeypatch):
+    pulse_cli.push(steps[0], "stream")
+    pulse_cli.pull("stream", "dest", engines=f"vllm={engine.url}")
+    engine.restart()
+    with monkeypatch.context() as patch:
+        patch.setattr("pulse_cli.engines.servers.Vllm._resume", lambda _: sys.exit())
+        with pytest.raises(SystemExit):
+            pulse_cli.pull("stream", "dest", engines=f"vllm={engine.url}")
+    assert (engine.version, engine.is_paused) == ("1", True)
+    pulse_cli.pull("stream", "dest", engines=f"vllm={engine.url}")
+    assert not engine.is_paused

@@ -1,6 +1,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from safetensors.torch import load_file as load_torch, save_file as save_torch
 import pulse_cli
 from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError
 from pulse_cli.kernels.choice import available
+from pulse_cli.loco.buffers import Buffers
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, initial, play, pulled, save, trained
 
@@ -306,3 +308,64 @@ def test_a_url_holds_one_run_or_one_stream():
             pulse_cli.loco_push("model", "run", **wrong)
     with pytest.raises(InputError, match="--round"):
         pulse_cli.loco_merge("run", {"a": "model"})
+
+
+def test_a_stream_that_cannot_take_the_round_is_noticed_before_the_merge():
+    start(trainers="a")
+    play("run", 1, "a")
+    pulse_cli.push("model", "ahead", step=50)
+    for stream in ("ahead", "run"):
+        with pytest.raises(ConflictError):
+            pulse_cli.loco_merge("run", publish=stream)
+    assert pulse_cli.loco_status("run").round == 0
+    with pytest.raises(InputError, match="LoCo run"):
+        pulse_cli.status("run", "pulled")
+
+
+def test_tensors_that_have_parted_do_not_stand_in_for_each_other():
+    start(trainers="a", model=(model := initial() | {"other.bias": initial()["layer.bias"]}))
+    pulse_cli.loco_merge("run", {"a": save("a", initial())}, round=1)
+    pulse_cli.loco_merge("run", {"a": save("a", trained(model, 0, 1e-2))}, round=2)
+    with pytest.raises(WrongBaseError, match="not tied"):
+        pulse_cli.loco_merge("run", {"a": save("a", initial())}, round=3)
+
+
+def test_of_two_states_that_race_as_one_trainer_only_one_counts(monkeypatch):
+    start(trainers="a")
+    push, gate = partial(pulse_cli.loco_push, save("a", trained(initial(), 0)), "run", trainer="a"), Buffers.gate
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Buffers, "gate", gate)
+        push(round=1, state="winner")
+        return gate(*arguments)
+
+    monkeypatch.setattr("pulse_cli.disk.can_write_in", lambda _: False)
+    monkeypatch.setattr(Buffers, "gate", overtaken)
+    with pytest.raises(ConflictError):
+        push(round=1, state="loser")
+    pulse_cli.loco_merge("run")
+    shutil.copytree("run", "backup")
+    assert push(round=2, state="loser").dropped_round == 1
+    shutil.rmtree("run")
+    Path("backup").rename("run")
+    assert push(round=2, state="winner").pushed
+
+
+@pytest.mark.parametrize("record", ["deliveries/0000000001-a.json", "trainers/a.json"])
+def test_pushing_again_mends_a_damaged_record(record):
+    start(trainers="a")
+    play("run", 1, "a")
+    flip(Path("run", record))
+    assert pulse_cli.loco_status("run").open_round == 1
+    play("run", 1, "a")
+    assert pulse_cli.loco_merge("run").status == "merged"
+
+
+def test_a_reset_replaces_a_shard_that_can_never_be_delivered():
+    start(trainers="a")
+    play("run", 1, "a")
+    shutil.rmtree("run/deliveries")
+    flip(only(Path("state/a/shards").iterdir()))
+    with pytest.raises(DamagedError):
+        play("run", 1, "a")
+    assert pulse_cli.loco_push("a1", "run", trainer="a", round=1, state="state", reset_buffer=True).pushed

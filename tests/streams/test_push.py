@@ -125,3 +125,33 @@ def test_the_same_tensors_beside_other_files_are_not_passed_over_in_silence(step
     assert not pulse_cli.push(steps[0], "stream", step=1).pushed
     assert "--rewind" in caplog.text
     assert pulse_cli.push(steps[0], "stream", step=1, rewind=True).pushed
+
+
+def test_likely_slips_are_refused_or_pointed_out(steps, caplog):
+    pulse_cli.push(steps[0], "stream")
+    before = contents("ckpt")
+    for source, url in (
+        ("stream", "new"),
+        (steps[0], steps[1]),
+        (steps[0] / "config.json", "new"),
+        (steps[0], "s3:/b"),
+    ):
+        with pytest.raises(InputError):
+            pulse_cli.push(source, url)
+    for slip in (
+        lambda: pulse_cli.mirror("stream", steps[1]),
+        lambda: pulse_cli.keygen("keys/"),
+        lambda: pulse_cli.diff(*steps[:2], "new/"),
+    ):
+        with pytest.raises(InputError):
+            slip()
+    assert (contents("ckpt"), sorted(map(str, Path().iterdir()))) == (before, ["ckpt", "stream"])
+
+    pulse_cli.mirror("stream", "mirror")
+    pulse_cli.push(steps[1], "mirror", cast="bf16", keep="typo")
+    with pytest.raises(ConflictError, match="ahead"):
+        pulse_cli.mirror("stream", "mirror")
+    threading.Timer(0.5, (stop := threading.Event()).set).start()
+    assert not list(pulse_cli.watch("typo", "stream", stop=stop))
+    assert "matches no tensor" in caplog.text
+    assert "no subfolder" in caplog.text

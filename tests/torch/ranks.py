@@ -78,8 +78,12 @@ def sharded_weights(rank):
     with Publisher("fsdp") as publisher, Subscriber("fsdp") as subscriber:
         for step in range(3):
             assert (publisher.publish(nudge(trainer), step) is None) == (rank != 0)
-            subscriber.sync(served, step=step, wait=60)
-            subscriber.sync(plain, step=step)
+            prepared = subscriber.prepare(served, step=step, wait=60)
+            with torch.no_grad():
+                served(tokens := torch.arange(10))
+                prepared.commit()
+                subscriber.sync(plain, step=step)
+                assert torch.equal(served(tokens), plain(tokens))
             assert bits(plain) == bits(whole(served)) == bits(whole(trainer), cast=True)
 
 
@@ -97,9 +101,13 @@ def sharded_loco():
         assert bits(whole(model)) == bits(network(0))
         model(torch.arange(10)).sum().backward()
         optimizer.step()
+        merged = bits(whole(model))
+        model[1].weight.data *= float("nan")
+        with pytest.raises(pulse_cli.PulseError):  # on every rank
+            loco.sync()
     pulse_cli.loco_pull("run", "dest")
     assert loco.round == 1
-    assert bits(whole(model))["1.weight"] in Path("dest/model.safetensors").read_bytes()
+    assert merged["1.weight"] in Path("dest/model.safetensors").read_bytes()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 import copy
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -54,7 +56,10 @@ def test_push_and_publisher_share_a_stream():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_odd_tensors(device):
+def test_odd_tensors(device, request):
+    torch.use_deterministic_algorithms(True)
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+
     def state():
         tensors = {
             "transposed": torch.randn(50, 70).t(),
@@ -187,3 +192,35 @@ def test_the_callback_publishes_from_trls_grpo_trainer():
     pulse_cli.pull("stream", "dest")
     assert bits(AutoModelForCausalLM.from_pretrained("dest")) == bits(model, cast=True) != bits(start, cast=True)
     assert AutoTokenizer.from_pretrained("dest")("plus").input_ids == tokenizer("plus").input_ids
+
+
+def test_a_model_must_take_all_the_weights_and_take_them_itself():
+    def network(layers):
+        return torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(layers)))
+
+    with Publisher("stream") as publisher:
+        publisher.publish(network(2))
+    with pytest.raises(WrongBaseError, match="no place for 2"):
+        Subscriber("stream").sync(network(1))
+    assert Subscriber("stream").sync(network(1).state_dict()).version == 1
+    (copying := network(2)).register_state_dict_post_hook(lambda _, state, *__: state.update(copy.deepcopy(state)))
+    with pytest.raises(pulse_cli.InputError, match="only a copy"):
+        Subscriber("stream").sync(copying)
+
+
+def test_a_mixture_of_experts_takes_what_push_publishes():
+    from transformers import Qwen3MoeConfig
+
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 1, "num_experts": 8, "vocab_size": 50}
+    config = Qwen3MoeConfig(num_attention_heads=4, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained("other")
+    (trainer := AutoModelForCausalLM.from_config(config)).save_pretrained("saved")
+    pulse_cli.push("saved", "stream")
+    Subscriber("stream").sync(served := AutoModelForCausalLM.from_pretrained("other"))
+    assert bits(served) == bits(trainer)
+
+
+def test_a_process_that_ends_without_closing_still_uploads():
+    code = "import torch, pulse_cli.torch as p; p.Publisher('stream').publish(torch.nn.Linear(900, 900))"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert pulse_cli.verify("stream").head == 1
