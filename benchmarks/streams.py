@@ -27,7 +27,7 @@ def _on_one_machine(folder: Path) -> list[Row]:
     ]
     return [
         ("An anchor against the raw checkpoint", f"{first.anchor_bytes / first.target_bytes:.3f}x"),
-        ("Records that a follower reads for a step, beside the patch", f"3 of at most {records} B"),
+        ("A version's record, of which a follower reads two or three for each patch", f"at most {records} B"),
         ("Catching up 20 patches against one", f"{seconds['32'] / seconds['13']:.1f}x the time"),
         ("Peak memory of push and pull, 2.7 GB", size(max(peak_bytes(*command) for command in large))),
     ]

@@ -53,8 +53,8 @@ class ContainerWriter:
         self.add(self._checksum.digest())
 
 
-def read_table(kind: Kind, read: Read, size: int, label: str) -> tuple[bytes, int]:
-    """Check every byte of a container. Gives its table, and the offset where the payloads end."""
+def read_table(kind: Kind, read: Read, size: int, label: str, *, checksum: bool = True) -> tuple[bytes, int]:
+    """Check a container, with `checksum` every byte. Gives its table, and the offset where the payloads end."""
     start = read(0, min(size, _HEAD.size))
     if not kind.is_start(start):
         raise InputError(f"{label} is not a pulse {kind.noun}")
@@ -63,7 +63,7 @@ def read_table(kind: Kind, read: Read, size: int, label: str) -> tuple[bytes, in
         raise DamagedError(f"{label} is cut off", detail=f"it has only {size} bytes")
     magic, version = _HEAD.unpack(start)
     upgrade = f"it says format {version}, and this pulse reads up to {kind.version}: upgrade pulse"
-    if magic != kind.magic or not _is_intact(read, size):
+    if magic != kind.magic or (checksum and not _is_intact(read, size)):
         hint = upgrade if version > kind.version else "fetch or make it again"
         raise DamagedError(f"{label} is damaged or cut off", detail="its checksum does not match", hint=hint)
     if version != kind.version:

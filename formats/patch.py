@@ -48,11 +48,11 @@ class PatchWriter:
 
 
 class Patch:
-    """An open patch whose checksum and structure have been checked."""
+    """An open patch whose structure has been checked; and its checksum, unless the caller has a better one."""
 
-    def __init__(self, read: Read, size: int, label: str) -> None:
+    def __init__(self, read: Read, size: int, label: str, *, checksum: bool = True) -> None:
         self._read, self.size, self.label = read, size, label
-        table, payloads_end = read_table(PATCH, read, size, label)
+        table, payloads_end = read_table(PATCH, read, size, label, checksum=checksum)
         try:
             self.manifest, modes, sizes = manifests.unpack(table)
             self._locate(modes, sizes, payloads_end)

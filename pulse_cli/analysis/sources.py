@@ -11,7 +11,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.views import patched
-from pulse_cli.stores.objects import Downloads
+from pulse_cli.stores.downloads import Downloads
 from pulse_cli.streams.destination import Destination
 from pulse_cli.streams.stream import Stream
 from pulse_cli.streams.updating import update

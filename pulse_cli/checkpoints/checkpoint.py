@@ -29,6 +29,7 @@ class Checkpoint:
     files: dict[str, list[Segment]] = field(default_factory=dict)
     inputs: Sequence[InputFile] = ()
     expected: Fingerprint | None = None
+    last_check: Callable[[], None] | None = None  # no scan passes before it has
 
     @property
     def size(self) -> int:
@@ -56,6 +57,8 @@ class Checkpoint:
     def check_unchanged(self) -> None:
         for file in self.inputs:
             file.check_unchanged()
+        if self.last_check:
+            self.last_check()
 
 
 def is_safetensors(segments: Sequence[Segment]) -> bool:

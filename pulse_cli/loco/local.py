@@ -18,8 +18,8 @@ from pulse_cli.loco.model import Model
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.shelf import Page, Shelf, owner_of
 from pulse_cli.patches.views import patched
+from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
-from pulse_cli.stores.objects import Downloads
 from pulse_cli.stores.store import Store
 from pulse_cli.workers import Workers
 

@@ -2,20 +2,15 @@
 
 import contextlib
 import hashlib
-import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
-from pulse_cli import disk
-from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.formats.errors import DamagedError, PulseError
-from pulse_cli.formats.layout import Read
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import Progress, all_of, in_order
+from pulse_cli.workers import all_of
 
 TRANSFERS = 4
 
@@ -84,7 +79,7 @@ class ObjectWriter:
     def finish(self) -> StoredObject:
         if self._buffer:
             self._send_part()
-        return StoredObject(self._key, self._size, _combined(self._hashes))
+        return StoredObject(self._key, self._size, combined_hash(self._hashes))
 
     def _send_part(self) -> None:
         part = bytes(memoryview(self._buffer)[:PART_BYTES])
@@ -94,12 +89,12 @@ class ObjectWriter:
         self._size += len(part)
 
 
-def _combined(hashes: Iterable[bytes]) -> str:
+def combined_hash(hashes: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(hashes)).hexdigest()
 
 
 @contextlib.contextmanager
-def _reading(store: Store, stored: StoredObject) -> Iterator[None]:
+def reading_object(store: Store, stored: StoredObject) -> Iterator[None]:
     try:
         yield
     except MissingError:
@@ -112,13 +107,13 @@ def read_through(store: Store, stored: StoredObject, visit: Callable[[str, bytes
     """Check an object without keeping it. `visit` sees each part, before the whole is verified."""
 
     def read(part: tuple[str, int]) -> bytes:
-        with _reading(store, stored):
+        with reading_object(store, stored):
             data = b"".join(store.chunks(part[0], 0, part[1]))
         if visit:
             visit(part[0], data)
         return hashlib.sha256(data).digest()
 
-    if _combined(all_of(read, stored.parts(), TRANSFERS)) != stored.sha256:
+    if combined_hash(all_of(read, stored.parts(), TRANSFERS)) != stored.sha256:
         raise BrokenObjectError(store, stored, "is damaged")
 
 
@@ -128,84 +123,3 @@ def is_sound(store: Store, stored: StoredObject) -> bool:
     except BrokenObjectError:
         return False
     return True
-
-
-class Downloads:
-    """A local folder of objects. What an earlier process left there is resumed."""
-
-    def __init__(self, store: Store, folder: Path, report: Progress) -> None:
-        self._store, self._folder, self._report = store, folder, report
-        self._lock, self._stop = threading.Lock(), threading.Event()
-        self.bytes_fetched = 0
-
-    def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
-        """Readers of the verified objects. Raises BrokenObjectError."""
-        disk.ensure_folder(self._folder)
-        distinct = list({stored.sha256: stored for stored in objects}.values())  # equal objects share their files
-        parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
-        resumed = {stored for stored, number in parts if self._file(stored, number).exists()}
-        left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
-        disk.require_space(self._folder, left)
-        first, self._stop = self.bytes_fetched, threading.Event()
-
-        def get(part: tuple[StoredObject, int]) -> bytes:
-            return self._fetch_part(*part, lambda: self._report("download", self.bytes_fetched - first, left))
-
-        hashes: dict[StoredObject, list[bytes]] = {stored: [] for stored in distinct}
-        with in_order(get, parts, 2 * TRANSFERS) as results:
-            try:
-                for (stored, _), part_hash in zip(parts, results, strict=True):
-                    hashes[stored].append(part_hash)
-            finally:
-                self._stop.set()
-        for stored, part_hashes in hashes.items():
-            if _combined(part_hashes) != stored.sha256:
-                for number in range(len(part_hashes)):
-                    disk.remove(self._file(stored, number))
-                if stored not in resumed:
-                    raise BrokenObjectError(self._store, stored, "is damaged")
-                self.fetch([stored])  # the fault may lie in what a crash left here
-        return [self._reader(stored) for stored in objects]
-
-    def keep_only(self, objects: Iterable[StoredObject]) -> None:
-        wanted = {stored.sha256 for stored in objects}
-        for path in self._folder.glob("*"):
-            if path.stem not in wanted:
-                disk.remove(path)
-
-    def _file(self, stored: StoredObject, number: int) -> Path:
-        return self._folder / f"{stored.sha256}.{number}"
-
-    def _held(self, stored: StoredObject, number: int) -> int:
-        file = self._file(stored, number)
-        return file.stat().st_size if file.exists() else 0
-
-    def _fetch_part(self, stored: StoredObject, number: int, report: Callable[[], None]) -> bytes:
-        file, size = self._file(stored, number), min(PART_BYTES, stored.size - number * PART_BYTES)
-        if not file.exists():
-            disk.create(file)
-        offset, sha256 = self._held(stored, number), hashlib.sha256(file.read_bytes())
-        with _reading(self._store, stored):
-            for chunk in self._store.chunks(part_key(stored.key, number), offset, size) if offset < size else ():
-                disk.write_at(file, offset, chunk, flush=False)
-                sha256.update(chunk)
-                offset += len(chunk)
-                with self._lock:
-                    self.bytes_fetched += len(chunk)
-                    report()
-                if self._stop.is_set():
-                    break
-        return sha256.digest()
-
-    def _reader(self, stored: StoredObject) -> Read:
-        files = [InputFile(self._file(stored, number)) for number in range(len(stored.parts()))]
-
-        def read(offset: int, size: int) -> bytes:
-            pieces = []
-            while size:
-                number, start = divmod(offset, PART_BYTES)
-                pieces.append(files[number].read(start, min(size, PART_BYTES - start)))
-                offset, size = offset + len(pieces[-1]), size - len(pieces[-1])
-            return b"".join(pieces)
-
-        return read

@@ -12,10 +12,12 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError, WrongBaseError
 from pulse_cli.formats.patch import Patch
-from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.formats.stream import PART_BYTES, StoredObject, Version
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.stores.objects import BrokenObjectError, Downloads
+from pulse_cli.patches.views import chained
+from pulse_cli.stores.downloads import Downloads
+from pulse_cli.stores.objects import BrokenObjectError
 from pulse_cli.streams.planning import Route, cheapest_route
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
@@ -81,16 +83,14 @@ def fetch(
         if route is None:
             raise _no_route(stream, target, list(broken.values()))
         try:
+            downloads.keep_only(stored for stored, _ in route.hops)
             with trip.timing("download"):
-                patches = _download(stream, route, downloads)
-            with trip.timing("apply"):
-                _travel(
-                    Checkpoint("nothing") if route.start is None else usable[route.start].checkpoint,
-                    patches,
-                    target,
-                    consume,
-                    workers,
-                )
+                is_done = route.start is None and _consume_as_it_arrives(route, consume, downloads, target)
+                patches = [] if is_done else _download(stream, route, downloads)
+            if not is_done:
+                with trip.timing("apply"):
+                    base = Checkpoint("nothing") if route.start is None else usable[route.start].checkpoint
+                    _travel(base, patches, target, consume, workers)
         except BrokenObjectError as error:
             broken[error.key], first_kept = error, max(stream.horizons.first_kept(), 1)
             log.warning("%s; looking for another route", error)
@@ -102,14 +102,35 @@ def fetch(
             )
         else:
             trip.anchor = route.hops[0][1].number if route.start is None else None
-            trip.patches, trip.downloaded_bytes = (len(patches) - (route.start is None), downloads.bytes_fetched)
+            trip.patches, trip.downloaded_bytes = (len(route.hops) - (route.start is None), downloads.bytes_fetched)
             downloads.keep_only([])
             return trip
 
 
+def _consume_as_it_arrives(
+    route: Route, consume: Callable[[Checkpoint], object], downloads: Downloads, target: Version
+) -> bool:
+    """Writing a large anchor takes as long as a fast link does, so the two overlap.
+
+    False if anything is amiss; the slow way then resumes the download, and finds the cause.
+    """
+    objects = [stored for stored, _ in route.hops]
+    if objects[0].size <= PART_BYTES:
+        return False
+    with (
+        contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
+        downloads.started(objects) as transfer,
+    ):
+        patches = [Patch(transfer.reader(stored), stored.size, stored.key, checksum=False) for stored in objects]
+        arriving = chained(Checkpoint("nothing"), patches)
+        if arriving.expected == fingerprint_in(target):
+            consume(replace(arriving, last_check=transfer.check))
+            return True
+    return False
+
+
 def _download(stream: Stream, route: Route, downloads: Downloads) -> list[Patch]:
     objects = [stored for stored, _ in route.hops]
-    downloads.keep_only(objects)
     patches = []
     for (stored, version), read in zip(route.hops, downloads.fetch(objects), strict=True):
         try:

@@ -1,5 +1,8 @@
+import contextlib
 import logging
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,7 +16,7 @@ from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
-from pulse_cli.streams.destination import Destination
+from pulse_cli.streams.destination import Destination, Identity
 from pulse_cli.streams.fetching import fingerprint_in
 from pulse_cli.streams.publishing import Published, Writer
 from pulse_cli.streams.stream import opened_stream
@@ -106,7 +109,8 @@ def push_checkpoint(
     cache = _BaseCache(writer)
     with cache.destination.locked():
         try:
-            published = writer.publish(target, step, rewind, cache.base_for)
+            with cache.filling_meanwhile(target):
+                published = writer.publish(target, step, rewind, cache.base_for)
         except DecodeError:
             target.check_unchanged()
             cache.is_suspect = True
@@ -143,8 +147,10 @@ class _BaseCache:
         self._stream, self._workers = writer.stream, writer.workers
         self.destination = Destination(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
         self.is_suspect = False
+        self._filling: list[futures.Future[None]] = []
 
     def base_for(self, version: Version) -> Checkpoint | None:
+        futures.wait(self._filling)  # another writer has made the first version
         try:
             update(self._stream, version, self.destination, self._workers, rehash=self.is_suspect)
         except DamagedError as error:
@@ -152,8 +158,35 @@ class _BaseCache:
             return None
         return self.destination.checkpoint()
 
+    @contextlib.contextmanager
+    def filling_meanwhile(self, target: Checkpoint) -> Iterator[None]:
+        """A first push waits for the link, so its copy is written in that time. Later ones hurry to their commit."""
+        if self._stream.versions.raw(1) is not None:
+            yield
+            return
+        self._stream.check_is_free()
+        self._stream.store.check_exclusive()
+        has_failed = threading.Event()
+
+        def stop_if_failed(*_: object) -> None:
+            if has_failed.is_set():
+                raise futures.CancelledError
+
+        copy = Destination(self.destination.path, Workers(self._workers.threads, stop_if_failed), keep_previous=False)
+        with futures.ThreadPoolExecutor(1) as pool:
+            self._filling = [pool.submit(copy.install, target, Identity("", 0, "", 0))]  # `remember` may try again
+            try:
+                yield
+            except BaseException:
+                has_failed.set()
+                raise
+
     def remember(self, target: Checkpoint, version: Version) -> None:
+        holding, fingerprint = self.destination.holding(), fingerprint_in(version)
         try:
-            self.destination.install(replace(target, expected=fingerprint_in(version)), identity_of(version))
+            if holding and holding.fingerprint == fingerprint and self.destination.looks_intact(holding):
+                self.destination.confirm(identity_of(version), fingerprint)
+            else:
+                self.destination.install(replace(target, expected=fingerprint), identity_of(version))
         except (DecodeError, PulseError, OSError) as error:  # the version is committed whatever happens here
             log.warning("no copy was kept as the next base (%s); it will be rebuilt from the stream", error)

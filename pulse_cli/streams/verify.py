@@ -10,7 +10,8 @@ from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.stores.objects import Downloads, read_through
+from pulse_cli.stores.downloads import Downloads
+from pulse_cli.stores.objects import read_through
 from pulse_cli.streams.destination import Destination
 from pulse_cli.streams.fetching import fingerprint_in
 from pulse_cli.streams.stream import Stream

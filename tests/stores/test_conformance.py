@@ -8,7 +8,8 @@ import pytest
 import pulse_cli
 from pulse_cli.formats.stream import PART_BYTES
 from pulse_cli.stores.backend import MissingError
-from pulse_cli.stores.objects import Downloads, ObjectWriter, Uploads, is_sound
+from pulse_cli.stores.downloads import Downloads
+from pulse_cli.stores.objects import ObjectWriter, Uploads, is_sound
 from pulse_cli.stores.opening import open_store
 from tests.support import runs
 from tests.support.files import contents

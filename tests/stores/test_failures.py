@@ -117,8 +117,8 @@ def test_any_fsspec_protocol_serves_and_an_unknown_one_is_bad_input(steps, tmp_p
     assert contents("dest") == contents(steps[0])
     with pytest.raises(InputError, match="nonsense"):
         pulse_cli.log("nonsense://x")
-    with pytest.raises(InputError, match="reading only"):
-        pulse_cli.push(steps[0], "http://127.0.0.1:9/x")
+    with http_server(static_files(tmp_path)) as port, pytest.raises(InputError, match="reading only"):
+        pulse_cli.push(steps[0], f"http://127.0.0.1:{port}/x")
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

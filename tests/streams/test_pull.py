@@ -263,3 +263,27 @@ def test_a_mirror_goes_on_from_the_next_anchor(stream, steps, broken):
     flip(only(Path(stream).glob(broken)))
     pulse_cli.mirror(stream, "mirror")
     assert pulse_cli.verify("mirror", deep=True).first_kept == 4
+
+
+@pytest.mark.parametrize("spoil", [None, "first part", "manifest", "checksum", "missing part", "short part"])
+def test_a_large_anchor_is_written_as_it_arrives_and_shown_only_once_it_is_verified(spoil, monkeypatch):
+    for module in ("formats.stream", "stores.objects", "stores.downloads", "streams.fetching"):
+        monkeypatch.setattr(f"pulse_cli.{module}.PART_BYTES", 20_000)
+    simulation = Simulation()
+    for step in "ab":
+        pulse_cli.push(simulation.step().save(Path(step)), "stream")
+    first, middle, last = sorted(Path("stream").glob("objects/*anchor*"))
+    if spoil is None:
+        assert "apply" not in pulse_cli.pull("stream", "dest").seconds
+        assert contents("dest") == contents("b")
+        return
+    {
+        "first part": lambda: flip(first),
+        "manifest": lambda: flip(last, -60),
+        "checksum": lambda: flip(last, -1),
+        "missing part": middle.unlink,
+        "short part": lambda: os.truncate(middle, 100),
+    }[spoil]()
+    with pytest.raises(DamagedError, match="cannot be rebuilt"):
+        pulse_cli.pull("stream", "dest")
+    assert contents("dest") == {}

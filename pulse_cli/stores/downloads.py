@@ -1,0 +1,123 @@
+"""Objects on their way to a local folder."""
+
+import contextlib
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from pulse_cli import disk
+from pulse_cli.checkpoints.contents import InputFile
+from pulse_cli.formats.layout import Read
+from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
+from pulse_cli.stores.objects import TRANSFERS, BrokenObjectError, combined_hash, reading_object
+from pulse_cli.stores.store import Store
+from pulse_cli.workers import Progress
+
+_Part = tuple[StoredObject, int]
+
+
+class Transfer:
+    """Objects that are downloading. Their parts can be read as they arrive, but are unverified until `check`."""
+
+    def __init__(self, store: Store, parts: dict[_Part, Future[tuple[InputFile, bytes]]]) -> None:
+        self._store, self._parts = store, parts
+
+    def reader(self, stored: StoredObject) -> Read:
+        files = {number: part for (twin, number), part in self._parts.items() if twin.sha256 == stored.sha256}
+
+        def read(offset: int, size: int) -> bytes:
+            pieces = []
+            while size:
+                number, start = divmod(offset, PART_BYTES)
+                pieces.append(files[number].result()[0].read(start, min(size, PART_BYTES - start)))
+                offset, size = offset + len(pieces[-1]), size - len(pieces[-1])
+            return b"".join(pieces)
+
+        return read
+
+    def damaged(self) -> list[StoredObject]:
+        """Waits for all parts."""
+        hashes = {part: future.result()[1] for part, future in self._parts.items()}
+        return [
+            stored
+            for stored in dict.fromkeys(stored for stored, _ in hashes)
+            if combined_hash(hashes[stored, number] for number in range(len(stored.parts()))) != stored.sha256
+        ]
+
+    def check(self) -> None:
+        if damaged := self.damaged():
+            raise BrokenObjectError(self._store, damaged[0], "is damaged")
+
+
+class Downloads:
+    """A local folder of objects. What an earlier process left there is resumed."""
+
+    def __init__(self, store: Store, folder: Path, report: Progress) -> None:
+        self._store, self._folder, self._report = store, folder, report
+        self._lock = threading.Lock()
+        self.bytes_fetched = 0
+
+    def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
+        """Readers of the verified objects. Raises BrokenObjectError."""
+        resumed = {stored for stored in objects if any(self._folder.glob(f"{stored.sha256}.*"))}
+        with self.started(objects, self._report) as transfer:
+            damaged = transfer.damaged()
+        for stored in damaged:
+            for number in range(len(stored.parts())):
+                disk.remove(self._file(stored, number))
+        if fresh := [stored for stored in damaged if stored not in resumed]:
+            raise BrokenObjectError(self._store, fresh[0], "is damaged")
+        # The fault may lie in what a crash left here.
+        return self.fetch(objects) if damaged else [transfer.reader(stored) for stored in objects]
+
+    @contextlib.contextmanager
+    def started(self, objects: Sequence[StoredObject], report: Progress | None = None) -> Iterator[Transfer]:
+        disk.ensure_folder(self._folder)
+        distinct = {stored.sha256: stored for stored in objects}.values()  # equal objects share their files
+        parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
+        parts.sort(key=lambda part: (part[1] + 1) * PART_BYTES < part[0].size)  # the manifests first
+        left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
+        disk.require_space(self._folder, left)
+        first, stop, pool = self.bytes_fetched, threading.Event(), ThreadPoolExecutor(2 * TRANSFERS, "pulse-download")
+
+        def go_on(count: int) -> bool:
+            with self._lock:
+                self.bytes_fetched += count
+                if report:
+                    report("download", self.bytes_fetched - first, left)
+            return not stop.is_set()
+
+        try:
+            yield Transfer(self._store, {part: pool.submit(self._fetch_part, *part, go_on) for part in parts})
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+
+    def keep_only(self, objects: Iterable[StoredObject]) -> None:
+        wanted = {stored.sha256 for stored in objects}
+        for path in self._folder.glob("*"):
+            if path.stem not in wanted:
+                disk.remove(path)
+
+    def _file(self, stored: StoredObject, number: int) -> Path:
+        return self._folder / f"{stored.sha256}.{number}"
+
+    def _held(self, stored: StoredObject, number: int) -> int:
+        file = self._file(stored, number)
+        return file.stat().st_size if file.exists() else 0
+
+    def _fetch_part(self, stored: StoredObject, number: int, go_on: Callable[[int], bool]) -> tuple[InputFile, bytes]:
+        file, size = self._file(stored, number), min(PART_BYTES, stored.size - number * PART_BYTES)
+        if not file.exists():
+            disk.create(file)
+        offset, sha256 = self._held(stored, number), hashlib.sha256(file.read_bytes())
+        with reading_object(self._store, stored):
+            for chunk in self._store.chunks(part_key(stored.key, number), offset, size) if offset < size else ():
+                disk.write_at(file, offset, chunk, flush=False)
+                sha256.update(chunk)
+                offset += len(chunk)
+                if not go_on(len(chunk)):
+                    break
+        return InputFile(file), sha256.digest()
