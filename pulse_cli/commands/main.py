@@ -24,7 +24,7 @@ for command in (
     *(transfer.push, transfer.pull, upkeep.log, upkeep.status, upkeep.prune, transfer.mirror, upkeep.keygen),
     *(loco.loco_init, loco.loco_pull, loco.loco_push, loco.loco_merge, loco.loco_status, loco.loco_set),
 ):
-    app.command()(command)
+    app.command(command.__name__.replace("_", "-"))(command)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -66,6 +66,9 @@ def run() -> None:
         warnings.simplefilter("ignore")
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
+    # typer prepares every command that it knows before it runs one.
+    if named := [command for command in app.registered_commands if command.name in sys.argv[1:2]]:
+        app.registered_commands = named
     try:
         sys.exit(app(prog_name="pulse", standalone_mode=False))
     except Exception as error:
@@ -77,6 +80,8 @@ def run() -> None:
             InputError(_without_values(describe()), hint=f"see `{command} --help`")
         )
         sys.exit(InputError.exit_code)
+    finally:
+        gc.freeze()  # spares the collections of Python's shutdown
 
 
 def _without_values(message: str) -> str:
