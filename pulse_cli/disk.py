@@ -19,6 +19,7 @@ Data = bytes | bytearray | memoryview
 
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _WORTH_FLUSHING_EARLY = 1 << 16
+_WORTH_RESERVING = 1 << 22
 
 
 def perform(operation: Callable[..., object], *arguments: Any) -> None:
@@ -28,6 +29,15 @@ def perform(operation: Callable[..., object], *arguments: Any) -> None:
 def create(path: Path) -> None:
     """An empty file. The name must be free, so nothing is ever written through a link."""
     perform(_create, path)
+
+
+def reserve(path: Path, size: int) -> None:
+    """Ask for a file's room in one piece, which makes writing it faster. Its size and bytes stay as they are."""
+    # Not posix_fallocate, which writes every block where a mount cannot reserve. A refusal costs only speed.
+    if size >= _WORTH_RESERVING and (fallocate := getattr(ctypes.CDLL(None), "fallocate64", None)):
+        descriptor, keep_size = os.open(path, os.O_WRONLY | os.O_NOFOLLOW), 1
+        fallocate(descriptor, keep_size, ctypes.c_int64(0), ctypes.c_int64(size))
+        os.close(descriptor)
 
 
 def write_at(path: Path, offset: int, data: Data, *, flush: bool = True) -> None:

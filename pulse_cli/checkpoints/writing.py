@@ -16,6 +16,8 @@ def write_checkpoint(checkpoint: Checkpoint, root: Path, workers: Workers) -> Fi
     disk.require_space(root.parent, checkpoint.size)
     files = {path: root / path for path in checkpoint.files}
     create_files(files.values())
+    for path, segments in checkpoint.files.items():
+        disk.reserve(files[path], sum(segment.spec.size for segment in segments))
     digests = scan(checkpoint, workers, "write", lambda b: disk.write_at(files[b.path], b.offset, b.data.data))
     sync_files(files.values())
     return checkpoint.fingerprint(digests)
