@@ -1,11 +1,11 @@
 """Patches over a torch.distributed group, with no store between trainer and workers."""
 
 import contextlib
+import io
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import IO
 
 import torch
 import torch.distributed as dist
@@ -29,7 +29,7 @@ class Broadcaster:
     """Rank `src` calls `send`, and every other rank of the group calls `receive`.
 
     The first update is whole, and so is any that finds a rank without the last one. If any rank
-    fails, all raise PulseError and no model changes. Each rank keeps a copy of the weights on the host.
+    fails, the others raise PulseError and no model changes. Each rank keeps a copy of the weights on the host.
     """
 
     def __init__(
@@ -55,17 +55,18 @@ class Broadcaster:
             Capture.assist(weights)
             return 0
         base = self._base if self._all_hold_the_base() else None
-        with tempfile.TemporaryFile() as spool:
+        with contextlib.ExitStack() as stack:
             with self._all_or_none():
                 try:
                     self._latest = with_captured(self._latest, self._capture.take(weights), {})
                 except BaseException:
                     self._capture.reset()
                     raise
+                spool = stack.enter_context(tempfile.TemporaryFile())
                 encoded = encode_patch(base, self._latest, spool.write, self._workers)
-            self._transfer(spool, is_source=True)
-        with self._all_or_none():  # the receivers verify
-            pass
+                spool.seek(0)
+            with self._all_or_none():  # the receivers verify
+                self._transfer(spool, encoded.size)
         self._latest = folded(self._latest)
         self._base = replace(self._latest, expected=encoded.manifest.target)
         return encoded.size
@@ -73,11 +74,12 @@ class Broadcaster:
     def receive(self, model: Weights) -> int:
         """Update the model in place, once every receiver has verified. Gives the bytes that were broadcast."""
         self._all_hold_the_base()
-        with self._all_or_none():  # the sender encodes
-            pass
-        with tempfile.TemporaryFile() as spool:
-            size, hosted = self._transfer(spool, is_source=False), list[Checkpoint]()
+        with contextlib.ExitStack() as stack:
+            with self._all_or_none():  # the sender encodes
+                spool = stack.enter_context(tempfile.TemporaryFile())
             with self._all_or_none():
+                size, hosted = self._transfer(spool), list[Checkpoint]()
+                spool.flush()
                 base, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
                 rebuild(base, [patch], lambda new: hosted.append(in_memory(new, base, self._workers)), self._workers)
@@ -108,15 +110,26 @@ class Broadcaster:
         if not self._all_equal(0):
             raise PulseError("another rank failed, so no model was changed")
 
-    def _transfer(self, spool: IO[bytes], *, is_source: bool) -> int:
-        dist.broadcast(sizes := self._tensor([spool.tell(), self._bucket_bytes]), self._src, self._group)
-        size, most = sizes.tolist()
-        spool.seek(0)
+    def _transfer(self, spool: io.BufferedRandom, size: int = 0) -> int:
+        """From the source's spool, of `size` bytes, into the others'."""
+        dist.broadcast(sizes := self._tensor([size, self._bucket_bytes]), self._src, self._group)
+        (size, most), is_source = sizes.tolist(), dist.get_rank() == self._src
+        failures: list[OSError] = []  # a rank whose disk fails stays to the last bucket, or the others would wait
+
+        def attempt(operation: Callable[[memoryview], object], data: memoryview) -> None:
+            try:
+                if not failures:
+                    operation(data)
+            except OSError as error:
+                failures.append(error)
+
         for start in range(0, size, most):
-            length = min(most, size - start)
-            data = bytearray(spool.read(length) if is_source else length)
+            data = bytearray(min(most, size - start))
+            if is_source:
+                attempt(spool.readinto, memoryview(data))
             dist.broadcast(bucket := torch.frombuffer(data, dtype=torch.uint8).to(sizes.device), self._src, self._group)
             if not is_source:
-                spool.write(bucket.cpu().numpy().data)
-        spool.flush()
+                attempt(spool.write, bucket.cpu().numpy().data)
+        if failures:
+            raise failures[0]
         return int(size)

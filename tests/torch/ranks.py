@@ -1,8 +1,10 @@
 """One rank of a gloo group: ranks.py RANK, in the test's folder."""
 
 import sys
+import tempfile
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -73,6 +75,26 @@ def broadcasts(rank):
     exchange(is_whole=True)
 
 
+def broadcasts_with_a_broken_disk(rank):
+    trainer, served = network(0), network(rank, torch.bfloat16)
+    before, working = bits(served), tempfile.TemporaryFile
+    spools = [
+        lambda: Path("missing/spool").open("w+b"),  # noqa: SIM115
+        lambda: Path("/dev/full").open("w+b"),  # noqa: SIM115
+        lambda: working("wb"),  # it cannot be read
+    ]
+    for failing, spool in [*((0, spool) for spool in spools), *((1, spool) for spool in spools[:2])]:
+        broadcaster = Broadcaster(bucket_bytes=4096)
+        with (
+            mock.patch("tempfile.TemporaryFile", spool if rank == failing else working),
+            pytest.raises(OSError if rank == failing else pulse_cli.PulseError),
+        ):
+            broadcaster.receive(served) if rank else broadcaster.send(trainer)
+        assert bits(served) == before
+    broadcaster.receive(served) if rank else broadcaster.send(trainer)
+    assert bits(served) == bits(trainer, cast=True)
+
+
 def sharded_weights(rank):
     trainer, served, plain = sharded(network(0)), sharded(network(1, torch.bfloat16)), network(2, torch.bfloat16)
     with Publisher("fsdp") as publisher, Subscriber("fsdp") as subscriber:
@@ -114,6 +136,7 @@ if __name__ == "__main__":
     rank = int(sys.argv[1])
     dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting", timedelta(seconds=120), RANKS, rank)
     broadcasts(rank)
+    broadcasts_with_a_broken_disk(rank)
     sharded_weights(rank)
     data_parallel()
     sharded_loco()
