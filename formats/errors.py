@@ -17,11 +17,19 @@ class PulseError(Exception):
         return f"{self.message}: {self.detail}" if self.detail else self.message
 
 
+class NoSpaceError(PulseError):
+    """A local disk is too full for what is to be written."""
+
+
 class InputError(PulseError):
     """An argument or an input cannot be used."""
 
     exit_code = 2
     kind = "input"
+
+
+class SetupError(InputError):
+    """The options cannot work, whatever the checkpoint. It ends a service that passes over bad checkpoints."""
 
 
 class WrongBaseError(PulseError):
@@ -50,6 +58,10 @@ class StoreError(PulseError):
 
     exit_code = 6
     kind = "store"
+
+
+class OutageError(StoreError):
+    """A failure that may pass: no connection, a time-out, a server's error."""
 
 
 class TimedOutError(PulseError):

@@ -19,15 +19,15 @@ _PUBLIC = {
     "patches.verify": "PatchCheck",
     "patches.changes": "changes Change",
     "maintenance": "verify prune",
-    "analysis.stats": "stats Stats",
-    "streams.push": "push PushResult",
-    "streams.watch": "watch",
-    "streams.pull": "pull follow hold PullResult",
+    "analysis.stats": "stats",
+    "analysis.figures": "Stats",
+    "sync.push": "push PushResult",
+    "sync.watch": "watch",
+    "sync.pull": "pull follow hold PullResult",
     "streams.log": "log Log",
-    "streams.status": "status Status",
+    "sync.status": "status Status",
     "streams.mirror": "mirror follow_mirror MirrorResult",
-    "streams.prune": "PruneResult",
-    "streams.verify": "StoreCheck",
+    "stores.results": "PruneResult StoreCheck",
     "streams.signing": "keygen KeyFiles",
     "loco.setup": "loco_init loco_set",
     "loco.pull": "loco_pull LocoPullResult",
@@ -38,7 +38,8 @@ _PUBLIC = {
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 
 if TYPE_CHECKING:
-    from pulse_cli.analysis.stats import Stats as Stats, stats as stats
+    from pulse_cli.analysis.figures import Stats as Stats
+    from pulse_cli.analysis.stats import stats as stats
     from pulse_cli.formats.errors import (
         ConflictError as ConflictError,
         DamagedError as DamagedError,
@@ -60,15 +61,14 @@ if TYPE_CHECKING:
     from pulse_cli.patches.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
+    from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
     from pulse_cli.streams.log import Log as Log, log as log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
-    from pulse_cli.streams.prune import PruneResult as PruneResult
-    from pulse_cli.streams.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
-    from pulse_cli.streams.push import PushResult as PushResult, push as push
     from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
-    from pulse_cli.streams.status import Status as Status, status as status
-    from pulse_cli.streams.verify import StoreCheck as StoreCheck
-    from pulse_cli.streams.watch import watch as watch
+    from pulse_cli.sync.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
+    from pulse_cli.sync.push import PushResult as PushResult, push as push
+    from pulse_cli.sync.status import Status as Status, status as status
+    from pulse_cli.sync.watch import watch as watch
     from pulse_cli.workers import kernel_name as kernel_name
 else:
     __all__ = sorted(_HOMES)

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from pulse_cli.formats.errors import PulseError
+from pulse_cli.formats.errors import NoSpaceError
+from pulse_cli.waiting import wait_until
 
 Data = bytes | bytearray | memoryview
 
@@ -146,7 +147,7 @@ def has_space(folder: Path, size: int) -> bool:
 def require_space(folder: Path, size: int) -> None:
     if not has_space(folder, size):
         free = shutil.disk_usage(folder).free
-        raise PulseError(f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free")
+        raise NoSpaceError(f"no space left under {folder}", detail=f"{size:,} bytes are needed, {free:,} are free")
 
 
 @contextlib.contextmanager
@@ -157,18 +158,26 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
     """
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        held: bool | None = True
-        try:
-            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            held = False
-        except OSError as error:
-            if error.errno not in (*_UNSUPPORTED, errno.ENOLCK, errno.EBADF):
-                raise
-            held = None
+        held = _try_lock(descriptor, shared)
+        if held is False and wait:
+            # A blocking call could neither say what it waits for, nor give up.
+            wait_until(lambda: bool(_try_lock(descriptor, shared)), f"{path}, which another process is using")
+            held = True
         yield held
     finally:
         os.close(descriptor)
+
+
+def _try_lock(descriptor: int, shared: bool) -> bool | None:
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError as error:
+        if error.errno not in (*_UNSUPPORTED, errno.ENOLCK, errno.EBADF):
+            raise
+        return None
+    return True
 
 
 def _create(path: Path) -> None:

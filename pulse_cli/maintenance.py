@@ -5,15 +5,17 @@ import os
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 from pulse_cli.loco import upkeep as runs
 from pulse_cli.loco.run import Run
 from pulse_cli.patches.locations import Location, local_path
 from pulse_cli.patches.verify import PatchCheck, verify_patch
 from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.results import PruneResult, StoreCheck
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.prune import PruneResult, prune_stream
+from pulse_cli.streams.prune import prune_stream
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.streams.verify import StoreCheck, verify_stream
+from pulse_cli.sync.verify import verify_stream
 from pulse_cli.waiting import NotYetError
 from pulse_cli.workers import Progress, Workers
 
@@ -44,7 +46,10 @@ def verify(
             with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
                 return verify_stream(Stream(store, trust), deep, workers)
     if trust or (deep and base is None):
-        raise InputError("--deep and --trust are for streams", hint="--base gives a patch a full dry run")
+        raise InputError(
+            f"{option('deep')} and {option('trust')} are for streams",
+            hint=f"{option('base')} gives a patch a full dry run",
+        )
     return verify_patch(subject, base, storage_options, workers)
 
 
@@ -62,7 +67,7 @@ def prune(
 ) -> PruneResult:
     """Delete what neither the last versions or rounds need, nor those current within `grace` seconds."""
     if keep_last < 1 or grace < 0:
-        raise InputError("--keep-last must be 1 or more, and --grace cannot be negative")
+        raise InputError(f"{option('keep_last')} must be 1 or more, and {option('grace')} cannot be negative")
     with open_store(url, storage_options) as store:
         if Run.exists_in(store):
             return runs.prune_run(Run(store), keep_last, grace, dry_run)

@@ -5,14 +5,29 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import xxhash
 
 from pulse_cli import disk
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 
 _PREFIX = ".pulse-tmp-"
 _A_DAY = 86400
+
+T_contra = TypeVar("T_contra", contravariant=True)
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Sink(Protocol[T_contra, R_co]):
+    """Where a result goes, in two steps, so that a caller may try several ways to it."""
+
+    def stage(self, candidate: T_contra, /) -> None:
+        """Read and verify it, in place of whatever was staged before. Nothing shows yet, also if this raises."""
+
+    def commit(self) -> R_co:
+        """Make what is staged visible."""
 
 
 def token() -> str:
@@ -79,9 +94,9 @@ def check_output(out: Path, inputs: Iterable[Path], *, force: bool) -> None:
         if any(real.is_relative_to(place) or place.is_relative_to(real) for place in places):
             raise InputError(
                 f"writing {out} would change the input {given}",
-                hint="choose another output; `apply` also has --in-place",
+                hint=f"choose another output; `apply` also has {option('in_place', True)}",
             )
     if any(Path.cwd().is_relative_to(place) for place in places):
         raise InputError(f"{out} is or holds the working directory", hint="choose another output")
     if os.path.lexists(out) and not force:
-        raise InputError(f"{out} exists", hint="--force replaces it")
+        raise InputError(f"{out} exists", hint=f"{option('force', True)} replaces it")

@@ -1,70 +1,156 @@
-"""Polling, with jitter so that a fleet does not ask all at once."""
+"""Every wait: it says what it waits for, ends at the caller's deadline, and has jitter so that a fleet spreads out."""
 
+import contextlib
+import errno
 import logging
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from contextvars import ContextVar
+from typing import NamedTuple, TypeVar
 
-from pulse_cli.formats.errors import DamagedError, InputError, StoreError, TimedOutError
-from pulse_cli.stores.backend import OutageError
+from pulse_cli.formats.errors import DamagedError, InputError, NoSpaceError, OutageError, StoreError, TimedOutError
 
 T = TypeVar("T")
 
 log = logging.getLogger("pulse")
 
 _LONGEST_BACK_OFF = 60.0
+_WORTH_SAYING = 1.0  # seconds of waiting
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.ENOENT, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE)
 
 
 class NotYetError(InputError):
     """What was asked for is not in the store, but may come."""
 
 
+class _StoppedError(TimedOutError):
+    """A service was told to stop while it waited."""
+
+
+class _Patience(NamedTuple):
+    seconds: float | None = None
+    deadline: float | None = None
+    stop: threading.Event | None = None
+
+
+_UNLIMITED = _Patience()
+_patience = ContextVar("patience", default=_UNLIMITED)
+
+
+@contextlib.contextmanager
+def patience(seconds: float | None, stop: threading.Event | None = None) -> Iterator[None]:
+    """All waits in the block end `seconds` from now, or once `stop` is set. Work under way goes on."""
+    outer = _patience.get()
+    own = outer if seconds is None else _Patience(seconds, time.monotonic() + seconds)
+    token = _patience.set(own._replace(stop=stop or outer.stop))
+    try:
+        yield
+    finally:
+        _patience.reset(token)
+
+
+def time_left() -> float | None:
+    """Until the caller's deadline; None if there is none."""
+    _, deadline, stop = _patience.get()
+    if stop and stop.is_set():
+        return 0.0
+    return None if deadline is None else max(deadline - time.monotonic(), 0.0)
+
+
+def sleep(seconds: float) -> None:
+    """With jitter, and no longer than the caller's patience."""
+    left, seconds = time_left(), seconds * random.uniform(0.8, 1.2)
+    (_patience.get().stop or threading.Event()).wait(seconds if left is None else min(seconds, left))
+
+
+def pauses(longest: float) -> Iterator[float]:
+    """They start short, so that a brief wait costs little."""
+    pause = longest / 64
+    while True:
+        yield pause
+        pause = min(2 * pause, longest)
+
+
+def wait_until(is_over: Callable[[], bool], what: str) -> None:
+    """Raises TimedOutError, also if the caller is told to stop."""
+    start, has_said = time.monotonic(), False
+    for pause in pauses(0.05):
+        if is_over():
+            return
+        if time_left() == 0:
+            raise _gave_up(f"it waited for {what}")
+        if not has_said and (has_said := time.monotonic() - start > _WORTH_SAYING):
+            log.warning("waiting for %s", what)
+        sleep(pause)
+
+
 def wait_for(attempt: Callable[[], T], seconds: float | None, interval: float = 2.0) -> T:
     """Repeat `attempt` while it raises NotYetError or meets an outage. Without `seconds`, try once."""
     if seconds is None:
         return attempt()
-    deadline, pause = time.monotonic() + seconds, min(0.05, interval)
-    while True:
-        try:
-            return attempt()
-        except NotYetError as error:
-            if time.monotonic() >= deadline:
-                raise TimedOutError(f"gave up after {seconds:g} s", detail=str(error)) from None
-        except OutageError:
-            if time.monotonic() >= deadline:
-                raise
-        time.sleep(max(min(_jittered(pause), deadline - time.monotonic()), 0))
-        pause = min(2 * pause, interval)
+    start, said, gaps = time.monotonic(), "", pauses(interval)
+    with patience(seconds):
+        while True:
+            try:
+                return attempt()
+            except (NotYetError, OutageError) as error:
+                is_outage = isinstance(error, OutageError)
+                if time_left() == 0:
+                    raise (error if is_outage else _gave_up(str(error))) from None
+                if time.monotonic() - start > _WORTH_SAYING and said != (said := error.message):
+                    # Waiting for a round is routine, and a warning would make cron send mail.
+                    level = logging.WARNING if is_outage else logging.INFO
+                    log.log(level, "%s; waiting for up to %g s", error, seconds)
+            sleep(next(gaps))
+
+
+def _gave_up(cause: str) -> TimedOutError:
+    seconds, _, stop = _patience.get()
+    if stop and stop.is_set():
+        return _StoppedError("stopped", detail=cause)
+    return TimedOutError(f"gave up after {seconds:g} s", detail=cause)
+
+
+def may_pass(fault: BaseException) -> bool:
+    """Whether a fault can end without a change to how pulse was started. Later pushes mend damage."""
+    if isinstance(fault, OSError):
+        return fault.errno in _PASSING
+    return isinstance(fault, NotYetError | StoreError | DamagedError | NoSpaceError)
+
+
+def back_off(last_pause: float, interval: float) -> float:
+    return max(min(2 * last_pause, _LONGEST_BACK_OFF), interval)
 
 
 def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event | None) -> Iterator[T]:
-    """The results of `attempt` until `stop` is set. It outlives outages and damage, which later pushes mend.
+    """The loop of a service: the results of `attempt` until `stop` is set. It ends on a fault that cannot pass.
 
-    A store that refuses the very first request is set up wrongly, and that is raised.
+    A store that refuses the very first request is set up wrongly, and that is raised too.
     """
     if interval <= 0:
         raise InputError("the interval must be more than zero")
     stop, pause, has_connected, complaint = stop or threading.Event(), interval, False, ""
     while not stop.is_set():
         try:
-            result = attempt()
-        except (NotYetError, StoreError, DamagedError) as error:
-            is_lasting = isinstance(error, StoreError) and not isinstance(error, OutageError)
-            if is_lasting and not has_connected:
+            with patience(None, stop):
+                result = attempt()
+        except _StoppedError:
+            return
+        except Exception as error:
+            is_refusal = isinstance(error, StoreError) and not isinstance(error, OutageError)
+            if not may_pass(error) or (is_refusal and not has_connected):
                 raise
+            is_fault = not isinstance(error, NotYetError)
             if complaint != (complaint := str(error)):
-                log.warning("%s; trying again", error)
+                log.warning("%s; trying again", error, extra={"fault": error if is_fault else None})
             has_connected |= not isinstance(error, StoreError)
-            pause = interval if isinstance(error, NotYetError) else max(min(2 * pause, _LONGEST_BACK_OFF), interval)
+            pause = back_off(pause, interval) if is_fault else interval
         else:
             pause, has_connected, complaint = interval, True, ""
             if result is not None:
                 yield result
                 continue
-        stop.wait(_jittered(pause))
-
-
-def _jittered(seconds: float) -> float:
-    return seconds * random.uniform(0.8, 1.2)
+        with patience(None, stop):
+            sleep(pause)

@@ -1,6 +1,7 @@
 """Threads that work through blocks in order and in bounded memory, and report their progress."""
 
 import contextlib
+import contextvars
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,13 +43,13 @@ def usable_cpus() -> int:
 
 @contextlib.contextmanager
 def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[Iterator[R]]:
-    """Like `map`, on threads that run only a few items ahead. No work outlives the block."""
+    """Like `map`, on threads that run a few items ahead, with the caller's patience. No work outlives the block."""
     pool = ThreadPoolExecutor(threads, "pulse")
 
     def results() -> Iterator[R]:
         pending: deque[Future[R]] = deque()
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(contextvars.copy_context().run, function, item))
             if len(pending) >= 2 * threads:
                 yield pending.popleft().result()
         while pending:

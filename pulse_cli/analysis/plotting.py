@@ -2,18 +2,15 @@
 
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pulse_cli import staging
+from pulse_cli.analysis.figures import Stats
 from pulse_cli.formats.errors import InputError
 
 try:
     from matplotlib.figure import Figure
 except ImportError:
-    raise InputError("--plot needs matplotlib", hint="pip install 'pulse-delta[plot]'") from None
-
-if TYPE_CHECKING:
-    from pulse_cli.analysis.stats import Stats
+    raise InputError("a plot needs matplotlib", hint="pip install 'pulse-delta[plot]'") from None
 
 
 def check_path(path: Path) -> None:
@@ -21,7 +18,7 @@ def check_path(path: Path) -> None:
         raise InputError(f"cannot draw into {path}", hint="name a .png, .svg or .pdf file")
 
 
-def draw(stats: "Stats", path: Path) -> None:
+def draw(stats: Stats, path: Path) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     steps, layers, exponents, sizes = (figure.add_subplot(2, 2, place) for place in (1, 2, 3, 4))
     numbers = range(1, len(stats.steps) + 1)

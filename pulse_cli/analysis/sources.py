@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.views import patched
 from pulse_cli.stores.downloads import Downloads
-from pulse_cli.streams.destination import Destination
 from pulse_cli.streams.stream import Stream
-from pulse_cli.streams.updating import update
+from pulse_cli.sync.updating import update
 from pulse_cli.workers import Workers
 
 
@@ -25,7 +25,7 @@ def last_versions(stream: Stream, patches: int, workers: Workers) -> Iterator[li
     if not later:
         raise InputError(f"{stream.url} has only one version to compare")
     with staging.workspace(Path(tempfile.gettempdir())) as folder:
-        copy = Destination(folder / "first", workers)
+        copy = PulledFolder(folder / "first", workers)
         with copy.locked():
             update(stream, first, copy, workers)
         checkpoints = [replace(copy.checkpoint() or Checkpoint(""), label=f"step {first.step}")]

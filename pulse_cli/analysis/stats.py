@@ -2,69 +2,23 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
 from pulse_cli.analysis.counting import Census, take_census
+from pulse_cli.analysis.figures import ExponentStats, LayerStats, Stats, StepSizeStats, StepStats
 from pulse_cli.analysis.sources import last_versions
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.stores.urls import StorageOptions
-from pulse_cli.streams.push import Reading
 from pulse_cli.streams.stream import Keys, opened_stream
 from pulse_cli.workers import Progress, Workers
-
-
-@dataclass(frozen=True)
-class StepStats:
-    """`cumulative_density` is against the first checkpoint. The times are those on the wire alone."""
-
-    base: str
-    target: str
-    density: float
-    cumulative_density: float
-    patch_bytes: int
-    target_bytes: int
-    ratio: float
-    sync_seconds: float
-    full_copy_seconds: float
-
-
-@dataclass(frozen=True)
-class LayerStats:
-    name: str
-    elements: int
-    density: float
-
-
-@dataclass(frozen=True)
-class ExponentStats:
-    exponent: int
-    elements: int
-    density: float
-
-
-@dataclass(frozen=True)
-class StepSizeStats:
-    ulps: str
-    share: float
-
-
-@dataclass(frozen=True)
-class Stats:
-    """`layers`, `exponents` and `step_sizes` are means over the steps. `bandwidth` is in bits a second."""
-
-    bandwidth: float
-    steps: list[StepStats]
-    layers: list[LayerStats]
-    exponents: list[ExponentStats]
-    step_sizes: list[StepSizeStats]
-    notes: list[str]
 
 
 def stats(
@@ -85,14 +39,14 @@ def stats(
     """Compare two or more checkpoints in order, or the `last` steps of one stream."""
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths or bandwidth <= 0 or last < 1:
-        raise InputError("stats needs checkpoints or a stream, a bandwidth above 0, and --last of 1 or more")
+        raise InputError(f"stats needs checkpoints or a stream, a bandwidth above 0, and {option('last')} of 1 or more")
     workers = Workers(threads, progress)
     if plot is not None:
         from pulse_cli.analysis import plotting  # first, since matplotlib may be missing
 
         plotting.check_path(Path(plot))
     if len(paths) > 1:
-        reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state=False)
+        reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state=False)
         result = _compare([reading.open(path)[0] for path in paths], bandwidth, workers)
     else:
         with opened_stream(paths[0], storage_options, trust) as stream:

@@ -15,6 +15,7 @@ from pulse_cli.formats import safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED
 from pulse_cli.formats.layout import tensor
+from pulse_cli.formats.wording import option
 
 log = logging.getLogger("pulse")
 
@@ -31,7 +32,7 @@ def is_kept(name: str, keep: Sequence[str]) -> bool:
 
 def check_cast(dtype: str | None, keep: Sequence[str]) -> None:
     if dtype is None and keep:
-        raise InputError("--keep needs --cast")
+        raise InputError(f"{option('keep')} needs {option('cast')}")
     if dtype not in (None, "bf16"):
         raise InputError(f"cannot cast to {dtype}", hint="the one choice is bf16")
 
@@ -43,7 +44,7 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
 
     for glob in keep:
         if not any(is_kept(name, [glob]) for name in checkpoint.tensors()):
-            log.warning("--keep %s matches no tensor of %s", glob, checkpoint.label)
+            log.warning("%s matches no tensor of %s", option("keep", glob), checkpoint.label)
 
     def is_cast(segment: Segment) -> bool:
         return segment.spec.dtype == "F32" and not is_kept(segment.spec.name, keep)
@@ -52,7 +53,7 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
         if any(map(is_cast, segments)) and not is_safetensors(segments) and not matches(path, TRAINING_STATE):
             raise InputError(
                 f"cannot cast {path or checkpoint.label}: only safetensors files can be cast",
-                hint="--exclude leaves it out",
+                hint=f"{option('exclude')} leaves it out",
             )
     return retyped(checkpoint, lambda segment: rounded(segment) if is_cast(segment) else segment)
 

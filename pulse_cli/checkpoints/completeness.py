@@ -7,14 +7,18 @@ from pathlib import Path
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import read_all
-from pulse_cli.checkpoints.layouts import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
+from pulse_cli.formats.wording import option
 
 _NUMBERED_SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.\w+)", re.DOTALL)
 _SIDE_SUFFIXES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml", ".tiktoken")
-_HINT = "wait until it is saved, or go on without it by --allow-missing"
+
+
+def _hint() -> str:
+    return f"wait until it is saved, or go on without it by {option('allow_missing', True)}"
 
 
 def is_index(path: str) -> bool:
@@ -35,16 +39,16 @@ def check_shards(checkpoint: Checkpoint, present: Collection[str]) -> None:
         try:
             missing = shards_named_by(path, checkpoint.files[path]).difference(present)
         except MALFORMED:
-            raise InputError(f"{shown} is cut off, or is no index of shards", hint=_HINT) from None
+            raise InputError(f"{shown} is cut off, or is no index of shards", hint=_hint()) from None
         if missing:
-            raise InputError(f"{shown} names a shard that is missing: {min(missing)}", hint=_HINT)
+            raise InputError(f"{shown} names a shard that is missing: {min(missing)}", hint=_hint())
 
     numbered = filter(None, map(_NUMBERED_SHARD.fullmatch, checkpoint.files))
     for stem, tail, count in sorted({(shard[1], shard[3], int(shard[4])) for shard in numbered}):
         first = 0 if f"{stem}00000{tail}" in present else 1
         for number in range(first, first + count):
             if (name := f"{stem}{number:05}{tail}") not in present:
-                raise InputError(f"a shard of {checkpoint.label} is missing: {name}", hint=_HINT)
+                raise InputError(f"a shard of {checkpoint.label} is missing: {name}", hint=_hint())
 
 
 def check_has_weights(checkpoint: Checkpoint) -> None:

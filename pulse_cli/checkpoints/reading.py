@@ -7,11 +7,12 @@ from pathlib import Path
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.completeness import check_has_weights, check_shards
 from pulse_cli.checkpoints.contents import FileRange, InputFile
-from pulse_cli.checkpoints.layouts import LayoutReader, looks_like_patch
+from pulse_cli.checkpoints.file_types import LayoutReader, looks_like_patch
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE
+from pulse_cli.formats.wording import option
 
 StrPath = str | os.PathLike[str]
 
@@ -42,7 +43,7 @@ def open_files(root: Path, paths: list[str]) -> Checkpoint:
     for path in paths:
         if not (root / path).is_file():
             kind = "a special file" if (root / path).exists() else "a broken link"
-            raise InputError(f"{root / path} is {kind}", hint="--exclude leaves it out")
+            raise InputError(f"{root / path} is {kind}", hint=f"{option('exclude')} leaves it out")
         inputs.append(file := InputFile(root / path))
         layout = reader.layout(file)
         offsets = itertools.accumulate((spec.size for spec in layout), initial=0)

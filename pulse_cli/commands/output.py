@@ -16,6 +16,7 @@ import typer
 
 from pulse_cli.commands.text import printable
 from pulse_cli.formats.errors import PulseError
+from pulse_cli.formats.wording import naming_flags
 from pulse_cli.stores.urls import redacted
 
 if TYPE_CHECKING:
@@ -119,7 +120,8 @@ def reporting(as_json: bool, quiet: bool, *, is_service: bool = False) -> Iterat
     logger.addHandler(output)
     try:
         _load_numpy()
-        yield output
+        with naming_flags():
+            yield output
     except typer.Exit:
         raise
     except BrokenPipeError:

@@ -13,14 +13,14 @@ from pulse_cli.checkpoints.contents import Memory
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.checkpoints.writing import write_checkpoint
+from pulse_cli.folders.hooks import Update
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import compact_json
 from pulse_cli.formats.layout import tensor
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches import updates
-from pulse_cli.streams.destination import Destination
-from pulse_cli.streams.hooks import Update
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
@@ -32,7 +32,7 @@ _SPARSE_DTYPES = ("BF16", "F16", "F32")
 def staged_changes(update: Update, held: str) -> Iterator[dict[str, str]]:
     """The arguments for the workers. They are empty where only a full reload will do."""
     workers = Workers()
-    destination = Destination(update.dest, workers)
+    destination = PulledFolder(update.dest, workers)
     with staging.workspace(destination.own) as folder:
         arguments = {}
         for path, holding in destination.kept():

@@ -10,8 +10,8 @@ import tenacity
 
 from pulse_cli.engines.changes import staged_changes
 from pulse_cli.engines.client import Client
+from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.streams.hooks import Update
 
 _UNKNOWN = "unknown"
 

@@ -11,6 +11,7 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Settings
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.shard import ShardWriter, encode_page
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.run import Run, shard_key
@@ -24,7 +25,11 @@ from pulse_cli.stores.store import Store
 
 log = logging.getLogger("pulse")
 
-RESET_HINT = "push with the trainer's own state, or start it afresh with `loco-push --reset-buffer`"
+
+def reset_hint() -> str:
+    return f"push with the trainer's own state, or start it afresh with {option('reset_buffer', True)}"
+
+
 _buffer = Scratch()
 
 
@@ -63,7 +68,7 @@ class Buffers:
             known, held = self._known_and_held()
             if held and (held.run, held.delivery.trainer) != (self.run.id, self.trainer):
                 raise InputError(
-                    f"{self.store.url} is the state of another run or trainer", hint="choose another --state"
+                    f"{self.store.url} is the state of another run or trainer", hint=f"choose another {option('state')}"
                 )
             if known and not (held and self._is_up_to_date(held, known)):
                 raise DamagedError(
@@ -73,7 +78,7 @@ class Buffers:
         except DamagedError as error:
             if reset:
                 return None
-            error.hint = RESET_HINT
+            error.hint = reset_hint()
             raise
         return held
 

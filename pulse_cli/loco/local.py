@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pulse_cli import disk, staging
-from pulse_cli.cache import cache_root
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.folders.cache import cache_root
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.pages import Piece

@@ -6,8 +6,9 @@ from functools import partial
 
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, InputError, PulseError, WrongBaseError
+from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, WrongBaseError
 from pulse_cli.formats.loco import Round
+from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers
 from pulse_cli.loco.closing import Roll, call_roll
 from pulse_cli.loco.local import opened_local
@@ -16,11 +17,10 @@ from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.stepping import close_round, left_out
 from pulse_cli.loco.trained import open_trained
 from pulse_cli.loco.view import with_model
-from pulse_cli.stores.backend import OutageError
+from pulse_cli.replicas.publisher import Writer
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.publishing import Writer
-from pulse_cli.streams.push import push_checkpoint
 from pulse_cli.streams.stream import Stream, opened_stream
+from pulse_cli.sync.push import push_checkpoint
 from pulse_cli.waiting import NotYetError, wait_for
 from pulse_cli.workers import Progress, Workers
 
@@ -67,9 +67,11 @@ def loco_merge(
     `publish` is a stream that gets each round's BF16 model.
     """
     if checkpoints and round is None:
-        raise InputError("checkpoints need --round", detail="weights do not show which round they started from")
+        raise InputError(
+            f"checkpoints need {option('round')}", detail="weights do not show which round they started from"
+        )
     if publish is None and (sign_key or publish_options):
-        raise InputError("--sign-key and --publish-option need --publish")
+        raise InputError(f"{option('sign_key')} and {option('publish_options')} need {option('publish')}")
     workers = Workers(threads, progress)
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(opened_run(url, storage_options))

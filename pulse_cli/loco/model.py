@@ -12,6 +12,7 @@ from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.pages import Piece, paginate
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.patches.matching import unwrapped
@@ -39,7 +40,7 @@ def trained_tensors(checkpoint: Checkpoint) -> dict[str, Segment]:
             continue
         for segment in sorted(filter(_is_trained, segments), key=lambda segment: segment.spec.name):
             if (name := _name(path, segment)) in tensors:
-                raise InputError(f"{checkpoint.label} holds {name} twice", hint=f"try --exclude {path}")
+                raise InputError(f"{checkpoint.label} holds {name} twice", hint=f"try {option('exclude', path)}")
             tensors[name] = segment
     if not tensors:
         raise InputError(f"{checkpoint.label} has no FP32, BF16 or FP16 tensors in safetensors files")

@@ -3,6 +3,7 @@ from functools import partial
 
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.pulled_folder import Identity, PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
 from pulse_cli.loco.local import opened_local
@@ -11,7 +12,6 @@ from pulse_cli.loco.view import with_model
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.destination import Destination, Identity
 from pulse_cli.waiting import NotYetError, wait_for
 from pulse_cli.workers import Progress, Workers
 
@@ -43,7 +43,7 @@ def loco_pull(
     `wait` is how many seconds the run or the round may take to appear.
     """
     workers = Workers(threads, progress)
-    destination = Destination(dest, workers, keep_previous=False)
+    destination = PulledFolder(dest, workers, keep_previous=False)
     with open_store(url, storage_options) as store:
         run, target = wait_for(partial(merged_round, store, round), wait)
         identity, downloaded = Identity(run.id, target.number, target.id, target.number), 0
@@ -67,7 +67,7 @@ def merged_round(store: Store, number: int | None) -> tuple[Run, Round]:
     return run, head if number is None else run.round(number)
 
 
-def _holds(destination: Destination, identity: Identity, workers: Workers) -> bool:
+def _holds(destination: PulledFolder, identity: Identity, workers: Workers) -> bool:
     holding = destination.holding()
     if not holding or holding.identity != identity or not destination.looks_intact(holding):
         return False

@@ -15,7 +15,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Settings
 from pulse_cli.formats.records import seal
-from pulse_cli.loco.buffers import RESET_HINT, Buffers, Settlement, is_merged
+from pulse_cli.loco.buffers import Buffers, Settlement, is_merged, reset_hint
 from pulse_cli.loco.local import Local, opened_local
 from pulse_cli.loco.run import Run, delivery_key, last_buffer_key, opened_run
 from pulse_cli.loco.state import BrokenStateError, State, with_state
@@ -150,7 +150,7 @@ def _first_push(
             except BrokenStateError:
                 raise
             except DamagedError as error:
-                error.hint = RESET_HINT
+                error.hint = reset_hint()
                 raise
             return gated and (gated[0], math.sqrt(gated[1].unmerged_norm))
 
@@ -207,7 +207,7 @@ def _deliver(buffers: Buffers, buffer: Buffer, *, may_be_there: bool = False) ->
             try:
                 read_through(buffers.store, delivery.shard, run.store.put)
             except DamagedError as error:
-                error.hint = RESET_HINT
+                error.hint = reset_hint()
                 raise
         is_ours = run.store.create(delivery_key(delivery.round, buffers.trainer), seal(delivery))
         if not is_ours:

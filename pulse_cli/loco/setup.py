@@ -19,6 +19,7 @@ from pulse_cli.formats.loco import TRAINER_DTYPES, Round, Settings, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.records import seal
 from pulse_cli.formats.stream import RUN_KEY, StoredObject
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.model import Model, trained_tensors, with_trained
 from pulse_cli.loco.run import Run, opened_run
@@ -29,10 +30,10 @@ from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.placement import check_apart, check_is_no_model
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.push import check_apart
-from pulse_cli.streams.stream import Stream, check_is_no_model
+from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Progress, Workers, all_of
 
 log = logging.getLogger("pulse")
@@ -76,7 +77,7 @@ def loco_init(
         | {"max_staleness": max_staleness, "snapshot_every": snapshot_every}
     )
     if not gate and gate_gain != 1:
-        raise InputError("--gate-gain cannot go with --no-gate")
+        raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     workers = Workers(threads, progress)
     check_apart(checkpoint, url)
     initial = open_trained(checkpoint, include, exclude)

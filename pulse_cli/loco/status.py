@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.loco.closing import Roll, call_roll
 from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.log import timestamp
 from pulse_cli.workers import all_of
 
 

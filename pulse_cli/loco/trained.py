@@ -8,16 +8,17 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Positions
 from pulse_cli.loco.model import Model, read_page, trained_tensors
 from pulse_cli.loco.shelf import Page
-from pulse_cli.streams.push import Reading
 from pulse_cli.workers import Workers, all_of
 
 _RUN = 1 << 18
@@ -25,7 +26,7 @@ _page, _sent, _visible, _after = Scratch(), Scratch(), Scratch(), Scratch()
 
 
 def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:
-    return Reading(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
+    return SaveReader(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
 
 
 class Sent(NamedTuple):
@@ -123,7 +124,7 @@ def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Seg
             raise InputError(
                 f"{checkpoint.label} is too coarse for a run of {start.trainer_dtype} trainers",
                 detail=f"{name} is {spec.dtype}",
-                hint="save the FP32 master weights; trainers in BF16 need a run with --trainer-dtype bf16",
+                hint=f"save the FP32 master weights; BF16 trainers need a run with {option('trainer_dtype', 'bf16')}",
             )
     return tensors
 

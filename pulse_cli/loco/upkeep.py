@@ -14,8 +14,7 @@ from pulse_cli.loco.run import Run
 from pulse_cli.loco.shelf import owner_of
 from pulse_cli.loco.state import State
 from pulse_cli.stores.objects import read_through
-from pulse_cli.streams.prune import PruneResult, delete
-from pulse_cli.streams.verify import StoreCheck, raise_problems
+from pulse_cli.stores.results import PruneResult, StoreCheck, delete, raise_problems
 from pulse_cli.workers import Workers
 
 

@@ -9,6 +9,7 @@ from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 from pulse_cli.patches import in_place as editing
 from pulse_cli.patches.locations import Location, local_path, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
@@ -51,7 +52,7 @@ def apply(
     if not locations:
         raise InputError("there is no patch to apply")
     if in_place == (out is not None):
-        raise InputError("give either an output (-o) or --in-place")
+        raise InputError(f"give either {option('out')} or {option('in_place', True)}")
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
 

@@ -8,6 +8,7 @@ from pulse_cli.formats.blocks import Mode, decode_block, decode_plain
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.patch import Patch
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError, word_format
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.stores.urls import StorageOptions
@@ -27,7 +28,9 @@ def changes(patch: Location, *, storage_options: StorageOptions | None = None) -
     """The changed tensors of a patch made with `codec="plain"`. No base is needed, and none is checked."""
     with opened_patch(patch, storage_options) as opened:
         if opened.manifest.codec != "plain":
-            raise InputError(f"{opened.label} decodes only against its base", hint="make it with --codec plain")
+            raise InputError(
+                f"{opened.label} decodes only against its base", hint=f"make it with {option('codec', 'plain')}"
+            )
         for (_, entry), blocks in zip(opened.manifest.entries(), opened.blocks, strict=True):
             if entry.spec.is_tensor and opened.modes_of(blocks) - {Mode.UNCHANGED}:
                 try:

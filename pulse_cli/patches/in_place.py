@@ -15,13 +15,14 @@ from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.completeness import is_index, shards_named_by
 from pulse_cli.checkpoints.contents import Content, copy_block
+from pulse_cli.checkpoints.file_types import UPDATING
 from pulse_cli.checkpoints.hashing import Block, scan
-from pulse_cli.checkpoints.layouts import UPDATING
 from pulse_cli.checkpoints.writing import create_files, sync_files
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED
 from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, word_format
@@ -57,7 +58,7 @@ class Editor:
         Raises DecodeError, with nothing changed, if the target does not verify.
         """
         if (SINGLE_FILE in base.files) != (SINGLE_FILE in target.files):
-            raise InputError("a file cannot become a folder in place, nor a folder a file", hint="use -o")
+            raise InputError("a file cannot become a folder in place, nor a folder a file", hint=f"use {option('out')}")
         gone = sorted(_superseded(base, target, removed))
         try:
             disk.make_folder(self._journal.folder)
@@ -126,9 +127,11 @@ class Editor:
         for folder in (folder for folder in file.parents if folder.is_relative_to(self._root)):
             name = folder.relative_to(self._root).as_posix()
             if name not in gone and (folder.is_symlink() or folder.is_file()):
-                raise InputError(f"cannot update {file} in place: {folder} is a link or a file", hint="use -o")
+                raise InputError(
+                    f"cannot update {file} in place: {folder} is a link or a file", hint=f"use {option('out')}"
+                )
         if file.is_dir() and not all(p.relative_to(self._root).as_posix() in gone for p in file.iterdir()):
-            raise InputError(f"cannot update in place: the folder {file} is in the way", hint="use -o")
+            raise InputError(f"cannot update in place: the folder {file} is in the way", hint=f"use {option('out')}")
 
 
 def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 
+from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.checkpoints.hashing import fingerprint_of
-from pulse_cli.checkpoints.layouts import looks_like_patch
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.patches.locations import Location, local_path, opened_patch

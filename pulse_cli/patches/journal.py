@@ -14,7 +14,7 @@ from pathlib import Path
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.contents import InputFile
-from pulse_cli.checkpoints.layouts import UPDATING
+from pulse_cli.checkpoints.file_types import UPDATING
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.layout import BLOCK

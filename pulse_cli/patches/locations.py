@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.contents import InputFile
-from pulse_cli.checkpoints.layouts import looks_like_patch
+from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.formats.container import Write
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pulse_cli.checkpoints.listing import TRAINING_STATE, matches
 from pulse_cli.formats.manifest import Manifest
 from pulse_cli.formats.patch import PATCH, Patch
+from pulse_cli.formats.wording import option
 
 _UNUSUAL_RATIO = 10
 
@@ -92,7 +93,7 @@ def _training_state_note(bytes_by_file: dict[str, int], size: int) -> list[str]:
     if (share := sum(bytes_by_file.values()) / size) < 0.05:
         return []
     largest = max(bytes_by_file, key=bytes_by_file.__getitem__)
-    return [f"optimizer and other training state is {share:.0%} of the patch; try --exclude {largest}"]
+    return [f"optimizer and other training state is {share:.0%} of the patch; try {option('exclude', largest)}"]
 
 
 def _why_large(tensors: list[TensorChange]) -> list[str]:
@@ -100,11 +101,11 @@ def _why_large(tensors: list[TensorChange]) -> list[str]:
     if not any(tensor.elements for tensor in tensors):
         return []
     if not matched:
-        return ["base and target have no tensor names and dtypes in common, so all is sent whole; is --cast missing?"]
+        return [f"base and target share no tensor name and dtype, so all is sent whole; is {option('cast')} missing?"]
     if 2 * sum(t.patch_bytes for t in tensors if t.is_new) > sum(t.patch_bytes for t in tensors):
         return [f"most of the patch is {len(tensors) - len(matched)} tensors that are new or have a new dtype"]
     if 2 * sum(tensor.changed for tensor in matched) < sum(tensor.elements for tensor in matched):
         return []
     if 2 * sum(t.changed for t in matched if t.dtype == "F32") > sum(t.changed for t in matched):
-        return ["FP32 weights change on every step; --cast bf16 sends only what a BF16 model sees"]
+        return [f"FP32 weights change on every step; {option('cast', 'bf16')} sends only what a BF16 model sees"]
     return ["most weights changed: is the base another model, or many steps away?"]

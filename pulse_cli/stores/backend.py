@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 
-from pulse_cli.formats.errors import InputError, StoreError
+from pulse_cli.formats.errors import InputError, OutageError, StoreError
 
 CHUNK = 1 << 20
 
@@ -20,10 +20,6 @@ class TakenError(Exception):
 
 class NotExclusiveError(Exception):
     """The store has no way to create a key only if it is absent."""
-
-
-class OutageError(StoreError):
-    """A failure that may pass: no connection, a time-out, a server's error."""
 
 
 class Backend(ABC):

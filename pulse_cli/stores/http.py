@@ -12,8 +12,8 @@ from urllib.parse import quote, unquote, urlsplit
 
 import urllib3
 
-from pulse_cli.formats.errors import InputError, StoreError
-from pulse_cli.stores.backend import Backend, OutageError, error_for_status, timeout
+from pulse_cli.formats.errors import InputError, OutageError, StoreError
+from pulse_cli.stores.backend import Backend, error_for_status, timeout
 
 _READ_SIZE = 1 << 18
 _ONLY_REDIRECTS = urllib3.Retry(total=None, connect=0, read=0, other=0, status=0, redirect=5)

@@ -6,6 +6,7 @@ So a missing record always means "nothing new", and the last one is found withou
 import contextlib
 import threading
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from typing import Generic, Protocol, TypeVar
 
 from pulse_cli.formats.errors import DamagedError, StoreError
@@ -127,3 +128,8 @@ class Horizons:
                 return
             if self._ledger.append(Horizon(last.number + 1 if last else 1, first_kept)):
                 return
+
+
+def timestamp(seconds: float) -> str:
+    """The time of a record, as people and `--json` see it."""
+    return datetime.fromtimestamp(min(max(seconds, 0), 1e11), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -53,7 +53,7 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
         case other:
             import fsspec
 
-            from pulse_cli.stores.filesystem import FsspecBackend
+            from pulse_cli.stores.fsspec import FsspecBackend
 
             if other == "gcs":
                 return FsspecBackend.of_gcs(url, options)

@@ -14,8 +14,8 @@ import botocore.exceptions
 import s3fs
 from fsspec.asyn import sync
 
-from pulse_cli.formats.errors import InputError, StoreError
-from pulse_cli.stores.backend import CHUNK, Backend, OutageError, error_for_status, size_of, timeout
+from pulse_cli.formats.errors import InputError, OutageError, StoreError
+from pulse_cli.stores.backend import CHUNK, Backend, error_for_status, size_of, timeout
 
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
 _SETUP_ERRORS = (

@@ -9,6 +9,7 @@ from urllib.parse import unquote
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import PATCH
+from pulse_cli.formats.wording import option
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, redacted
@@ -38,7 +39,7 @@ def uploading(url: str, force: bool, storage_options: StorageOptions | None) -> 
     folder, name = _split(url)
     with open_store(folder, storage_options) as store, tempfile.NamedTemporaryFile(prefix="pulse-") as spool:
         if not force and store.size(name) and not PATCH.is_start(next(store.chunks(name))[: len(PATCH.magic)]):
-            raise InputError(f"{redacted(url)} exists, and is no patch", hint="--force replaces it")
+            raise InputError(f"{redacted(url)} exists, and is no patch", hint=f"{option('force', True)} replaces it")
         yield spool.write
         spool.flush()
         store.put(name, Path(spool.name))

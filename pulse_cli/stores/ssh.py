@@ -16,9 +16,9 @@ from urllib.parse import unquote, urlsplit
 import asyncssh
 from fsspec.asyn import get_loop, sync
 
-from pulse_cli.formats.errors import InputError, StoreError
+from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import Backend, MissingError, OutageError, TakenError, chunks_of, size_of, timeout
+from pulse_cli.stores.backend import Backend, MissingError, TakenError, chunks_of, size_of, timeout
 
 T = TypeVar("T")
 

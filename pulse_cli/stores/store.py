@@ -9,9 +9,10 @@ from typing import Self, TypeVar
 import tenacity
 
 from pulse_cli.formats import limits
-from pulse_cli.formats.errors import DamagedError, PulseError, StoreError
+from pulse_cli.formats.errors import DamagedError, OutageError, PulseError, StoreError
+from pulse_cli.formats.wording import option
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, OutageError, TakenError, setting, timeout
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, setting, timeout
 from pulse_cli.stores.urls import scrubbed
 
 T = TypeVar("T")
@@ -155,5 +156,5 @@ class Store:
             raise self._not_exclusive(scrubbed(str(error), self._secrets)) from None
 
     def _not_exclusive(self, reason: str) -> StoreError:
-        hint = "if only one process ever writes there, add --storage-option single_writer=true"
+        hint = f"if only one process ever writes there, add {option('storage_options', {'single_writer': True})}"
         return StoreError(f"{self.url} cannot create a key exclusively", detail=reason, hint=hint)

@@ -1,1 +1,1 @@
-"""PULSESync: one model's history under a URL, and the folders that follow it."""
+"""The records of a stream, and the routes through them."""

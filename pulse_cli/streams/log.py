@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import is_bookkeeping
 from pulse_cli.formats.stream import Version
+from pulse_cli.formats.wording import option
+from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
@@ -50,7 +51,7 @@ class Log:
 def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:
     """The history of a stream, or only its `last` versions."""
     if last is not None and last < 1:
-        raise InputError("--last must be 1 or more")
+        raise InputError(f"{option('last')} must be 1 or more")
     with opened_stream(url, storage_options, trust) as stream:
         if (head := stream.head()) is None:
             if streams := list(_streams_under(stream.store, "", _DEEPEST_SEARCH)):
@@ -59,10 +60,6 @@ def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options:
         first, first_kept = max(head.number - (last or head.number), 0) + 1, stream.horizons.first_kept()
         versions = [_described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))]
         return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(min(max(seconds, 0), 1e11), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def _described(stream: Stream, version: Version, first_kept: int) -> VersionInfo:

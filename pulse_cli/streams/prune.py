@@ -1,25 +1,11 @@
 import time
-from dataclasses import dataclass
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.stream import Version
 from pulse_cli.stores import objects
-from pulse_cli.stores.store import Store
-from pulse_cli.streams.planning import contested, doomed
+from pulse_cli.stores.results import PruneResult, delete
+from pulse_cli.streams.routes import contested, doomed
 from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import all_of
-
-
-@dataclass(frozen=True)
-class PruneResult:
-    """`first_kept` is the oldest version, or round, that can still be rebuilt."""
-
-    url: str
-    first_kept: int
-    head: int
-    deleted: list[str]
-    freed_bytes: int
-    dry_run: bool
 
 
 def prune_stream(stream: Stream, keep_last: int, grace: float, dry_run: bool) -> PruneResult:
@@ -32,12 +18,6 @@ def prune_stream(stream: Stream, keep_last: int, grace: float, dry_run: bool) ->
     if not dry_run and first_kept > 1:
         stream.horizons.advance(first_kept)
     return delete(stream.store, {key: sizes[key.partition("/")[2]] for key in keys}, first_kept, head.number, dry_run)
-
-
-def delete(store: Store, sizes: dict[str, int], first_kept: int, head: int, dry_run: bool) -> PruneResult:
-    if not dry_run:
-        all_of(store.delete, sizes, 2 * objects.TRANSFERS)
-    return PruneResult(store.url, first_kept, head, list(sizes), sum(sizes.values()), dry_run)
 
 
 def _horizon(stream: Stream, head: Version, keep_last: int, grace: float) -> int:

@@ -10,8 +10,9 @@ from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.stream import RUN_KEY, Anchor, StoredObject, Version
 from pulse_cli.stores.ledger import Horizons, Ledger
 from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.placement import check_is_no_model
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url, path_of
+from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.waiting import NotYetError
 
 Keys = StrPath | Iterable[StrPath]
@@ -116,12 +117,6 @@ class Stream:
             if parent.id != version.parent:
                 return
             version = parent
-
-
-def check_is_no_model(store: Store) -> None:
-    """Swapped arguments must not turn a checkpoint's folder into a store."""
-    if (folder := path_of(store.url)) and any(folder.glob("*.safetensors")):
-        raise InputError(f"{store.url} holds a model", hint="a stream or run needs a URL of its own")
 
 
 @contextlib.contextmanager

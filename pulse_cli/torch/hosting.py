@@ -7,7 +7,7 @@ from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.stream import Version
 from pulse_cli.patches.updates import in_memory
-from pulse_cli.streams.fetching import Copy, Trip, fetch
+from pulse_cli.replicas.follower import Copy, Trip, fetch
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 

@@ -17,12 +17,12 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.stream import Version
 from pulse_cli.patches.updates import folded
+from pulse_cli.replicas.follower import fingerprint_in
+from pulse_cli.replicas.publisher import Writer
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.fetching import fingerprint_in
-from pulse_cli.streams.publishing import Writer
-from pulse_cli.streams.push import PushResult, push_result
 from pulse_cli.streams.stream import Stream
+from pulse_cli.sync.push import PushResult, push_result
 from pulse_cli.torch.capture import Capture, Captured, with_captured
 from pulse_cli.torch.hosting import NOTHING, host
 from pulse_cli.torch.side_files import SideFiles, read_side_files, with_own_config

@@ -11,7 +11,7 @@ import torch
 
 from pulse_cli.checkpoints.casting import with_dtypes
 from pulse_cli.checkpoints.completeness import is_index
-from pulse_cli.checkpoints.layouts import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError

@@ -7,9 +7,9 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import ConflictError
 from pulse_cli.formats.stream import Version
 from pulse_cli.patches.updates import Updated, folded
+from pulse_cli.replicas.follower import PrunedError, Trip, fingerprint_in
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.fetching import PrunedError, Trip, fingerprint_in
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.torch.hosting import NOTHING, host
 from pulse_cli.torch.loading import Load

@@ -267,7 +267,7 @@ def test_a_mirror_goes_on_from_the_next_anchor(stream, steps, broken):
 
 @pytest.mark.parametrize("spoil", [None, "first part", "manifest", "checksum", "missing part", "short part"])
 def test_a_large_anchor_is_written_as_it_arrives_and_shown_only_once_it_is_verified(spoil, monkeypatch):
-    for module in ("formats.stream", "stores.objects", "stores.downloads", "streams.fetching"):
+    for module in ("formats.stream", "stores.objects", "stores.downloads", "replicas.follower"):
         monkeypatch.setattr(f"pulse_cli.{module}.PART_BYTES", 20_000)
     simulation = Simulation()
     for step in "ab":

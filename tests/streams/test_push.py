@@ -9,7 +9,7 @@ import pytest
 import pulse_cli
 from examples.simulated import Simulation
 from pulse_cli import ConflictError, DamagedError, InputError
-from pulse_cli.streams import planning
+from pulse_cli.streams import routes
 from tests.support.files import contents, flip, only
 
 
@@ -50,7 +50,7 @@ def test_training_state_is_left_out_unless_asked_for(steps):
 
 
 def test_anchors_come_when_they_pay_or_the_chain_is_long(steps, monkeypatch):
-    monkeypatch.setattr(planning, "LONGEST_CHAIN", 3)
+    monkeypatch.setattr(routes, "LONGEST_CHAIN", 3)
     others = [Simulation(seed=seed).save(Path(str(seed))) for seed in (1, 2)]
     anchored = [bool(pulse_cli.push(step, "stream").anchor_bytes) for step in [*steps, *others]]
     assert anchored[:5] == [True, False, False, True, False]
@@ -59,7 +59,7 @@ def test_anchors_come_when_they_pay_or_the_chain_is_long(steps, monkeypatch):
 
 
 def test_of_racing_pushes_each_version_has_one_winner(steps, monkeypatch, tmp_path):
-    monkeypatch.setattr("pulse_cli.streams.push.cache_folder", lambda *_: tmp_path / f"cache-{threading.get_ident()}")
+    monkeypatch.setattr("pulse_cli.sync.push.cache_folder", lambda *_: tmp_path / f"cache-{threading.get_ident()}")
 
     def push(number):
         try:
@@ -123,7 +123,7 @@ def test_the_same_tensors_beside_other_files_are_not_passed_over_in_silence(step
     pulse_cli.push(steps[0], "stream", step=1)
     (steps[0] / "model.onnx").write_bytes(bytes(100_000))
     assert not pulse_cli.push(steps[0], "stream", step=1).pushed
-    assert "--rewind" in caplog.text
+    assert "rewind=True" in caplog.text
     assert pulse_cli.push(steps[0], "stream", step=1, rewind=True).pushed
 
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 from pulse_cli import disk
-from pulse_cli.formats.errors import PulseError
-from pulse_cli.stores.backend import OutageError
+from pulse_cli.formats.errors import OutageError, PulseError
 from pulse_cli.stores.store import Store
 
 MODES = ("error", "kill", "power cut", "torn power cut")

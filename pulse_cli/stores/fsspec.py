@@ -9,12 +9,11 @@ from typing import Any
 
 import fsspec
 
-from pulse_cli.formats.errors import StoreError
+from pulse_cli.formats.errors import OutageError, StoreError
 from pulse_cli.stores.backend import (
     Backend,
     MissingError,
     NotExclusiveError,
-    OutageError,
     TakenError,
     error_for_status,
     size_of,

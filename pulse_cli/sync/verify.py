@@ -1,39 +1,22 @@
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.replicas.follower import fingerprint_in
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
-from pulse_cli.streams.destination import Destination
-from pulse_cli.streams.fetching import fingerprint_in
+from pulse_cli.stores.results import StoreCheck, raise_problems
 from pulse_cli.streams.stream import Stream
-from pulse_cli.streams.updating import identity_of
+from pulse_cli.sync.updating import identity_of
 from pulse_cli.workers import Workers
-
-
-@dataclass(frozen=True)
-class StoreCheck:
-    """All from `first_kept` to `head` is sound. `kind` is "stream" or "run"; `deep` says that each was rebuilt."""
-
-    kind: str
-    url: str
-    first_kept: int
-    head: int
-    deep: bool
-
-
-def raise_problems(url: str, problems: list[str]) -> None:
-    if problems:
-        more = [f"and {len(problems) - 10} more"] if len(problems) > 10 else []
-        raise DamagedError(f"{url} is damaged", detail="\n".join(problems[:10] + more))
 
 
 def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
@@ -85,7 +68,7 @@ def _hash(stream: Stream, stored: StoredObject, version: Version, is_applicable:
 class _Rebuilder:
     def __init__(self, stream: Stream, folder: Path, workers: Workers) -> None:
         self._stream, self._workers = stream, workers
-        self._copy = Destination(folder, workers, keep_previous=False)
+        self._copy = PulledFolder(folder, workers, keep_previous=False)
         self._downloads = Downloads(stream.store, self._copy.downloads, workers.report)
 
     def check(self, stored: StoredObject, version: Version, is_applicable: bool) -> None:

@@ -10,11 +10,12 @@ from pathlib import Path
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.listing import Globs, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import ConflictError, InputError
+from pulse_cli.replicas.publisher import Writer
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.publishing import Writer
-from pulse_cli.streams.push import PushResult, Reading, push_checkpoint
 from pulse_cli.streams.stream import opened_stream
+from pulse_cli.sync.push import PushResult, push_checkpoint
 from pulse_cli.waiting import poll
 from pulse_cli.workers import Progress, Workers
 
@@ -50,7 +51,7 @@ def watch(
     root = Path(folder)
     if root.is_file():
         raise InputError(f"{root} is not a folder of checkpoints")
-    reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
+    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
     casting.check_cast(cast, reading.keep)
     with opened_stream(url, storage_options) as stream:
         writer = Writer(stream, Workers(threads, progress), anchor_every, sign_key)
@@ -58,7 +59,7 @@ def watch(
 
 
 class _Watcher:
-    def __init__(self, root: Path, writer: Writer, reading: Reading, settle: float, rewind: bool) -> None:
+    def __init__(self, root: Path, writer: Writer, reading: SaveReader, settle: float, rewind: bool) -> None:
         self._root, self._writer, self._reading, self._settle, self._rewind = (root, writer, reading, settle, rewind)
         self._seen: dict[Path, tuple[object, float]] = {}
         self._done: dict[Path, object] | None = None  # with rewind: folders that count as published, as they were

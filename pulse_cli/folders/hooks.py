@@ -14,9 +14,9 @@ from typing import Protocol
 import xxhash
 
 from pulse_cli import disk, staging
+from pulse_cli.folders.pulled_folder import Identity, PulledFolder
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.streams.destination import Destination, Identity
 
 log = logging.getLogger("pulse")
 
@@ -94,7 +94,7 @@ class HookState:
     is_running: bool = False  # if it stays so, a kill may have left the work half done
 
 
-def hook_states(destination: Destination) -> list[HookState]:
+def hook_states(destination: PulledFolder) -> list[HookState]:
     return [state for file in sorted((destination.own / "hooks").glob("*.json")) if (state := _read(file))]
 
 
@@ -105,7 +105,7 @@ def _read(file: Path) -> HookState | None:
 
 
 class HookRunner:
-    def __init__(self, hooks: Sequence[Hook], destination: Destination, url: str) -> None:
+    def __init__(self, hooks: Sequence[Hook], destination: PulledFolder, url: str) -> None:
         self._destination, self._url, self._folder = destination, url, destination.own / "hooks"
         self._hooks = {self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(hook.key))}.json": hook for hook in hooks}
         self._retries: dict[Path, tuple[str, float, float]] = {}  # the version, when to try again, the last pause

@@ -1,10 +1,11 @@
 from dataclasses import dataclass
 
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.hooks import hook_states
+from pulse_cli.folders.pulled_folder import Identity, PulledFolder
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.destination import Destination, Identity
-from pulse_cli.streams.hooks import hook_states
 from pulse_cli.streams.stream import Keys, opened_stream
 from pulse_cli.workers import Workers
 
@@ -42,8 +43,8 @@ def status(
     It reads no weights: damage shows by a file's size or time of change.
     """
     if max_lag < 0:
-        raise InputError("--max-lag cannot be negative")
-    destination = Destination(dest, Workers(1))
+        raise InputError(f"{option('max_lag')} cannot be negative")
+    destination = PulledFolder(dest, Workers(1))
     holding = destination.holding()
     with opened_stream(url, storage_options, trust) as stream:
         head = stream.require_head(holding.identity.number if holding else None)

@@ -18,13 +18,13 @@ from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.checkpoints.reading import StrPath, open_files
 from pulse_cli.checkpoints.writing import write_checkpoint
+from pulse_cli.folders.links import Links
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.in_place import JOURNAL, Editor
-from pulse_cli.streams.links import Links
 from pulse_cli.workers import Workers
 
 _HOLDING, _NEXT = ".pulse-version.json", ".pulse-next.json"
@@ -52,7 +52,7 @@ class Holding:
         return Fingerprint(self.weights, self.files)
 
 
-class Destination:
+class PulledFolder:
     def __init__(self, path: StrPath, workers: Workers, *, keep_previous: bool = True) -> None:
         self.path = Path(path)
         if not os.fspath(path) or (self.path.exists() and not self.path.is_dir()):

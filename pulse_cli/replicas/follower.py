@@ -18,7 +18,7 @@ from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.patches.views import chained
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
-from pulse_cli.streams.planning import Route, cheapest_route
+from pulse_cli.streams.routes import Route, cheapest_route
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 
@@ -157,5 +157,5 @@ def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> In
     return DamagedError(
         f"version {target.number} of {stream.url} cannot be rebuilt",
         detail=str(faults[0]) if faults else "a record before it is damaged, missing or not trusted",
-        hint="`pulse verify` lists the damage; a push with --anchor-every 1 gives readers a new start",
+        hint="`pulse verify` lists the damage; `pulse push --anchor-every 1` gives readers a new start",
     )

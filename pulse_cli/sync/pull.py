@@ -7,14 +7,15 @@ from pathlib import Path
 
 from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.hooks import CommandHook, Hook, HookRunner
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.stream import Version
+from pulse_cli.formats.wording import option
+from pulse_cli.replicas.follower import PrunedError, Trip
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
-from pulse_cli.streams.destination import Destination
-from pulse_cli.streams.fetching import PrunedError, Trip
-from pulse_cli.streams.hooks import CommandHook, Hook, HookRunner
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.streams.updating import update
+from pulse_cli.sync.updating import update
 from pulse_cli.waiting import NotYetError, poll, wait_for
 from pulse_cli.workers import Progress, Workers
 
@@ -104,7 +105,7 @@ def follow(
 @contextlib.contextmanager
 def hold(dest: StrPath) -> Iterator[Path]:
     """The current version of a pulled folder, at a path that no pull changes or removes meanwhile."""
-    with Destination(dest, Workers(1)).pinned() as (path, _):
+    with PulledFolder(dest, Workers(1)).pinned() as (path, _):
         yield path
 
 
@@ -126,7 +127,7 @@ class _Puller:
         if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
             raise InputError(f"{dest} is the stream itself")
         self._stream, self._workers, self._seed, self._in_place = stream, workers, seed, in_place
-        self._destination = Destination(dest, workers)
+        self._destination = PulledFolder(dest, workers)
         self._hooks = HookRunner(hooks, self._destination, stream.url)
         self._reported: str | None = None
         self._is_registered = self.is_waiting = False
@@ -169,7 +170,7 @@ class _Puller:
         if held and (step, number) == (None, None) and held.origin == target.stream and held.number > target.number:
             raise NotYetError(
                 f"{self._stream.url} is at version {target.number}, behind {self._destination.path}",
-                hint=f"a mirror or a cache may lag; --version {target.number} goes back on purpose",
+                hint=f"a mirror or a cache may lag; {option('version', target.number)} goes back on purpose",
             )
         return target
 

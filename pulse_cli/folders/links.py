@@ -6,8 +6,9 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pulse_cli import disk, staging
-from pulse_cli.checkpoints.layouts import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import option
 
 log = logging.getLogger("pulse")
 
@@ -78,5 +79,5 @@ class Links:
 
 
 def _in_the_way(path: Path) -> InputError:
-    hint = "pull into a new folder, with this one as --seed"
+    hint = f"pull into a new folder, with this one as {option('seed')}"
     return InputError(f"{path} was not written by pulse, and is in the way", hint=hint)

@@ -4,23 +4,22 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from pulse_cli.cache import cache_folder
-from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.completeness import check_has_weights
-from pulse_cli.checkpoints.listing import TRAINING_STATE, Globs, Selection, as_globs, list_files
-from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
-from pulse_cli.formats.errors import DamagedError, InputError, PulseError
+from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.checkpoints.saves import SaveReader
+from pulse_cli.folders.cache import cache_folder
+from pulse_cli.folders.pulled_folder import Identity, PulledFolder
+from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.kernels.words import DecodeError
-from pulse_cli.stores.urls import StorageOptions, Url, is_url
-from pulse_cli.streams.destination import Destination, Identity
-from pulse_cli.streams.fetching import fingerprint_in
-from pulse_cli.streams.publishing import Published, Writer
+from pulse_cli.replicas.follower import fingerprint_in
+from pulse_cli.replicas.publisher import Published, Writer
+from pulse_cli.stores.placement import check_apart
+from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
-from pulse_cli.streams.updating import as_folder, identity_of, update
+from pulse_cli.sync.updating import identity_of, update
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
@@ -41,30 +40,6 @@ class PushResult:
     density: float
     left_out: list[str]
     notes: list[str]
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How a trainer's folder becomes the checkpoint to publish."""
-
-    cast: str | None
-    keep: tuple[str, ...]
-    include: tuple[str, ...]
-    exclude: tuple[str, ...]
-    training_state: bool
-    allow_missing: bool = False
-
-    def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
-        """The checkpoint, and the files of training state that are left out."""
-        chosen = Selection(self.include, self.exclude)
-        selection = chosen if self.training_state else Selection(self.include, self.exclude + TRAINING_STATE)
-        checkpoint = open_checkpoint(path, selection, allow_missing=self.allow_missing)
-        present = list_files(Path(path)) if Path(path).is_dir() else []
-        left_out = [name for name in present if name in chosen and name not in selection]
-        if f"versions/{1:010}.json" in present:
-            raise InputError(f"{path} is a stream, where a checkpoint is needed")
-        check_has_weights(checkpoint := as_folder(checkpoint))
-        return casting.cast(checkpoint, self.cast, self.keep), left_out
 
 
 def push(
@@ -90,16 +65,11 @@ def push(
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
     """
     workers = Workers(threads, progress)
-    reading = Reading(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
+    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     check_apart(checkpoint, url)
     target, left_out = reading.open(checkpoint)
     with opened_stream(url, storage_options) as stream:
         return push_checkpoint(Writer(stream, workers, anchor_every, sign_key), target, step, rewind, left_out)
-
-
-def check_apart(checkpoint: StrPath, url: Url) -> None:
-    if not is_url(url) and Path(url).resolve().is_relative_to(Path(checkpoint).resolve()):
-        raise InputError(f"the stream {url} would lie inside the checkpoint {checkpoint}")
 
 
 def push_checkpoint(
@@ -145,7 +115,7 @@ def push_result(
 class _BaseCache:
     def __init__(self, writer: Writer) -> None:
         self._stream, self._workers = writer.stream, writer.workers
-        self.destination = Destination(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
+        self.destination = PulledFolder(cache_folder("bases", self._stream.store), self._workers, keep_previous=False)
         self.is_suspect = False
         self._filling: list[futures.Future[None]] = []
 
@@ -172,7 +142,7 @@ class _BaseCache:
             if has_failed.is_set():
                 raise futures.CancelledError
 
-        copy = Destination(self.destination.path, Workers(self._workers.threads, stop_if_failed), keep_previous=False)
+        copy = PulledFolder(self.destination.path, Workers(self._workers.threads, stop_if_failed), keep_previous=False)
         with futures.ThreadPoolExecutor(1) as pool:
             self._filling = [pool.submit(copy.install, target, Identity("", 0, "", 0))]  # `remember` may try again
             try:

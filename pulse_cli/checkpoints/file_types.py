@@ -26,7 +26,7 @@ class LayoutReader:
     def layout(self, file: InputFile) -> list[Spec]:
         start, name = file.read(0, min(file.size, 32)), file.shown
         if start.startswith(UPDATING):
-            raise InputError(f"{name} is half updated", hint="run the interrupted --in-place command again")
+            raise InputError(f"{name} is half updated", hint="run the interrupted update in place again")
         if start.startswith(_LFS_POINTER) and name.suffix in WEIGHT_SUFFIXES:
             raise InputError(f"{name} is a Git LFS pointer, not weights", hint="run `git lfs pull`")
         try:

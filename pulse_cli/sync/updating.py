@@ -2,18 +2,18 @@
 
 import contextlib
 import logging
-from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.checkpoints.saves import as_folder
+from pulse_cli.folders.pulled_folder import Identity, PulledFolder
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
+from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.stream import Version
-from pulse_cli.streams.destination import Destination, Identity
-from pulse_cli.streams.fetching import Copy, Trip, fetch, fingerprint_in
+from pulse_cli.replicas.follower import Copy, Trip, fetch, fingerprint_in
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 
@@ -24,19 +24,10 @@ def identity_of(version: Version) -> Identity:
     return Identity(version.stream, version.number, version.id, version.step)
 
 
-def as_folder(checkpoint: Checkpoint) -> Checkpoint:
-    """A stream carries folders, so a single file goes into one, under its own name."""
-    if SINGLE_FILE not in checkpoint.files:
-        return checkpoint
-    name = checkpoint.inputs[0].shown.name
-    name = "model.safetensors" if is_bookkeeping(name) else name
-    return replace(checkpoint, files={name: checkpoint.files[SINGLE_FILE]})
-
-
 def update(
     stream: Stream,
     target: Version,
-    destination: Destination,
+    destination: PulledFolder,
     workers: Workers,
     *,
     seed: StrPath | None = None,

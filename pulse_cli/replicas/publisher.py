@@ -10,15 +10,16 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, SetupError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.replicas.follower import fingerprint_in
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
-from pulse_cli.streams.fetching import fingerprint_in
-from pulse_cli.streams.planning import is_anchor_due, object_key
+from pulse_cli.streams.routes import is_anchor_due, object_key
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 
@@ -45,14 +46,16 @@ def _is_repeat(pushed: Fingerprint, head: Version, rewind: bool) -> bool:
     if pushed.weights != head.weights or (rewind and pushed.files != head.files):
         return False
     if pushed.files != head.files:
-        log.warning("step %d has these tensors already, but other files; --rewind publishes them", head.step)
+        log.warning(
+            "step %d has these tensors already, but other files; %s publishes them", head.step, option("rewind", True)
+        )
     return True
 
 
 class Writer:
     def __init__(self, stream: Stream, workers: Workers, anchor_every: int | None, sign_key: StrPath | None):
         if anchor_every is not None and anchor_every < 0:
-            raise InputError("--anchor-every cannot be negative")
+            raise InputError(f"{option('anchor_every')} cannot be negative")
         self.stream, self.workers, self._anchor_every = stream, workers, anchor_every
         self._signer: Signer | None = None
         if sign_key is not None:
@@ -75,10 +78,10 @@ class Writer:
                 if not rewind:
                     raise ConflictError(
                         f"step {step} does not advance {self.stream.url}, which is at step {head.step}",
-                        hint="if the trainer restarted from an earlier step, add --rewind",
+                        hint=f"if the trainer restarted from an earlier step, add {option('rewind', True)}",
                     )
             if head and not self._signer and self._envelope(head)[1]:
-                raise InputError(f"{self.stream.url} is signed", hint="give the key with --sign-key")
+                raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
 
             base = base_for(head) if head and head.number + 1 == number else None
             if head and base:
@@ -111,7 +114,7 @@ class Writer:
                 return self.stream.versions.get(number), last + 1
             except DamagedError as error:
                 if not rewind:
-                    error.hint = "--rewind starts afresh after it"
+                    error.hint = f"{option('rewind', True)} starts afresh after it"
                     raise
         return None, last + 1
 

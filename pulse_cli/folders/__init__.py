@@ -1,0 +1,1 @@
+"""The pulled folder on a local disk, its hooks, and the cache of such folders."""

@@ -1,0 +1,1 @@
+"""The verbs that move versions between folders and streams."""
