@@ -32,6 +32,18 @@ class SetupError(InputError):
     """The options cannot work, whatever the checkpoint. It ends a service that passes over bad checkpoints."""
 
 
+class NewerFormatError(InputError):
+    """Intact data that a later release wrote."""
+
+    @classmethod
+    def having(cls, label: str, novelty: str) -> "NewerFormatError":
+        return cls(f"{label} is of a newer format", detail=novelty, hint="upgrade pulse")
+
+    @classmethod
+    def numbered(cls, label: str, found: int, newest: int) -> "NewerFormatError":
+        return cls.having(label, f"it says format {found}, and this pulse reads up to {newest}")
+
+
 class WrongBaseError(PulseError):
     """A patch or shard was made for other weights."""
 

@@ -9,6 +9,10 @@ MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, Overfl
 """What reading well-formed JSON of the wrong structure can raise."""
 
 
+class UnknownError(ValueError):
+    """A well-formed name or number that only a later release can know the meaning of."""
+
+
 def parse_json(text: bytes) -> Any:
     try:
         return json.loads(text.decode())

@@ -5,7 +5,7 @@ A half-written block has lost the exponents that a patch needs; these edits need
 
 import struct
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
@@ -58,6 +58,7 @@ class Edit(NamedTuple):
 class Plan:
     """What an update does to each file. Writing it is the commit."""
 
+    KIND: ClassVar[str] = "Plan"
     edited: dict[str, str]  # with the first bytes of each file, in hex; they are written last
     numbered: list[str]  # the files that edits refer to
     replaced: list[str]

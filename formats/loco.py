@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 from pulse_cli.formats.stream import StoredObject, check_key
 
@@ -17,6 +18,7 @@ def check_trainer(name: str) -> None:
 class Settings:
     """`number` counts the changes since the start. No `quorum` means all trainers."""
 
+    KIND: ClassVar[str] = "Settings"
     number: int
     trainers: list[str]
     quorum: int | None
@@ -59,6 +61,7 @@ class Settings:
 class Delivery:
     """A trainer's shard for a round. `base` is the digest of the weights that it was gated against."""
 
+    KIND: ClassVar[str] = "Delivery"
     trainer: str
     round: int
     time: float
@@ -72,6 +75,7 @@ class Delivery:
 class Round:
     """The commit of an outer step. `weights` and `velocity` are the digests of the state after it."""
 
+    KIND: ClassVar[str] = "Round"
     number: int
     id: str
     time: float
@@ -98,6 +102,7 @@ class Round:
 class Start:
     """The commit of a run. `template` is an anchor of the model, with zeros for its trained tensors."""
 
+    KIND: ClassVar[str] = "Start"
     trainer_dtype: str
     template: StoredObject
     elements: int
@@ -114,6 +119,7 @@ class Start:
 class Buffer:
     """The commit of a trainer's state: its error feedback, and what it sent and still holds."""
 
+    KIND: ClassVar[str] = "Buffer"
     number: int
     id: str
     run: str

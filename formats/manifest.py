@@ -10,11 +10,13 @@ from numpy.typing import NDArray
 from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.fields import MALFORMED, compact_json, natural, parse_json, typed
+from pulse_cli.formats.fields import MALFORMED, UnknownError, compact_json, natural, parse_json, typed
 from pulse_cli.formats.layout import Spec, block_count, checked_spec, opaque
 from pulse_cli.formats.paths import check_paths
 
 Column = NDArray[np.int64]
+
+_ROW_KINDS = {"literal", "header", "new", "same", "from"}
 
 
 class Source(NamedTuple):
@@ -132,14 +134,18 @@ def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
     end = data.index(b"\n")
     limits.require(data.count(b'["', 0, end), 3 * limits.TENSORS, "the number of segments")
     outline, cursor = parse_json(data[:end]), _Cursor(data, end + 1)
+    if typed(outline["codec"], str) not in get_args(Codec):
+        raise UnknownError(f"it uses the codec {outline['codec'][:40]!r}")
     files, removed = typed(outline["files"], dict), [typed(path, str) for path in outline["removed"]]
     limits.require(len(files), limits.FILES, "the number of files")
     check_paths(list(files))
     check_paths(removed)
-    if outline["codec"] not in get_args(Codec) or not files:
-        raise ValueError("the codec is unknown, or there are no files")
+    if not files:
+        raise ValueError("there are no files")
 
     rows = [row for rows in files.values() for row in rows]
+    if unknown := {typed(row[0], str) for row in rows} - _ROW_KINDS:
+        raise UnknownError(f"it has a segment of kind {min(unknown)[:40]!r}")
     literals = [cursor.take(natural(row[1])) for row in rows if row[0] in ("literal", "header")]
     columns = [cursor.column(len(rows) - len(literals), width).tolist() for width in (4, 4, 8)]
     unused_literals, numbers = iter(literals), zip(*columns, strict=True)
@@ -170,8 +176,6 @@ def _entries(
         source = Source(path, spec, source_tag) if kind == "same" else None
         if kind == "from":
             source = Source(typed(fields[4], str), checked_spec(*fields[5:]), source_tag)
-        elif kind not in ("same", "new"):
-            raise ValueError("a segment is of an unknown kind")
         if not 0 <= changed <= spec.words or (source and source.spec.dtype != spec.dtype):
             raise ValueError("a segment does not fit its source")
         entries.append(Entry(spec, tag, changed, source))

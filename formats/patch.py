@@ -5,9 +5,9 @@ import xxhash
 
 from pulse_cli.formats import manifest as manifests
 from pulse_cli.formats.blocks import Coded, Mode
-from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, Kind, Write, read_table
-from pulse_cli.formats.errors import DamagedError
-from pulse_cli.formats.fields import MALFORMED
+from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, Kind, Write, read_table, require_intact
+from pulse_cli.formats.errors import DamagedError, NewerFormatError
+from pulse_cli.formats.fields import MALFORMED, UnknownError
 from pulse_cli.formats.layout import BLOCK, Read
 from pulse_cli.formats.manifest import Column, Manifest
 
@@ -19,10 +19,10 @@ _WORTH_REPEATING = 256
 
 
 class PatchWriter:
-    """Takes the blocks in the manifest's order, and the manifest last."""
+    """Takes the blocks in the manifest's order, and the manifest last. `format` is as for a container."""
 
-    def __init__(self, write: Write) -> None:
-        self._container = ContainerWriter(PATCH, write)
+    def __init__(self, write: Write, format: int = 1) -> None:
+        self._container = ContainerWriter(PATCH, write, format)
         self._modes: list[int] = []
         self._sizes: list[int] = []
         self._seen: dict[int, int] = {}
@@ -52,19 +52,25 @@ class Patch:
 
     def __init__(self, read: Read, size: int, label: str, *, checksum: bool = True) -> None:
         self._read, self.size, self.label = read, size, label
-        table, payloads_end = read_table(PATCH, read, size, label, checksum=checksum)
+        table, payloads_end, self.format = read_table(PATCH, read, size, label, checksum=checksum)
         try:
             self.manifest, modes, sizes = manifests.unpack(table)
             self._locate(modes, sizes, payloads_end)
+        except UnknownError as error:
+            if not checksum:  # a bad byte can look like a novelty
+                require_intact(read, size, label)
+            raise NewerFormatError.having(label, str(error)) from None
         except MALFORMED as error:
             raise DamagedError(f"{label} has a malformed manifest", detail=str(error)) from None
 
     def _locate(self, modes: Column, sizes: Column, payloads_end: int) -> None:
+        if modes.max(initial=0) > _REPEAT:
+            raise UnknownError(f"it has a block of mode {modes.max()}")
         repeats = modes == _REPEAT
         stored = np.where(repeats, 0, sizes)
         origins = np.arange(len(modes)) - np.where(repeats, sizes, 0)
         if origins.min(initial=0) < 0 or modes[origins].max(initial=0) > Mode.DENSE:
-            raise ValueError("a block is of an unknown mode")
+            raise ValueError("a block repeats nothing, or a repeat")
         if stored.max(initial=0) > _LARGEST_PAYLOAD or FIRST_PAYLOAD + stored.sum() != payloads_end:
             raise ValueError("the sizes of the blocks do not add up")
         self.modes = modes[origins].astype(np.uint8).tobytes()

@@ -61,8 +61,8 @@ def _are_rising(positions: Positions, bound: int) -> bool:
 
 
 class ShardWriter:
-    def __init__(self, write: Write) -> None:
-        self._container = ContainerWriter(SHARD, write)
+    def __init__(self, write: Write, format: int = 1) -> None:
+        self._container = ContainerWriter(SHARD, write, format)
         self._sizes: list[int] = []
 
     def add(self, block: bytes) -> None:
@@ -78,7 +78,7 @@ class Shard:
 
     def __init__(self, read: Read, size: int, label: str) -> None:
         self._read, self.label = read, label
-        table, payloads_end = read_table(SHARD, read, size, label)
+        table, payloads_end, self.format = read_table(SHARD, read, size, label)
         try:
             fields = parse_json(table)
             self.base, self._value_bits = typed(fields["base"], str), natural(fields["value_bits"])

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import ClassVar
 
 PART_BYTES = 16 << 20
 RUN_KEY = "run.json"  # where it exists, the URL holds a LoCo run and no stream
@@ -37,6 +38,7 @@ def part_key(key: str, number: int) -> str:
 
 @dataclass(frozen=True)
 class Version:
+    KIND: ClassVar[str] = "Version"
     stream: str
     number: int
     id: str
@@ -62,6 +64,7 @@ class Version:
 
 @dataclass(frozen=True)
 class Anchor:
+    KIND: ClassVar[str] = "Anchor"
     stream: str
     number: int
     version_id: str
@@ -72,5 +75,6 @@ class Anchor:
 class Horizon:
     """Objects of versions, or rounds, before `first_kept` may be gone."""
 
+    KIND: ClassVar[str] = "Horizon"
     number: int
     first_kept: int

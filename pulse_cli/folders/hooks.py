@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import xxhash
 
@@ -88,10 +88,11 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 
 @dataclass(frozen=True)
 class HookState:
+    KIND: ClassVar[str] = "HookState"
     name: str
     succeeded: Identity | None
     error: str | None
-    is_running: bool = False  # if it stays so, a kill may have left the work half done
+    is_running: bool  # if it stays so, a kill may have left the work half done; 0.1.0 needs it, so it has no default
 
 
 def hook_states(destination: PulledFolder) -> list[HookState]:
@@ -119,7 +120,7 @@ class HookRunner:
             disk.remove(file)
         for file, hook in self._hooks.items():
             if not _read(file):
-                staging.replace_file(file, seal(HookState(hook.name, None, None)))
+                staging.replace_file(file, seal(HookState(hook.name, None, None, False)))
 
     def run_due(self) -> tuple[int, list[str]]:
         """Run the hooks that lag behind the disk, unless they are backing off. Gives how many ran, and all errors."""
@@ -135,7 +136,7 @@ class HookRunner:
         time.sleep(max([0, *(at - time.monotonic() for _, at, _ in self._retries.values())]))
 
     def _run_if_due(self, file: Path, hook: Hook, update: Update) -> bool:
-        state = _read(file) or HookState(hook.name, None, None)
+        state = _read(file) or HookState(hook.name, None, None, False)
         if (
             state.succeeded == update.identity
             and not state.error
@@ -150,11 +151,11 @@ class HookRunner:
         staging.replace_file(file, seal(replace(state, is_running=True)))
         try:
             hook.run(update)
-            state = HookState(hook.name, update.identity, None)
+            state = HookState(hook.name, update.identity, None, False)
         except PulseError as error:
             pause = min(2 * pause, _LONGEST_BACK_OFF) if version == update.identity.id else 0.5
             self._retries[file] = update.identity.id, time.monotonic() + pause, pause
-            state = HookState(hook.name, state.succeeded, str(error))
+            state = HookState(hook.name, state.succeeded, str(error), False)
             log.warning("%s failed for version %d: %s", hook.name, update.identity.number, error)
         staging.replace_file(file, seal(state))
         return True

@@ -11,6 +11,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class Holding:
+    KIND: ClassVar[str] = "Holding"
     identity: Identity
     weights: str
     files: str

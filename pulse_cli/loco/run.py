@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.loco import Buffer, Delivery, Round, Settings, Start
-from pulse_cli.formats.records import unseal
+from pulse_cli.formats.records import Record, unseal
 from pulse_cli.formats.stream import RUN_KEY
 from pulse_cli.stores.ledger import Horizons, Ledger
 from pulse_cli.stores.opening import open_store
@@ -14,7 +14,7 @@ from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.waiting import NotYetError
 
-R = TypeVar("R")
+R = TypeVar("R", bound=Record)
 
 
 def delivery_key(number: int, trainer: str) -> str:

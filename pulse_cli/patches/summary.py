@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pulse_cli.checkpoints.listing import TRAINING_STATE, matches
 from pulse_cli.formats.manifest import Manifest
-from pulse_cli.formats.patch import PATCH, Patch
+from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.wording import option
 
 _UNUSUAL_RATIO = 10
@@ -48,10 +48,10 @@ class PatchInfo:
 
 
 def summarize_patch(patch: Patch) -> PatchInfo:
-    return summarize(patch.manifest, patch.size, [patch.bytes_of(blocks) for blocks in patch.blocks])
+    return summarize(patch.manifest, patch.size, [patch.bytes_of(blocks) for blocks in patch.blocks], patch.format)
 
 
-def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int]) -> PatchInfo:
+def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], format: int = 1) -> PatchInfo:
     entries = list(zip(manifest.entries(), segment_bytes, strict=True))
     tensors = [
         TensorChange(e.spec.name, path, e.spec.dtype, e.spec.shape, e.spec.words, e.changed, stored, not e.source)
@@ -71,7 +71,7 @@ def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int]) -> Pa
         notes += _why_large([tensor for tensor in tensors if tensor.file not in training_files])
     return PatchInfo(
         kind="patch",
-        format=PATCH.version,
+        format=format,
         codec=manifest.codec,
         base_digest=manifest.base,
         target_digest=manifest.target.weights,

@@ -10,13 +10,13 @@ from datetime import UTC, datetime
 from typing import Generic, Protocol, TypeVar
 
 from pulse_cli.formats.errors import DamagedError, StoreError
-from pulse_cli.formats.records import Sign, seal, unseal
+from pulse_cli.formats.records import Record, Sign, seal, unseal
 from pulse_cli.formats.stream import Horizon
 from pulse_cli.stores.store import Store
 from pulse_cli.workers import all_of
 
 
-class Numbered(Protocol):
+class Numbered(Record, Protocol):
     @property
     def number(self) -> int: ...
 

@@ -50,7 +50,7 @@ def mutated_json(value, draws):
 
 
 def mutated_container(kind, data, draws):
-    table, end = read_table(kind, lambda at, size: data[at : at + size], len(data), "")
+    table, end, _ = read_table(kind, lambda at, size: data[at : at + size], len(data), "")
     payloads, (text, newline, rest) = data[FIRST_PAYLOAD:end], table.partition(b"\n")
     match draws.randrange(4):
         case 0:

@@ -21,11 +21,11 @@ def patch(steps):
     return Path("patch")
 
 
-def rewritten(patch, change=bytes, kind=PATCH):
+def rewritten(patch, change=bytes, format=1):
     """The patch with another manifest or version, and a checksum that is right."""
     data, out = patch.read_bytes(), io.BytesIO()
-    table, end = read_table(PATCH, lambda at, size: data[at : at + size], len(data), "")
-    writer = ContainerWriter(kind, out.write)
+    table, end, _ = read_table(PATCH, lambda at, size: data[at : at + size], len(data), "")
+    writer = ContainerWriter(PATCH, out.write, format)
     writer.add(data[12:end])
     writer.finish(change(table))
     return io.BytesIO(out.getvalue())
@@ -60,7 +60,7 @@ def test_every_flipped_byte_and_every_cut_is_damage(patch):
 
 def test_a_newer_format_says_to_upgrade(patch):
     with pytest.raises(InputError, match="newer format") as raised:
-        pulse_cli.inspect(rewritten(patch, kind=PATCH._replace(version=2)))
+        pulse_cli.inspect(rewritten(patch, format=PATCH.newest + 1))
     assert "upgrade" in raised.value.hint
 
 
