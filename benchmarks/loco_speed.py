@@ -17,7 +17,8 @@ from pulse_cli.commands.text import size
 from pulse_cli.formats.pages import PAGE
 from pulse_cli.formats.shard import decode_page, encode_page
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Gate, OuterStep, Sparse
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.loco_reference import Gate, OuterStep
 from pulse_cli.loco.state import visible_bits
 from pulse_cli.loco.trained import Sent, gate_page
 from pulse_cli.workers import all_of
@@ -52,10 +53,10 @@ def _in_memory(theta: Tensors, trained: Tensors) -> list[list[str]]:
     def gate(number: int) -> Sent:
         return gate_page(Gate(1, 0, True, False), *pages[number][:3])
 
-    def merge(number: int, shards: list[Sparse]) -> None:
+    def merge(number: int, shards: list[Delta]) -> None:
         kernel().outer_step(OuterStep(0, 0.9), shards, pages[number][0], pages[number][3])  # rate 0 keeps blocks valid
 
-    def decode(number: int) -> list[Sparse]:
+    def decode(number: int) -> list[Delta]:
         visible = visible_bits(pages[number][0])
         return [decode_page(visible, blocks[number], 0) for _ in range(2)]
 

@@ -11,7 +11,8 @@ import numpy as np
 import xxhash
 
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.words import Bytes, Positions, as_bytes
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.words import Bytes, as_bytes
 
 _HEAD = struct.Struct("<IQIIQ")
 
@@ -22,18 +23,17 @@ def result_digest(block: Bytes) -> int:
 
 
 class Edit(NamedTuple):
-    """New words within one block of a file; without positions, all the block's bytes."""
+    """A delta of one block of a file. Its indices are of 32 bits."""
 
     file: int
     offset: int
     size: int
-    positions: Positions
-    values: Bytes
+    delta: Delta
     result: int  # the digest of the block afterwards
 
     def pack(self) -> bytes:
-        head = _HEAD.pack(self.file, self.offset, self.size, len(self.positions), self.result)
-        body = b"".join([head, self.positions.data, self.values.data])
+        head = _HEAD.pack(self.file, self.offset, self.size, len(self.delta.indices), self.result)
+        body = b"".join([head, self.delta.indices.data, self.delta.values.data])
         return xxhash.xxh3_64_digest(body) + body
 
     @staticmethod
@@ -44,14 +44,12 @@ class Edit(NamedTuple):
     def unpack(data: bytes) -> "Edit":
         file, offset, size, count, result = _HEAD.unpack_from(data, 8)
         body = as_bytes(data)[8 + _HEAD.size :]
-        return Edit(file, offset, size, body[: 4 * count].view(np.uint32), body[4 * count :], result)
+        indices, values = body[: 4 * count].view(np.uint32), body[4 * count :]
+        delta = Delta(indices, values.view(f"<u{len(values) // count}")) if count else Delta.whole(values)
+        return Edit(file, offset, size, delta, result)
 
     def apply(self, block: Bytes) -> None:
-        if len(self.positions):
-            words = f"<u{len(self.values) // len(self.positions)}"
-            kernel().scatter(block.view(words), self.positions.astype(np.int64), self.values.view(words))
-        else:
-            block[:] = self.values
+        kernel().write(self.delta, block)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pulse_cli.formats.layout import Read
 from pulse_cli.formats.pages import PAGE
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, Halves, widened
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BF16, DecodeError, Positions
@@ -36,10 +37,10 @@ def encode_page(visible: Halves, positions: Positions, values: Floats, value_bit
     return size.to_bytes(4, "little") + places + dense.compress(words.view(np.uint8), words.itemsize)
 
 
-def decode_page(visible: Halves, payload: bytes, value_bits: int) -> tuple[Positions, Floats]:
+def decode_page(visible: Halves, payload: bytes, value_bits: int) -> Delta:
     """Raises DecodeError."""
     if not payload:
-        return np.zeros(0, np.uint32), np.zeros(0, np.float32)
+        return Delta(np.zeros(0, np.uint32), np.zeros(0, np.float32))
     size, is_plain = divmod(int.from_bytes(payload[:4], "little"), 2)
     places = payload[4 : 4 + size]
     if is_plain:
@@ -53,7 +54,7 @@ def decode_page(visible: Halves, payload: bytes, value_bits: int) -> tuple[Posit
     values = widened(words.view(np.uint16)) if value_bits <= _BF16_BITS else words.view(np.float32)
     if not np.isfinite(values).all():
         raise DecodeError("it holds NaN or infinity")
-    return positions, values
+    return Delta(positions, values)
 
 
 def _are_rising(positions: Positions, bound: int) -> bool:
@@ -90,6 +91,6 @@ class Shard:
         self._offsets = np.cumsum([FIRST_PAYLOAD, *self._sizes]).tolist()
         self.pages = len(self._sizes)
 
-    def page(self, number: int, visible: Halves) -> tuple[Positions, Floats]:
+    def page(self, number: int, visible: Halves) -> Delta:
         """Raises DecodeError."""
         return decode_page(visible, self._read(self._offsets[number], self._sizes[number]), self._value_bits)

@@ -2,18 +2,19 @@
 
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 20  # words whose cast stays in the cache until it is compared
-_cast = Scratch()
+_cast = Scratch()  # a chunk of BF16, within one call
 
 
 @functools.cache
@@ -47,40 +48,51 @@ def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor
         with torch.cuda.device(source.get_device()):
             return triton_kernels.compact(source, reference)
     if len(source) and source.is_cpu and source.element_size() <= 4:
-        found = _compact_arrays(source.numpy(), reference.numpy())
-        return torch.from_numpy(found[0]), torch.from_numpy(found[1])
+        found = Delta.joined(list(_changes_by_chunk(source.numpy(), reference.numpy(), catch_up=False)))
+        return torch.from_numpy(found.indices), torch.from_numpy(found.values)
     new = source if source.dtype == reference.dtype else bf16_bits(source)
     indices = (new != reference).nonzero().flatten()
     return indices, new[indices]
 
 
-def _compact_arrays(
-    source: np.ndarray, reference: np.ndarray, *, catch_up: bool = False
-) -> tuple[np.ndarray, np.ndarray]:
+def _changes_by_chunk(source: np.ndarray, reference: np.ndarray, *, catch_up: bool) -> Iterator[Delta]:
     """`compact` on the CPU. With `catch_up` the reference gets the changes, while it is in the cache."""
-    indices, values = [], []
     for start in range(0, len(source), _CHUNK):
         new, old = source[start : start + _CHUNK], reference[start : start + _CHUNK]
         if new.dtype != old.dtype:
             kernel().round_to_bf16(new.view(np.uint8), rounded := _cast.take(old.nbytes))
             new = rounded.view(old.dtype)
-        found = kernel().changes(old, new, start, catch_up)
-        indices.append(found[0])
-        values.append(found[1])
-    return (indices[0], values[0]) if len(indices) == 1 else (np.concatenate(indices), np.concatenate(values))
+        yield Delta(*kernel().changes(old, new, start, catch_up))
 
 
-def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor) -> Callable[[], tuple[np.ndarray, np.ndarray]]:
-    """A call that brings a mirror up to date with its source, and gives what `compact` gives, on the host."""
+def whole_delta(bits: torch.Tensor) -> Delta:
+    """A copy on the host."""
+    return Delta.whole(bits.to("cpu", copy=True).numpy())
+
+
+def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor) -> Callable[[], Delta]:
+    """A call that brings a mirror up to date with its source, and gives the delta, on the host."""
     if source.is_cpu and source.element_size() <= 4:
-        return functools.partial(_compact_arrays, source.numpy(), mirror.numpy(), catch_up=True)
+        return functools.partial(_catch_up_on_host, mirror.numpy(), source.numpy())
     return functools.partial(_catch_up_on_device, mirror, source)
 
 
-def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _catch_up_on_host(mirror: np.ndarray, source: np.ndarray) -> Delta:
+    pieces, count = [], 0
+    for piece in _changes_by_chunk(source, mirror, catch_up=True):
+        pieces.append(piece)
+        count += len(piece.values)
+        if not is_worth_indices(count, len(mirror), mirror.itemsize):
+            pieces.clear()
+    return Delta.joined(pieces) if pieces else Delta.whole(mirror.copy())
+
+
+def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> Delta:
     indices, values = compact(source, mirror)
     prepared_scatter(mirror, indices, values)()
-    return indices.cpu().numpy(), values.cpu().numpy()
+    if is_worth_indices(len(indices), len(mirror), mirror.element_size()):
+        return Delta(indices.cpu().numpy(), values.cpu().numpy())
+    return whole_delta(mirror)
 
 
 def prepared_scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> Callable[[], object]:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pulse_cli.kernels.deltas import Delta
+
 Floats = NDArray[np.float32]
 Halves = NDArray[np.uint16]
-Sparse = tuple[NDArray[np.uint32], Floats]  # rising positions, and their values
 
 
 class Gate(NamedTuple):
@@ -59,10 +60,10 @@ def gate(settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Ga
 
 
 @np.errstate(all="ignore")
-def outer_step(settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
+def outer_step(settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
     (lr, mu), total = map(np.float32, settings), np.zeros_like(theta)
-    for positions, values in shards:
-        total[positions] += values
+    for shard in shards:
+        total[shard.indices] += shard.values
     gradient = total / np.float32(len(shards))
     momentum[:] = mu * momentum + gradient
     theta[:] = theta - lr * (gradient + mu * momentum)

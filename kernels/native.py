@@ -7,25 +7,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_cli.kernels import _native
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep, Sparse
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
 
 _INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _WRITE_SLACK = 8
-_output, _values = Scratch(), Scratch()
 
 
 class NativeKernel(Kernel):
     def __init__(self, isa: int) -> None:
         self._isa = isa
         self.name = _INSTRUCTION_SETS[isa]
+        self._output, self._values = Scratch(), Scratch()  # no call leaves anything in them
 
     def encode(
         self, base: Bytes, target: Bytes, words: WordFormat, *, with_steps: bool = True
     ) -> tuple[bytes | None, int]:
-        payload = _output.take(len(base) + _WRITE_SLACK)
+        payload = self._output.take(len(base) + _WRITE_SLACK)
         size, changes = _native.encode(self._isa, words, base, target, with_steps, payload)
         return (payload[:size].tobytes() if size >= 0 else None), changes
 
@@ -33,19 +34,19 @@ class NativeKernel(Kernel):
         _checked(_native.decode(self._isa, words, base, payload, True, out))
 
     def positions(self, base: Bytes, payload: bytes, words: WordFormat) -> Positions:
-        out = _output.take(4 * (len(base) // words.width))
+        out = self._output.take(4 * (len(base) // words.width))
         count = _checked(_native.decode(self._isa, words, base, payload, False, out))
         return out.view(np.uint32)[:count].copy()
 
     def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:
-        out = _output.take(4 * (len(base) // width))
+        out = self._output.take(4 * (len(base) // width))
         count = _native.differences(self._isa, width, base, target, out)
         return out.view(np.uint32)[:count].copy()
 
     def changes(
         self, base: np.ndarray, target: np.ndarray, start: int, catch_up: bool
     ) -> tuple[NDArray[np.int64], np.ndarray]:
-        indices, values = _output.take(8 * len(base)), _values.take(base.nbytes)
+        indices, values = self._output.take(8 * len(base)), self._values.take(base.nbytes)
         count = _native.changes(self._isa, base.itemsize, base, target, start, catch_up, indices, values)
         return indices[: 8 * count].view(np.int64).copy(), values[: count * base.itemsize].view(base.dtype).copy()
 
@@ -64,9 +65,9 @@ class NativeKernel(Kernel):
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         return _native.gate(self._isa, settings, theta, trained, buffer, *out)
 
-    def outer_step(self, settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
-        positions, values = map(np.concatenate, zip(*shards, strict=True))
-        spans = np.array(list(pairwise(accumulate((len(sent) for sent, _ in shards), initial=0))), np.uint64)
+    def outer_step(self, settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
+        positions, values, _ = Delta.joined(shards)
+        spans = np.array(list(pairwise(accumulate((len(shard.values) for shard in shards), initial=0))), np.uint64)
         return _native.outer_step(self._isa, settings, positions, values, spans, theta, momentum)
 
 

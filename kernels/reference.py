@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_cli.kernels import loco_reference, sparse_reference
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep, Sparse
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
+
+_UNPACKED_MARKS = 1 << 20
 
 
 class Kernel:
@@ -52,6 +55,20 @@ class Kernel:
         """Words and values are integers of one width."""
         words[indices] = values
 
+    def write(self, delta: Delta, data: Bytes, offset: int = 0) -> None:
+        """Write the part of a delta that falls into `data`, which lies `offset` bytes into the delta's run."""
+        words, start = data.view(delta.values.dtype), offset // delta.values.itemsize
+        if not delta.is_whole:
+            first, last = delta.indices.searchsorted(np.array([start, start + len(words)], delta.indices.dtype))
+            indices = delta.indices[first:last].astype(np.int64, copy=False)
+            self.scatter(words, indices - start if start else indices, delta.values[first:last])
+        elif delta.marks is None:
+            words[:] = delta.values[start : start + len(words)]
+        else:
+            for at in range(0, len(words), _UNPACKED_MARKS):
+                part = words[at : at + _UNPACKED_MARKS]
+                np.copyto(part, delta.values[start + at :][: len(part)], where=delta.mask(start + at, len(part)))
+
     def split_planes(self, data: Bytes, width: int, planes: Bytes) -> None:
         """Rotate each word left by one bit, and gather all first bytes, then all second bytes..."""
         words = data.view(f"<u{width}")
@@ -70,6 +87,6 @@ class Kernel:
         """Split a trainer's update into what is sent and what stays in `buffer`. False if any is not finite."""
         return loco_reference.gate(settings, theta, trained, buffer, out)
 
-    def outer_step(self, settings: OuterStep, shards: Sequence[Sparse], theta: Floats, momentum: Floats) -> bool:
-        """Nesterov's step with the mean of the shards, added in order. False if theta is no longer finite."""
+    def outer_step(self, settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
+        """Nesterov's step with the mean of sparse shards, added in order. False if theta is no longer finite."""
         return loco_reference.outer_step(settings, shards, theta, momentum)

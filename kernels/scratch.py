@@ -8,7 +8,10 @@ from pulse_cli.kernels.words import Bytes
 
 
 class Scratch(threading.local):
-    """One buffer per thread. What `take` returns is valid until that thread's next `take`."""
+    """A workspace: one buffer for each worker thread, valid until that thread's next `take`.
+
+    A pass makes its own. One that outlives a pass never carries data from one call to another.
+    """
 
     def __init__(self) -> None:
         self._buffer = np.empty(0, np.uint8)

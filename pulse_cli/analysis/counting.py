@@ -14,8 +14,6 @@ from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.matching import Matcher
 from pulse_cli.workers import Workers
 
-_old, _new = Scratch(), Scratch()
-
 
 @dataclass
 class Census:
@@ -39,11 +37,12 @@ def _pairs(base: Checkpoint, target: Checkpoint) -> list[tuple[Segment, Segment]
 
 def take_census(base: Checkpoint, target: Checkpoint, workers: Workers) -> Census:
     pairs = [pair for pair in _pairs(base, target) if word_format(pair[1].spec.dtype).mask]
+    old_buffer, new_buffer = Scratch(), Scratch()
 
     def count(pair: int, block: int) -> Census:
         before, after = pairs[pair]
         words = word_format(after.spec.dtype)
-        old, new = read_block(before.content, block, _old), read_block(after.content, block, _new)
+        old, new = read_block(before.content, block, old_buffer), read_block(after.content, block, new_buffer)
         where, exponent = kernel().differences(old, new, words.width), exponents(old, words)
         was, now = (side.view(words.unsigned)[where].astype(np.int64) for side in (old, new))
         moved = abs(steps_between(was, now, words))

@@ -1,6 +1,7 @@
 """Where a segment's bytes come from. All are read block by block, from any thread."""
 
 import os
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +20,17 @@ class Content(Protocol):
     def block(self, index: int, buffer: Bytes) -> Bytes:
         """One block: in `buffer`, which has its size, or in memory that must not be changed."""
         ...
+
+
+class Overlay(ABC):
+    """A content that is decoded from another, block by block."""
+
+    size: int
+    inner: Content
+
+    @abstractmethod
+    def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
+        """`below` is the inner content's block, if the caller has read it already."""
 
 
 def read_block(content: Content, index: int, scratch: Scratch) -> Bytes:
@@ -135,9 +147,12 @@ class Resized:
         length = min(BLOCK, self.inner.size - index * BLOCK)
         if length == len(buffer):
             return self.inner.block(index, buffer)
-        buffer[:] = 0
+        if length > len(buffer):
+            buffer[:] = self.inner.block(index, np.empty(length, np.uint8))[: len(buffer)]
+            return buffer
         if length > 0:
-            buffer[:length] = self.inner.block(index, np.empty(length, np.uint8))[: len(buffer)]
+            copy_block(self.inner, index, buffer[:length])
+        buffer[max(length, 0) :] = 0
         return buffer
 
 

@@ -1,19 +1,17 @@
 """The one pass over a checkpoint's bytes, which checks them against whatever is expected."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import read_block
+from pulse_cli.checkpoints.contents import Content, Overlay, read_block
 from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digest, tag_of
 from pulse_cli.formats.layout import BLOCK, block_count
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError
 from pulse_cli.workers import Workers
-
-_buffer = Scratch()
 
 
 class MismatchError(DecodeError):
@@ -21,11 +19,13 @@ class MismatchError(DecodeError):
 
 
 class Block(NamedTuple):
+    place: int  # of its segment, in the order of `Checkpoint.segments`
     path: str
     segment: Segment
     segment_offset: int
     number: int  # within the segment
     data: Bytes
+    base: Bytes | None  # the same block of the segment's base, if the scan was given one
 
     @property
     def offset(self) -> int:
@@ -34,23 +34,34 @@ class Block(NamedTuple):
 
 
 def scan(
-    checkpoint: Checkpoint, workers: Workers, phase: str, visit: Callable[[Block], object] | None = None
+    checkpoint: Checkpoint,
+    workers: Workers,
+    phase: str,
+    visit: Callable[[Block], object] | None = None,
+    bases: Sequence[Content | None] = (),
 ) -> list[bytes]:
     """The digest of each segment. Raises DecodeError at the first sign of a wrong byte.
 
-    `visit` sees each block on a worker thread, before it is verified.
+    `visit` sees each block on a worker thread, before it is verified; the block's bytes last until it returns.
+    `bases` has for each segment a content of its size to read beside it, or None.
     """
     places = [
         (path, offset, segment)
         for path, segments in checkpoint.files.items()
         for segment, offset in zip(segments, accumulate((s.spec.size for s in segments), initial=0), strict=False)
     ]
+    buffer, base_buffer = Scratch(), Scratch()
 
     def work(place: int, number: int) -> bytes:
         path, offset, segment = places[place]
-        data = read_block(segment.content, number, _buffer)
+        content, base = segment.content, bases[place] if bases else None
+        old = None if base is None else read_block(base, number, base_buffer)
+        if old is not None and isinstance(content, Overlay) and content.inner == base:  # as usual; it spares a read
+            data = content.block(number, buffer.take(len(old)), old)
+        else:
+            data = read_block(content, number, buffer)
         if visit:
-            visit(Block(path, segment, offset, number, data))
+            visit(Block(place, path, segment, offset, number, data, old))
         return block_digest(data)
 
     digests = []

@@ -53,16 +53,15 @@ def _changes(old: Checkpoint, new: Checkpoint, workers: Workers) -> Checkpoint |
     if bases.keys() != updates.tensor_contents(new).keys() or len(bases) != len(new.tensors()):
         return None
     scan(old, workers, "hash")
-    found, segments, shapes = updates.find_updates(bases, new, workers), [], {}
-    for name, segment in new.tensors().items():
-        change = found[id(segment)]
-        if isinstance(change, updates.Update) and len(change.indices):
-            if segment.spec.dtype not in _SPARSE_DTYPES:
-                return None
-            shapes[name] = compact_json(segment.spec.shape).decode()
-            for part, dtype, data in (
-                ("indices", "I64", change.indices),
-                ("values", segment.spec.dtype, change.values),
-            ):
-                segments.append(Segment(tensor(f"{part}/{name}", dtype, data.shape), Memory(data.view(np.uint8))))
+    segments, shapes = [], {}
+    for (path, (spec, *_)), delta in zip(new.segments(), updates.find_deltas(new, bases, workers), strict=True):
+        if not spec.is_tensor or delta.is_empty:
+            continue
+        if spec.dtype not in _SPARSE_DTYPES:
+            return None
+        if delta.is_whole:  # the workers take only indices
+            delta = updates.sparse_between(bases[path, spec], Memory(delta.values.view(np.uint8)), delta.values.dtype)
+        shapes[spec.name] = compact_json(spec.shape).decode()
+        for part, dtype, data in (("indices", "I64", delta.indices), ("values", spec.dtype, delta.values)):
+            segments.append(Segment(tensor(f"{part}/{spec.name}", dtype, data.shape), Memory(data.view(np.uint8))))
     return Checkpoint("the changes", {SINGLE_FILE: safetensors_file(segments, compact_json(shapes))})

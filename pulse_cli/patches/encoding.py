@@ -22,7 +22,6 @@ SMALL = 1 << 16
 """Opaque segments up to this size travel in the patch, so that no base needs to have them."""
 
 _LITERAL_BYTES = 64 << 20  # the manifest is held in memory; what passes this goes into blocks
-_base_buffer, _target_buffer = Scratch(), Scratch()
 
 
 class Encoded(NamedTuple):
@@ -50,16 +49,15 @@ def encode_patch(
     old = list(base.segments()) if base else []
     jobs = list(_plan(old, target))
     writer = PatchWriter(write)
+    base_buffer, target_buffer = Scratch(), Scratch()
 
     def work(job: int, number: int) -> tuple[Coded, bytes, bytes]:
         _, (spec, content, _), _, source = jobs[job]
-        new = read_block(content, number, _target_buffer)
+        new = read_block(content, number, target_buffer)
         before = None
         if source is not None:
             origin = old[source][1].content
-            before = read_block(
-                origin if origin.size == spec.size else Resized(origin, spec.size), number, _base_buffer
-            )
+            before = read_block(origin if origin.size == spec.size else Resized(origin, spec.size), number, base_buffer)
         coded = encode_block(before, new, word_format(spec.dtype), codec)
         digest = block_digest(new)
         return coded, digest, block_digest(before) if before is not None and coded.changed else digest

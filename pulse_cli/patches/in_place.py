@@ -5,16 +5,13 @@ import os
 import shutil
 import threading
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import xxhash
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.completeness import is_index, shards_named_by
-from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.checkpoints.file_types import UPDATING
 from pulse_cli.checkpoints.hashing import Block, scan
 from pulse_cli.checkpoints.writing import create_files, sync_files
@@ -24,14 +21,12 @@ from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.words import Bytes, word_format
 from pulse_cli.patches.journal import Journal, is_editable
-from pulse_cli.patches.views import Patched
 from pulse_cli.workers import Workers
 
 JOURNAL = ".pulse-journal"
-_old_buffer = Scratch()
 
 
 class Editor:
@@ -85,8 +80,11 @@ class Editor:
         disk.require_space(self._journal.folder, sum(s.spec.size for path in fresh for s in target.files[path]))
         create_files(drafts.values())
 
-        files = {path: list(map(_Beside.of, target.files[path], base.files[path])) for path in alike}
-        target = replace(target, files=target.files | files)
+        bases = [
+            base.files[path][number].content if path in alike else None
+            for path, segments in target.files.items()
+            for number in range(len(segments))
+        ]
         edits, sizes, lock = disk.Appender(self._journal.edits), list[int](), threading.Lock()
         starts, differing = {path: bytearray(len(UPDATING)) for path in editable}, set(fresh) - alike
 
@@ -96,7 +94,7 @@ class Editor:
             elif block.offset < len(UPDATING):
                 head = block.data[: len(UPDATING) - block.offset]
                 starts[block.path][block.offset : block.offset + len(head)] = head.tobytes()
-            if block.path in alike and (edit := _edit_for(block)):
+            if block.base is not None and (edit := _edit_for(block, block.base)):
                 differing.add(block.path)
                 if block.path in numbers:
                     packed = edit._replace(file=numbers[block.path]).pack()
@@ -104,7 +102,7 @@ class Editor:
                         edits.write(packed)
                         sizes.append(len(packed))
 
-        scan(target, self._workers, "verify", visit)
+        scan(target, self._workers, "verify", visit, bases)
         edits.flush()
         replaced = [path for path in fresh if path in differing]
         for number, path in enumerate(replaced):
@@ -141,32 +139,14 @@ def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
     return old is not None and outline(old) == outline(new)
 
 
-class _Beside:
-    """A new content. Reading a block of it leaves the block that it replaces in `_old_buffer`."""
-
-    def __init__(self, new: Content, old: Content) -> None:
-        self.size, self._new, self._old = new.size, new, old
-
-    @classmethod
-    def of(cls, new: Segment, old: Segment) -> Segment:
-        return new._replace(content=cls(new.content, old.content))
-
-    def block(self, index: int, buffer: Bytes) -> Bytes:
-        copy_block(self._old, index, old := _old_buffer.take(len(buffer)))
-        if isinstance(self._new, Patched) and self._new.inner == self._old:  # as usual; it spares a read
-            return self._new.block(index, buffer, old)
-        return self._new.block(index, buffer)
-
-
-def _edit_for(block: Block) -> Edit | None:
-    words, new = word_format(block.segment.spec.dtype), block.data
-    positions = kernel().differences(_old_buffer.take(len(new)), new, words.width)
+def _edit_for(block: Block, old: Bytes) -> Edit | None:
+    new = block.data.view(word_format(block.segment.spec.dtype).unsigned)
+    positions = kernel().differences(old, block.data, new.itemsize)
     if not len(positions):
         return None
-    if len(positions) * (4 + words.width) >= len(new):
-        return Edit(0, block.offset, len(new), positions[:0], new, result_digest(new))
-    values = np.take(new.view(words.unsigned), positions).view(np.uint8)
-    return Edit(0, block.offset, len(new), positions, values, result_digest(new))
+    is_sparse = is_worth_indices(len(positions), len(new), new.itemsize, positions.itemsize)
+    delta = Delta(positions, new.take(positions)) if is_sparse else Delta.whole(new)
+    return Edit(0, block.offset, len(old), delta, result_digest(block.data))
 
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:

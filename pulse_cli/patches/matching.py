@@ -17,7 +17,6 @@ _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 _MOST_LOOKALIKES = 8
 _SAMPLE = 1 << 12
 _LARGE_FILE = 1 << 16
-_buffer = Scratch()
 
 
 def unwrapped(name: str) -> str:
@@ -27,7 +26,7 @@ def unwrapped(name: str) -> str:
 
 class Matcher:
     def __init__(self, base: Sequence[tuple[str, Segment]]) -> None:
-        self._base = base
+        self._base, self._buffer = base, Scratch()
         self._by_file: dict[tuple[str, str, str], list[int]] = defaultdict(list)
         self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
         self._by_shape: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
@@ -51,7 +50,7 @@ class Matcher:
         lookalikes = self._by_shape.get((spec.dtype, spec.shape), [])
         if 0 < len(lookalikes) <= _MOST_LOOKALIKES and spec.size >= _SAMPLE:
             best = self._best(path, segment, lookalikes)
-            return best if _likeness(segment, self._base[best][1]) > 0.5 else None
+            return best if self._likeness(segment, self._base[best][1]) > 0.5 else None
         return None
 
     def _best(self, path: str, segment: Segment, candidates: list[int]) -> int:
@@ -63,12 +62,11 @@ class Matcher:
             return abs(other.spec.size - segment.spec.size), posixpath.basename(other_path) != posixpath.basename(path)
 
         nearest = sorted(candidates, key=distance)
-        return max(nearest[:_MOST_LOOKALIKES], key=lambda number: _likeness(segment, self._base[number][1]))
+        return max(nearest[:_MOST_LOOKALIKES], key=lambda number: self._likeness(segment, self._base[number][1]))
 
-
-def _likeness(first: Segment, second: Segment) -> float:
-    """The share of equal bytes at the start."""
-    if not (size := min(first.spec.size, second.spec.size, _SAMPLE)):
-        return 0.0
-    samples = [read_block(segment.content, 0, _buffer)[:size].copy() for segment in (first, second)]
-    return float(np.mean(samples[0] == samples[1]))
+    def _likeness(self, first: Segment, second: Segment) -> float:
+        """The share of equal bytes at the start."""
+        if not (size := min(first.spec.size, second.spec.size, _SAMPLE)):
+            return 0.0
+        samples = [read_block(segment.content, 0, self._buffer)[:size].copy() for segment in (first, second)]
+        return float(np.mean(samples[0] == samples[1]))

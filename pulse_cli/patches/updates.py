@@ -1,91 +1,140 @@
-"""Changes as absolute values at flat indices, and a checkpoint in memory that takes them."""
+"""A checkpoint in memory under deltas that are not written into it yet, and the pass that finds them."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, Memory, copy_block, read_block
 from pulse_cli.checkpoints.hashing import Block, scan
-from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec
+from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec, block_count
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.workers import Workers
 
-_old = Scratch()
-
-
-class Update(NamedTuple):
-    """`values` are the bits of whole elements, and `indices` rise."""
-
-    indices: NDArray[np.int64]
-    values: np.ndarray
-
 
 class Updated:
-    """Bytes in memory, under updates that are not written into them yet."""
+    """Bytes in memory under one delta, which counts whole elements. Over another, the two deltas merge."""
 
-    def __init__(self, below: "Memory | Updated", update: Update) -> None:
+    def __init__(self, below: "Memory | Updated", delta: Delta) -> None:
         self.size: int = below.size
         self.memory: Memory = below.memory if isinstance(below, Updated) else below
-        self.updates: Sequence[Update] = [*(below.updates if isinstance(below, Updated) else ()), update]
+        self.delta: Delta = delta
+        if isinstance(below, Updated):
+            self.delta = below.delta.then(delta, self.size // delta.values.itemsize)
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
+        if self.delta.is_empty:
+            return self.memory.block(index, buffer)
+        if not self.delta.needs_base:
+            return self.delta.values.view(np.uint8)[index * BLOCK : (index + 1) * BLOCK]
         copy_block(self.memory, index, buffer)
-        for indices, values in self.updates:
-            start = index * BLOCK // values.itemsize
-            first, last = indices.searchsorted([start, start + BLOCK // values.itemsize])
-            kernel().scatter(buffer.view(values.dtype), indices[first:last] - start, values[first:last])
+        kernel().write(self.delta, buffer, index * BLOCK)
         return buffer
+
+    def sparse(self) -> Delta:
+        """The changes with their int64 indices, however many they are."""
+        return sparse_between(self.memory, self, self.delta.values.dtype) if self.delta.is_whole else self.delta
+
+    def fold(self) -> Memory:
+        if not self.delta.needs_base:
+            return Memory(self.delta.values.view(np.uint8))
+        kernel().write(self.delta, self.memory.data)
+        return self.memory
 
 
 def folded(checkpoint: Checkpoint) -> Checkpoint:
-    """Write the updates into the memory beneath them. Any other view of that memory is then void."""
+    """Write the deltas into the memory beneath them. Any other view of that memory is then void."""
 
     def fold(segment: Segment) -> Segment:
-        if not isinstance(content := segment.content, Updated):
-            return segment
-        for indices, values in content.updates:
-            kernel().scatter(content.memory.data.view(values.dtype), indices, values)
-        return segment._replace(content=content.memory)
+        return segment._replace(content=segment.content.fold()) if isinstance(segment.content, Updated) else segment
 
     return replace(checkpoint.mapped(fold), expected=checkpoint.expected)
 
 
-def element_type(spec: Spec) -> str:
-    return f"<u{max(DTYPE_BITS.get(spec.dtype, 8) // 8, 1)}"
+def element_type(spec: Spec) -> np.dtype:
+    return np.dtype(f"<u{max(DTYPE_BITS.get(spec.dtype, 8) // 8, 1)}")
 
 
-def find_updates(
-    bases: Mapping[tuple[str, Spec], Content], target: Checkpoint, workers: Workers
-) -> dict[int, Update | Bytes]:
-    """By the `id` of each target segment: its update over the base of the same file and spec, or else its bytes.
+def _differences(old: Bytes, new: np.ndarray) -> np.ndarray:
+    """The rising positions of the elements that differ within one block."""
+    found = kernel().differences(old, new.view(np.uint8), min(new.itemsize, 4))
+    return np.unique(found // 2) if new.itemsize == 8 else found
 
-    Raises DecodeError if the target does not verify.
+
+def sparse_between(old: Content, new: Content, dtype: np.dtype) -> Delta:
+    pieces, buffers = [], (Scratch(), Scratch())
+    for number in range(block_count(new.size)):
+        elements = read_block(new, number, buffers[0]).view(dtype)
+        found = _differences(read_block(old, number, buffers[1]), elements)
+        pieces.append(Delta(found.astype(np.int64) + number * BLOCK // dtype.itemsize, elements.take(found)))
+    return Delta.joined(pieces)
+
+
+class _Search:
+    """Gathers one segment's delta from its blocks, which come in any order."""
+
+    def __init__(self, spec: Spec, base: Content | None) -> None:
+        self._size, self._dtype, self._base = spec.size, element_type(spec), base
+        self._pieces: dict[int, Delta] = {}  # by block, and counted from its start
+        self._whole: Bytes | None = None  # the other blocks go straight to their place
+        self._counts: list[int] = []
+
+    def add(self, block: Block, lock: threading.Lock) -> None:
+        if block.base is not None:
+            new = block.data.view(self._dtype)
+            found = _differences(block.base, new)
+            self._counts.append(len(found))
+            if is_worth_indices(len(found), len(new), new.itemsize):
+                self._pieces[block.number] = Delta(found, new.take(found))
+                return
+        with lock:
+            if self._whole is None:
+                self._whole = np.empty(self._size, np.uint8)
+        self._whole[block.number * BLOCK : (block.number + 1) * BLOCK] = block.data
+
+    def finish(self) -> Delta:
+        if self._whole is None:
+            return self._joined()
+        if self._base is not None:
+            self._fill(self._whole, self._base)
+            # Only where a few blocks are dense: near the balance, both forms at once would be the peak of memory.
+            if is_worth_indices(4 * sum(self._counts), self._size // self._dtype.itemsize, self._dtype.itemsize):
+                return sparse_between(self._base, Memory(self._whole), self._dtype)
+        return Delta.whole(self._whole.view(self._dtype))
+
+    def _fill(self, whole: Bytes, base: Content) -> None:
+        while self._pieces:
+            number, piece = self._pieces.popitem()
+            copy_block(base, number, block := whole[number * BLOCK : (number + 1) * BLOCK])
+            kernel().write(piece, block)
+
+    def _joined(self) -> Delta:
+        count = sum(self._counts)
+        indices, values, end = np.empty(count, np.int64), np.empty(count, self._dtype), 0
+        for number in range(block_count(self._size)):
+            piece = self._pieces.pop(number)
+            place = slice(end, end := end + len(piece.values))
+            indices[place], values[place] = piece.indices, piece.values
+            indices[place] += number * BLOCK // values.itemsize
+        return Delta(indices, values)
+
+
+def find_deltas(target: Checkpoint, bases: Mapping[tuple[str, Spec], Content], workers: Workers) -> list[Delta]:
+    """For each segment of the target, its delta over the base of the same file and spec.
+
+    A delta is whole if there is no such base. Raises DecodeError if the target does not verify.
     """
-    whole = {id(s): np.empty(s.spec.size, np.uint8) for path, s in target.segments() if (path, s.spec) not in bases}
-    pieces: dict[int, dict[int, Update]] = {id(s): {} for _, s in target.segments() if id(s) not in whole}
-
-    def visit(block: Block) -> None:
-        key, spec, start = id(block.segment), block.segment.spec, block.number * BLOCK
-        if key in whole:
-            whole[key][start : start + BLOCK] = block.data
-            return
-        old, new = (read_block(bases[block.path, spec], block.number, _old), block.data.view(element_type(spec)))
-        found = kernel().differences(old, block.data, min(new.itemsize, 4)).astype(np.int64)
-        found = np.unique(found // 2) if new.itemsize == 8 else found
-        pieces[key][block.number] = Update(found + start // new.itemsize, new.take(found))
-
-    scan(target, workers, "decode", visit)
-    return whole | {key: _joined([update for _, update in sorted(blocks.items())]) for key, blocks in pieces.items()}
-
-
-def _joined(updates: list[Update]) -> Update:
-    return Update(np.concatenate([u.indices for u in updates]), np.concatenate([u.values for u in updates]))
+    beside = [bases.get((path, segment.spec)) for path, segment in target.segments()]
+    searches = [_Search(segment.spec, base) for (_, segment), base in zip(target.segments(), beside, strict=True)]
+    lock = threading.Lock()
+    scan(target, workers, "decode", lambda block: searches[block.place].add(block, lock), beside)
+    searches.reverse()
+    return [searches.pop().finish() for _ in beside]  # each lets go of its pieces before the next
 
 
 def tensor_contents(checkpoint: Checkpoint) -> dict[tuple[str, Spec], Content]:
@@ -93,14 +142,13 @@ def tensor_contents(checkpoint: Checkpoint) -> dict[tuple[str, Spec], Content]:
 
 
 def in_memory(target: Checkpoint, base: Checkpoint, workers: Workers) -> Checkpoint:
-    """The verified target, as updates over a base in memory wherever that has the tensor. Raises DecodeError."""
+    """The verified target, as deltas over a base in memory wherever that has the tensor. Raises DecodeError."""
     bases = {place: content for place, content in tensor_contents(base).items() if isinstance(content, Memory)}
-    found = find_updates(bases, target, workers)
+    deltas = iter(find_deltas(target, bases, workers))
 
-    def held(path: str, segment: Segment) -> Segment:
-        update = found[id(segment)]
-        content = Updated(bases[path, segment.spec], update) if isinstance(update, Update) else Memory(update)
-        return Segment(segment.spec, content)
+    def held(path: str, spec: Spec, delta: Delta) -> Segment:
+        below = bases.get((path, spec))
+        return Segment(spec, Updated(below, delta) if below else Memory(delta.values.view(np.uint8)))
 
-    files = {path: [held(path, segment) for segment in segments] for path, segments in target.files.items()}
+    files = {path: [held(path, s.spec, next(deltas)) for s in segments] for path, segments in target.files.items()}
     return Checkpoint("the copy in memory", files, expected=target.expected)

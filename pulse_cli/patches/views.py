@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal
-from pulse_cli.checkpoints.contents import Content, Resized, Zeros
+from pulse_cli.checkpoints.contents import Content, Overlay, Resized, Zeros
 from pulse_cli.formats.blocks import Mode, decode_block
 from pulse_cli.formats.errors import WrongBaseError
 from pulse_cli.formats.layout import Spec
@@ -16,7 +16,7 @@ from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import Bytes, WordFormat, word_format
 
 
-class Patched:
+class Patched(Overlay):
     """An inner content under layers of patches. A layer is a patch and the number of its first block."""
 
     def __init__(self, below: Content, patch: Patch, first_block: int, words: WordFormat) -> None:
@@ -26,7 +26,6 @@ class Patched:
         self._layers.append((patch, first_block))
 
     def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
-        """`below` is the inner content's block, if the caller has read it already."""
         needed, data = [], buffer
         for patch, first in reversed(self._layers):
             if (mode := patch.modes[first + index]) != Mode.UNCHANGED:

@@ -12,15 +12,15 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safet
 from pulse_cli.checkpoints.contents import Memory
 from pulse_cli.formats.layout import Spec, tensor
 from pulse_cli.kernels import devices
-from pulse_cli.kernels.words import Bytes
-from pulse_cli.patches.updates import Update, Updated
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.patches.updates import Updated
 from pulse_cli.torch.tensors import Named, Weights, gathered, named_tensors
 from pulse_cli.workers import call_all
 
 WEIGHTS_FILE = "model.safetensors"
 
-Captured = dict[Spec, Update | Bytes]
-"""For each tensor: what changed since the capture before, or all its bytes."""
+Captured = dict[Spec, Delta]
+"""For each tensor, what changed since the capture before. A tensor that is new to it is whole."""
 
 
 class Capture:
@@ -52,7 +52,7 @@ class Capture:
         for named in named_tensors(weights):
             gathered(named.tensor)
 
-    def _start(self, named: Named) -> tuple[Spec, Callable[[], Update | Bytes]]:
+    def _start(self, named: Named) -> tuple[Spec, Callable[[], Delta]]:
         spec, whole = named.spec, gathered(named.tensor)
         is_cast = self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
         spec = tensor(spec.name, "BF16", spec.shape) if is_cast else spec
@@ -61,25 +61,27 @@ class Capture:
         mirror = self._mirrors.get(spec)
         if mirror is None or mirror.device != source.device or not spec.size:
             mirror = self._mirrors[spec] = devices.bf16_bits(source) if is_cast else source.clone()
-            return spec, partial(_whole, mirror)
-        catch_up = devices.prepared_catch_up(mirror, source)
-        return spec, lambda: update if (update := Update(*catch_up())).indices.nbytes <= spec.size else _whole(mirror)
+            return spec, partial(devices.whole_delta, mirror)
+        return spec, devices.prepared_catch_up(mirror, source)
 
 
-def _whole(mirror: torch.Tensor) -> Bytes:
-    return mirror.to("cpu", copy=True).numpy().view(np.uint8)
+def merged(earlier: Captured, later: Captured) -> Captured:
+    """One capture in place of two in a row, which stay as they are. It takes at most the model and a bit a weight."""
+    return {
+        spec: earlier[spec].then(delta, spec.elements) if spec in earlier else delta for spec, delta in later.items()
+    }
 
 
 def with_captured(previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:
     """The checkpoint of a capture, given that of the capture before."""
     below = {segment.spec: segment.content for segment in previous.files.get(WEIGHTS_FILE, [])}
 
-    def segment(spec: Spec, news: Update | Bytes) -> Segment:
-        if not isinstance(news, Update):
-            return Segment(spec, Memory(news))
+    def segment(spec: Spec, delta: Delta) -> Segment:
+        if not delta.needs_base or not spec.size:
+            return Segment(spec, Memory(delta.values.view(np.uint8)))
         content = below[spec]
         assert isinstance(content, Memory | Updated)
-        return Segment(spec, Updated(content, news) if len(news.indices) else content)
+        return Segment(spec, content if delta.is_empty else Updated(content, delta))
 
     files = {name: [literal(data)] for name, data in side_files.items()}
     files[WEIGHTS_FILE] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')

@@ -42,9 +42,9 @@ class Prepared:
         for _, segment in self._news.segments():
             spec, content = segment.spec, segment.content
             if isinstance(content, Updated):
-                for indices, values in content.updates:
-                    if len(indices):
-                        yield TensorUpdate(spec.name, spec.shape, torch.tensor(indices), from_bits(values.copy(), spec))
+                indices, values, _ = content.sparse()
+                if len(indices):
+                    yield TensorUpdate(spec.name, spec.shape, torch.tensor(indices), from_bits(values.copy(), spec))
             elif spec.is_tensor and spec.size:
                 yield TensorUpdate(spec.name, spec.shape, None, to_tensor(segment).view(-1))
 

@@ -5,6 +5,7 @@ from hypothesis import given, strategies as st
 from examples.simulated import Simulation
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import available
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Gate, Gated, OuterStep
 from pulse_cli.kernels.words import BF16, DecodeError, word_format
 
@@ -107,7 +108,9 @@ def test_gate_and_outer_step_give_the_same_bits_and_lose_nothing(seed, size, gai
             assert np.array_equal(out.sent + buffer, (theta - (theta - move)) + before)
         assert not (out.sent.view(np.uint32) << (9 + value_bits) if value_bits < 23 else np.zeros(1)).any()
         weights, momentum = theta.copy(), move.copy()
-        shards = [(np.flatnonzero(sent).astype(np.uint32), sent[sent != 0]) for sent in (out.sent, 0 * move, buffer)]
+        shards = [
+            Delta(np.flatnonzero(sent).astype(np.uint32), sent[sent != 0]) for sent in (out.sent, 0 * move, buffer)
+        ]
         assert kernel.outer_step(OuterStep(0.7, 0.9), shards, weights, momentum)
         results.add(b"".join(array.tobytes() for array in (buffer, *out, weights, momentum)))
     assert len(results) == 1
