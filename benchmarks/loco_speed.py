@@ -19,8 +19,7 @@ from pulse_cli.formats.shard import decode_page, encode_page
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Gate, OuterStep
-from pulse_cli.loco.state import visible_bits
-from pulse_cli.loco.trained import Sent, gate_page
+from pulse_cli.loco.gate import PageGate, Sent, visible_bits
 from pulse_cli.workers import all_of
 
 Tensors = dict[str, torch.Tensor]
@@ -49,15 +48,16 @@ def _in_memory(theta: Tensors, trained: Tensors) -> list[list[str]]:
     buffer, momentum = ({name: torch.zeros_like(value) for name, value in theta.items()} for _ in range(2))
     sides = [torch.cat(list(side.values())).numpy() for side in (theta, trained, buffer, momentum)]
     pages = [[side[start : start + PAGE] for side in sides] for start in range(0, len(sides[0]), PAGE)]
+    page_gate = PageGate(Gate(1, 0, True, False))
 
     def gate(number: int) -> Sent:
-        return gate_page(Gate(1, 0, True, False), *pages[number][:3])
+        return page_gate.split(*pages[number][:3])
 
     def merge(number: int, shards: list[Delta]) -> None:
         kernel().outer_step(OuterStep(0, 0.9), shards, pages[number][0], pages[number][3])  # rate 0 keeps blocks valid
 
     def decode(number: int) -> list[Delta]:
-        visible = visible_bits(pages[number][0])
+        visible = visible_bits(pages[number][0], page_gate.visible)
         return [decode_page(visible, blocks[number], 0) for _ in range(2)]
 
     def on_pages(work: Callable[[int], Any]) -> Callable[[], list[Any]]:

@@ -29,7 +29,8 @@ _PUBLIC = {
     "streams.mirror": "mirror follow_mirror MirrorResult",
     "stores.results": "PruneResult StoreCheck",
     "streams.signing": "keygen KeyFiles",
-    "loco.setup": "loco_init loco_set",
+    "loco.init": "loco_init",
+    "loco.settings": "loco_set",
     "loco.pull": "loco_pull LocoPullResult",
     "loco.push": "loco_push LocoPushResult",
     "loco.merge": "loco_merge MergeResult",
@@ -49,10 +50,11 @@ if TYPE_CHECKING:
         TimedOutError as TimedOutError,
         WrongBaseError as WrongBaseError,
     )
+    from pulse_cli.loco.init import loco_init as loco_init
     from pulse_cli.loco.merge import MergeResult as MergeResult, loco_merge as loco_merge
     from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull
     from pulse_cli.loco.push import LocoPushResult as LocoPushResult, loco_push as loco_push
-    from pulse_cli.loco.setup import loco_init as loco_init, loco_set as loco_set
+    from pulse_cli.loco.settings import loco_set as loco_set
     from pulse_cli.loco.status import RunStatus as RunStatus, loco_status as loco_status
     from pulse_cli.maintenance import prune as prune, verify as verify
     from pulse_cli.patches.apply import ApplyResult as ApplyResult, apply as apply

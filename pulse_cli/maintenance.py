@@ -6,8 +6,9 @@ import os
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
-from pulse_cli.loco import upkeep as runs
+from pulse_cli.loco.prune import prune_run
 from pulse_cli.loco.run import Run
+from pulse_cli.loco.verify import verify_run
 from pulse_cli.patches.locations import Location, local_path
 from pulse_cli.patches.verify import PatchCheck, verify_patch
 from pulse_cli.stores.opening import open_store
@@ -42,7 +43,7 @@ def verify(
     ):
         with open_store(subject, storage_options) as store:
             if not trust and Run.exists_in(store):
-                return runs.verify_run(Run(store), deep, workers)
+                return verify_run(Run(store), deep, workers)
             with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
                 return verify_stream(Stream(store, trust), deep, workers)
     if trust or (deep and base is None):
@@ -70,5 +71,5 @@ def prune(
         raise InputError(f"{option('keep_last')} must be 1 or more, and {option('grace')} cannot be negative")
     with open_store(url, storage_options) as store:
         if Run.exists_in(store):
-            return runs.prune_run(Run(store), keep_last, grace, dry_run)
+            return prune_run(Run(store), keep_last, grace, dry_run)
         return prune_stream(Stream(store), keep_last, grace, dry_run)

@@ -55,18 +55,18 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
                 f"cannot cast {path or checkpoint.label}: only safetensors files can be cast",
                 hint=f"{option('exclude')} leaves it out",
             )
-    return retyped(checkpoint, lambda segment: rounded(segment) if is_cast(segment) else segment)
+    return retyped(checkpoint, lambda _, segment: rounded(segment) if is_cast(segment) else segment)
 
 
-def retyped(checkpoint: Checkpoint, change: Callable[[Segment], Segment]) -> Checkpoint:
-    """Replace tensors of the safetensors files; where dtypes change, mend the files that state them."""
+def retyped(checkpoint: Checkpoint, change: Callable[[str, Segment], Segment]) -> Checkpoint:
+    """Replace each tensor of the safetensors files by `change(path, tensor)`, and mend the files that state dtypes."""
     files = dict(checkpoint.files)
     casts: dict[str, set[tuple[str, str]]] = {}
     for path, segments in checkpoint.files.items():
         if not is_safetensors(segments):
             continue
         header, *old = segments
-        new = [change(segment) for segment in old]
+        new = [change(path, segment) for segment in old]
         files[path] = [header, *new]
         if pairs := {(a.spec.dtype, b.spec.dtype) for a, b in zip(old, new, strict=True) if a.spec != b.spec}:
             files[path] = safetensors_file(new, safetensors.metadata_of(read_all(header.content)))

@@ -10,13 +10,13 @@ from pulse_cli.formats.errors import ConflictError, InputError, OutageError, Pul
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers
-from pulse_cli.loco.closing import Roll, call_roll
-from pulse_cli.loco.local import opened_local
-from pulse_cli.loco.push import LateError, check_member, push_round, trained_from
+from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.loco.open_round import OpenRound, read_open_round
+from pulse_cli.loco.outer_step import take_outer_step
+from pulse_cli.loco.push import LateError, Push, check_member
 from pulse_cli.loco.run import Run, opened_run
-from pulse_cli.loco.stepping import close_round, left_out
-from pulse_cli.loco.trained import open_trained
-from pulse_cli.loco.view import with_model
+from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.replicas.publisher import Writer
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream, opened_stream
@@ -81,8 +81,8 @@ def loco_merge(
             writer = Writer(stack.enter_context(opened_stream(publish, options)), workers, None, sign_key)
         before = run.head().number
         merger = _Merger(run, before + 1 if round is None else round, workers, dry_run)
-        if not 1 <= merger.number <= before + 1:
-            raise InputError(f"round {round} of {run.url} is not open", detail=f"the open round is {before + 1}")
+        if round is not None:
+            run.check_is_open_or_merged(round)
 
         if writer:
             with contextlib.suppress(OutageError):  # an outage there must not hold up the trainers
@@ -110,17 +110,17 @@ class _Merger:
 
     def deliver(self, checkpoints: Mapping[str, StrPath], include: Globs, exclude: Globs) -> None:
         """All are checked before any buffer changes, so a round without a quorum leaves no trace."""
-        run, roll, usable = self._run, call_roll(self._run), {}
-        with opened_local(run, self._workers) as local:
+        run, settings, usable = self._run, self._run.settings(), {}
+        with opened_cache(run, self._workers) as cache:
             for trainer, path in checkpoints.items():
-                check_member(run, roll.settings, trainer)
+                check_member(run, settings, trainer)
                 try:
                     checkpoint = open_trained(path, include, exclude)
-                    trained_from(checkpoint, local).checked_digest(local.workers)
+                    Trained(checkpoint, cache.model, run.start).checked_digest(cache.workers)
                     usable[trainer] = checkpoint
                 except (InputError, WrongBaseError) as error:
                     self._refused[trainer] = error
-        self._roll().check_can_close()
+        self._open_round().check_can_close()
         buffers = {trainer: Buffers(run, run.store.under(f"state/{trainer}"), trainer) for trainer in usable}
         for own in buffers.values():
             own.current()
@@ -129,7 +129,7 @@ class _Merger:
             return
         with contextlib.suppress(LateError):  # another merge came first
             for trainer, checkpoint in usable.items():
-                push_round(buffers[trainer], partial(trained_from, checkpoint), self.number, self._workers)
+                Push(buffers[trainer], self.number, partial(Trained, checkpoint), self._workers).run()
 
     def insist(self) -> MergeResult:
         if (result := self.attempt()).status == "waiting":
@@ -137,48 +137,47 @@ class _Merger:
         return result
 
     def attempt(self) -> MergeResult:
-        roll = self._roll()
-        if roll.number > self.number:
+        open_round = self._open_round()
+        if open_round.number > self.number:
             return self._merged(self._run.round(self.number), "already_merged")
         if self._dry_run:
-            return self._foreseen(roll)
-        closed = None
-        if roll.may_close():
-            with opened_local(self._run, self._workers) as local:
-                if self._run.head().number >= self.number:  # while we waited for our turn
-                    return self._merged(self._run.round(self.number), "already_merged")
-                closed = close_round(local, roll)
-        if not closed:
-            roll.check_can_close()
-        for trainer, reason in roll.refused.items():
+            return self._foreseen(open_round)
+        merged = None
+        if open_round.may_close():
+            with opened_cache(self._run, self._workers) as cache:
+                if self._run.head().number < self.number:  # or it was merged while we waited for our turn
+                    merged = take_outer_step(cache, open_round)
+            if not merged and self._run.head().number >= self.number:
+                return self._merged(self._run.round(self.number), "already_merged")
+        if not merged:
+            open_round.check_can_close()
+        for trainer, reason in open_round.refused.items():
             log.warning("%s is refused: %s", trainer, reason)
-        if not closed:
-            return self._foreseen(roll)
-        return self._merged(closed[0], "merged" if closed[1] else "already_merged")
+        return self._merged(merged, "merged") if merged else self._foreseen(open_round)
 
-    def _roll(self) -> Roll:
-        roll = call_roll(self._run)
+    def _open_round(self) -> OpenRound:
+        open_round = read_open_round(self._run)
         for trainer, reason in self._refused.items():
-            if trainer not in roll.delivered:
-                roll.refuse(trainer, reason)
-        return roll
+            if trainer not in open_round.delivered:
+                open_round.refuse(trainer, reason)
+        return open_round
 
-    def _foreseen(self, roll: Roll) -> MergeResult:
-        awaited = [name for name in roll.awaited if name not in self._promised]
-        is_ready = roll.may_close() or (bool(self._promised) and not awaited)
+    def _foreseen(self, open_round: OpenRound) -> MergeResult:
+        awaited = [name for name in open_round.awaited if name not in self._promised]
+        is_ready = open_round.may_close() or (bool(self._promised) and not awaited)
         return MergeResult(
             url=self._run.url,
             status="ready" if is_ready else "waiting",
             round=self.number,
-            contributors=sorted({*roll.delivered, *self._promised}),
+            contributors=sorted({*open_round.delivered, *self._promised}),
             left_out={
                 name: why
-                for name, why in left_out(roll).items()
-                if name in roll.refused or (is_ready and name in awaited)
+                for name, why in open_round.left_out.items()
+                if name in open_round.refused or (is_ready and name in awaited)
             },
             waiting_for=[] if is_ready else awaited,
-            shard_bytes=sum(delivery.shard.size for delivery in roll.delivered.values()),
-            dense_bytes=4 * self._run.start.elements * len(roll.delivered),
+            shard_bytes=sum(delivery.shard.size for delivery in open_round.delivered.values()),
+            dense_bytes=4 * self._run.start.elements * len(open_round.delivered),
         )
 
     def _merged(self, merged: Round, status: str) -> MergeResult:
@@ -207,8 +206,8 @@ def _publish(run: Run, writer: Writer, first: int) -> list[int]:
     published: list[int] = []
     while (number := _next_to_publish(run, writer.stream, first)) <= run.head().number:
         try:
-            with opened_local(run, writer.workers) as local:
-                if with_model(local, run.round(number), "BF16", partial(push_checkpoint, writer, step=number)).pushed:
+            with opened_cache(run, writer.workers) as cache:
+                if push_checkpoint(writer, global_weights(cache, run.round(number), "BF16"), number).pushed:
                     published.append(number)
         except ConflictError:  # harmless if another merge came first
             if _next_to_publish(run, writer.stream, first) == number:

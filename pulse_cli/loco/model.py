@@ -1,25 +1,17 @@
 """Which tensors of a checkpoint are trained, and how they map to the pages of a run."""
 
 import posixpath
-from collections.abc import Callable
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Callable, Iterator
 
 from pulse_cli.checkpoints.casting import retyped
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
-from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.layout import BLOCK
-from pulse_cli.formats.pages import Piece, paginate
+from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.pages import paginate
 from pulse_cli.formats.wording import option
-from pulse_cli.kernels.loco_reference import Floats, widened
-from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.patches.matching import unwrapped
 
 TRAINED_DTYPES = ("F32", "BF16", "F16")
-
-_halves = Scratch()
 
 
 def _name(path: str, segment: Segment) -> str:
@@ -49,11 +41,18 @@ def trained_tensors(checkpoint: Checkpoint) -> dict[str, Segment]:
 
 def with_trained(checkpoint: Checkpoint, change: Callable[[str, Segment], Segment]) -> Checkpoint:
     """The checkpoint with others in place of its trained tensors."""
-    names = {id(segment): name for name, segment in trained_tensors(checkpoint).items()}
-    changed = retyped(
-        checkpoint, lambda segment: change(names[id(segment)], segment) if id(segment) in names else segment
+    return retyped(
+        checkpoint, lambda path, tensor: change(_name(path, tensor), tensor) if _is_trained(tensor) else tensor
     )
-    return replace(changed, expected=None)
+
+
+def untrained_floats(checkpoint: Checkpoint) -> Iterator[tuple[str, Spec]]:
+    for path, segments in checkpoint.files.items():
+        may_train = is_safetensors(segments)
+        for segment in segments:
+            is_float = segment.spec.dtype.startswith(("F", "BF", "C")) and segment.spec.size > 0
+            if is_float and not (may_train and _is_trained(segment)):
+                yield path, segment.spec
 
 
 class Model:
@@ -64,22 +63,3 @@ class Model:
         self.specs = {name: segment.spec._replace(name=name) for name, segment in trained_tensors(template).items()}
         self.pages = paginate(self.specs.values())
         self.sizes = [page[-1].place.stop for page in self.pages]
-
-
-def read_page(tensors: dict[str, Segment], pieces: list[Piece], scratch: Scratch) -> Floats:
-    """A page of a checkpoint's weights, as FP32."""
-    page = scratch.take(4 * pieces[-1].place.stop).view(np.float32)
-    for piece in pieces:
-        spec, content, _ = tensors[piece.name]
-        if spec.dtype == "F32":
-            _read(content, piece.start, page[piece.place])
-        else:
-            _read(content, piece.start, halves := _halves.take(2 * piece.weights).view(np.float16))
-            page[piece.place] = halves if spec.dtype == "F16" else widened(halves.view(np.uint16))
-    return page
-
-
-def _read(content: Content, start: int, out: np.ndarray) -> None:
-    first, data = start * out.itemsize // BLOCK, out.view(np.uint8)
-    for number, offset in enumerate(range(0, len(data), BLOCK), first):
-        copy_block(content, number, data[offset : offset + BLOCK])

@@ -6,9 +6,9 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.pulled_folder import Identity, PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
-from pulse_cli.loco.local import opened_local
+from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.run import Run
-from pulse_cli.loco.view import with_model
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -49,10 +49,10 @@ def loco_pull(
         identity, downloaded = Identity(run.id, target.number, target.id, target.number), 0
         with destination.locked():
             if is_due := not _holds(destination, identity, workers):
-                with opened_local(run, workers) as local:
-                    install = partial(destination.install, identity=identity)
-                    with_model(local, target, TRAINER_DTYPES[run.start.trainer_dtype], install)
-                    downloaded = local.downloads.bytes_fetched + local.snapshot_bytes
+                with opened_cache(run, workers) as cache:
+                    weights = global_weights(cache, target, TRAINER_DTYPES[run.start.trainer_dtype])
+                    destination.install(weights, identity)
+                    downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
             with destination.pinned() as (_, holding):
                 return LocoPullResult(run.url, str(dest), target.number, holding.weights, is_due, downloaded)
 

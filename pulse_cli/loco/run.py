@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TypeVar
 
-from pulse_cli.formats.errors import DamagedError
+from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Round, Settings, Start
 from pulse_cli.formats.records import Record, unseal
 from pulse_cli.formats.stream import RUN_KEY
@@ -49,6 +49,14 @@ class Run:
 
     def round(self, number: int) -> Round:
         return self.rounds.get(number) if number else self.start.round
+
+    def check_is_open_or_merged(self, number: int) -> None:
+        if not 1 <= number <= (open_number := self.head().number + 1):
+            raise InputError(f"round {number} of {self.url} is not open", detail=f"the open round is {open_number}")
+
+    def snapshot_for(self, number: int) -> Round:
+        """The last round up to this one that has a snapshot."""
+        return self.round(self.round(number).snapshot_round)
 
     def settings(self) -> Settings:
         return self.changes.last() or self.start.settings

@@ -2,7 +2,7 @@ import contextlib
 from dataclasses import dataclass
 
 from pulse_cli.formats.errors import DamagedError
-from pulse_cli.loco.closing import Roll, call_roll
+from pulse_cli.loco.open_round import OpenRound, read_open_round
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -53,33 +53,38 @@ def loco_status(url: Url, *, storage_options: StorageOptions | None = None) -> R
 
 
 def describe(run: Run) -> RunStatus:
-    roll = call_roll(run)
+    open_round = read_open_round(run)
     settings = {
-        name: value for name, value in vars(roll.settings).items() if name not in ("number", "trainers", "quorum")
+        name: value for name, value in vars(open_round.settings).items() if name not in ("number", "trainers", "quorum")
     }
     return RunStatus(
         url=run.url,
-        round=roll.base.number,
-        open_round=roll.number,
-        contributors=[delivery.trainer for delivery in roll.base.contributors],
-        left_out=roll.base.left_out,
-        trainers=all_of(lambda name: _trainer(run, roll, name), roll.settings.trainers, 16),
-        ready=roll.may_close(),
-        deadline_at=None if roll.deadline is None else timestamp(roll.deadline),
+        round=open_round.base.number,
+        open_round=open_round.number,
+        contributors=[delivery.trainer for delivery in open_round.base.contributors],
+        left_out=open_round.base.left_out,
+        trainers=all_of(lambda name: _trainer(run, open_round, name), open_round.settings.trainers, 16),
+        ready=open_round.may_close(),
+        deadline_at=None if open_round.deadline is None else timestamp(open_round.deadline),
         dense_bytes=4 * run.start.elements,
-        quorum=roll.settings.needed,
+        quorum=open_round.settings.needed,
         trainer_dtype=run.start.trainer_dtype,
         **settings,
     )
 
 
-def _trainer(run: Run, roll: Roll, name: str) -> TrainerStatus:
+def _trainer(run: Run, open_round: OpenRound, name: str) -> TrainerStatus:
     buffer = None
     with contextlib.suppress(DamagedError):
         buffer = run.last_buffer(name)
     if buffer is None:
-        return TrainerStatus(name, name in roll.delivered)
+        return TrainerStatus(name, name in open_round.delivered)
     last = buffer.delivery
     return TrainerStatus(
-        name, name in roll.delivered, last.round, last.sent / run.start.elements, last.shard.size, last.buffer_norm
+        name,
+        name in open_round.delivered,
+        last.round,
+        last.sent / run.start.elements,
+        last.shard.size,
+        last.buffer_norm,
     )

@@ -1,73 +1,63 @@
 """A trainer's weights, matched to the tensors of a run."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, WrongBaseError
+from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.wording import option
-from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves
+from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import Positions
-from pulse_cli.loco.model import Model, read_page, trained_tensors
-from pulse_cli.loco.shelf import Page
+from pulse_cli.loco.gate import PageGate, Sent
+from pulse_cli.loco.model import Model, trained_tensors
+from pulse_cli.loco.page_files import Page
 from pulse_cli.workers import Workers, all_of
-
-_RUN = 1 << 18
-_page, _sent, _visible, _after = Scratch(), Scratch(), Scratch(), Scratch()
 
 
 def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:
     return SaveReader(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
 
 
-class Sent(NamedTuple):
-    visible: Halves  # bf16(theta), valid until this thread's next page
-    positions: Positions
-    values: Floats
-
-
-def gate_page(settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
-    """None if an update is not finite. It goes in runs whose dense results stay in the cache."""
-    visible, positions, values = _visible.take(theta.nbytes // 2).view(np.uint16), [], []
-    for start in range(0, len(theta), _RUN):
-        run = slice(start, start + _RUN)
-        before = visible[run]
-        out = Gated(_sent.take(2 * before.nbytes).view(np.float32), before, _after.take(before.nbytes).view(np.uint16))
-        if not kernel().gate(settings, theta[run], trained[run], buffer[run], out):
-            return None
-        found = kernel().differences(before.view(np.uint8), out.after.view(np.uint8), 2)
-        positions.append(found + np.uint32(start))
-        values.append(out.sent.take(found))
-    return Sent(visible, np.concatenate(positions), np.concatenate(values))
-
-
 class Trained:
-    def __init__(self, model: Model, tensors: dict[str, Segment], checkpoint: Checkpoint) -> None:
-        self.model, self.tensors, self.checkpoint = model, tensors, checkpoint
-        sharing: dict[int, list[str]] = {}
-        for name, segment in tensors.items():
-            sharing.setdefault(id(segment), []).append(name)
+    """Without the `start` of a run, the checkpoint is the one that `model` was made from."""
+
+    def __init__(self, checkpoint: Checkpoint, model: Model, start: Start | None) -> None:
+        self.checkpoint, self.model = checkpoint, model
+        saved = trained_tensors(checkpoint)
+        sources = _sources(checkpoint.label, saved, model, start) if start else {name: name for name in saved}
+        self.tensors = {name: saved[source] for name, source in sources.items()}
+        sharing: dict[str, list[str]] = {}
+        for name, source in sources.items():
+            sharing.setdefault(source, []).append(name)
         self._tied = [names for names in sharing.values() if len(names) > 1]  # saved once, and used for all
         self._global_digests: dict[str, dict[int, bytes]] = {name: {} for names in self._tied for name in names}
+        self._page, self._halves = Scratch(), Scratch()
 
     def page(self, number: int) -> Floats:
-        """Valid until this thread's next call."""
-        return read_page(self.tensors, self.model.pages[number], _page)
+        """As FP32, and valid until this thread's next call."""
+        page = self._page.take(4 * self.model.sizes[number]).view(np.float32)
+        for piece in self.model.pages[number]:
+            spec, content, _ = self.tensors[piece.name]
+            if spec.dtype == "F32":
+                _read(content, piece.start, page[piece.place])
+            else:
+                halves = self._halves.take(2 * piece.weights).view(np.float16)
+                _read(content, piece.start, halves)
+                page[piece.place] = halves if spec.dtype == "F16" else widened(halves.view(np.uint16))
+        return page
 
-    def gate(self, number: int, settings: Gate, theta: Floats, buffer: Floats) -> tuple[Sent, bytes]:
+    def gate(self, number: int, gate: PageGate, theta: Floats, buffer: Floats) -> tuple[Sent, bytes]:
         """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
         page = Page.of(self.page(number))
-        if (sent := self._gate(number, settings, theta, page.values, buffer)) is None:
-            raise self.not_finite(number)
+        if (sent := self._split(number, gate, theta, page.values, buffer)) is None:
+            raise self._not_finite(number)
         for piece in self.model.pages[number]:
             if piece.name in self._global_digests:
                 self._global_digests[piece.name][piece.start] = Page.of(theta[piece.place]).digest
@@ -81,30 +71,36 @@ class Trained:
                 detail = f"it has only one of {first} and {', '.join(others)}, which are not tied"
                 raise WrongBaseError(f"{self.checkpoint.label} is not the run's model", detail=detail)
 
-    def _gate(self, number: int, settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
-        return gate_page(settings, theta, trained, buffer)
+    def _split(self, number: int, gate: PageGate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
+        return gate.split(theta, trained, buffer)
 
     def checked_digest(self, workers: Workers) -> str:
         def check(number: int) -> bytes:
             if not np.isfinite(values := self.page(number)).all():
-                raise self.not_finite(number)
+                raise self._not_finite(number)
             return Page.of(values).digest
 
         return state_digest(all_of(check, range(len(self.model.pages)), workers.threads))
 
-    def not_finite(self, number: int) -> InputError:
+    def _not_finite(self, number: int) -> InputError:
         values, pieces = self.page(number), self.model.pages[number]
         worst = max(pieces, key=lambda piece: np.nan_to_num(abs(values[piece.place]), nan=np.inf).max())
         return InputError(f"{self.checkpoint.label} has NaN or infinity, or overflows, in {worst.name}")
 
 
-def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Segment]:
-    """The checkpoint's tensor for each of the run's. Tied weights may be saved once or twice."""
-    saved = trained_tensors(checkpoint)
-    tensors = {name: saved[name] for name in model.specs if name in saved}
+def _read(content: Content, start: int, out: np.ndarray) -> None:
+    first, data = start * out.itemsize // BLOCK, out.view(np.uint8)
+    for number, offset in enumerate(range(0, len(data), BLOCK), first):
+        copy_block(content, number, data[offset : offset + BLOCK])
+
+
+def _sources(label: str, saved: dict[str, Segment], model: Model, start: Start) -> dict[str, str]:
+    """The name of the saved tensor for each of the run's. Tied weights may be saved once or twice."""
+    sources = {name: name for name in model.specs if name in saved}
     for names in start.twins:
-        if twin := next((tensors[name] for name in names if name in tensors), None):
-            tensors = dict.fromkeys(names, twin) | tensors
+        if twin := next((name for name in names if name in sources), None):
+            sources = dict.fromkeys(names, twin) | sources
+    tensors = {name: saved[source] for name, source in sources.items()}
 
     problems = [f"{name} is missing" for name in model.specs if name not in tensors]
     problems += [
@@ -117,16 +113,16 @@ def matched(checkpoint: Checkpoint, model: Model, start: Start) -> dict[str, Seg
         problems = [f"{name} is not in the run" for name in strangers]
     if problems:
         more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise WrongBaseError(f"{checkpoint.label} is not the run's model", detail="; ".join(problems[:3]) + more)
+        raise WrongBaseError(f"{label} is not the run's model", detail="; ".join(problems[:3]) + more)
 
     for name, (spec, *_) in tensors.items():
         if spec.dtype not in ("F32", TRAINER_DTYPES[start.trainer_dtype]):
             raise InputError(
-                f"{checkpoint.label} is too coarse for a run of {start.trainer_dtype} trainers",
+                f"{label} is too coarse for a run of {start.trainer_dtype} trainers",
                 detail=f"{name} is {spec.dtype}",
                 hint=f"save the FP32 master weights; BF16 trainers need a run with {option('trainer_dtype', 'bf16')}",
             )
-    return tensors
+    return sources
 
 
 def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:

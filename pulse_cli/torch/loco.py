@@ -15,16 +15,17 @@ from torch.distributed.tensor import DTensor
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.layout import BLOCK
-from pulse_cli.formats.loco import TRAINER_DTYPES
+from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.kernels import devices
-from pulse_cli.kernels.loco_reference import Floats, Gate
+from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes
-from pulse_cli.loco.local import Local, opened_local
+from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.gate import PageGate, Sent, visible_bits
+from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.loco.model import Model
 from pulse_cli.loco.pull import merged_round
-from pulse_cli.loco.push import LateError, LocoPushResult, opened_buffers, push_round, redeliver
-from pulse_cli.loco.state import visible_bits
-from pulse_cli.loco.trained import Sent, Trained, matched
-from pulse_cli.loco.view import with_model
+from pulse_cli.loco.push import LateError, LocoPushResult, Push, opened_buffers, redeliver
+from pulse_cli.loco.trained import Trained
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.torch.capture import WEIGHTS_FILE
@@ -91,8 +92,8 @@ class LoCo:
 
     def _push(self, tensors: list[Named]) -> int:
         try:
-            weights = partial(_TrainedInMemory, tensors)
-            self.last_push = push_round(self._buffers, weights, self.round + 1, self._workers, reset=self._reset)
+            push = Push(self._buffers, self.round + 1, partial(_TrainedInMemory, tensors), self._workers)
+            self.last_push = push.run(reset=self._reset)
         except LateError as error:
             log.warning("%s", error)
         self._reset = False
@@ -139,9 +140,9 @@ class LoCo:
 
     def _load(self, at_least: int) -> None:
         number = self._as_leader(partial(self._await_round, at_least))
-        with opened_local(self._run, self._workers) as local:
-            plan = partial(Load, self._model, threads=self._workers.threads)
-            with_model(local, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype], plan).commit()
+        with opened_cache(self._run, self._workers) as cache:
+            weights = global_weights(cache, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype])
+            Load(self._model, weights, self._workers.threads).commit()
         self.round, self._steps = number, 0
 
 
@@ -156,23 +157,23 @@ class _TensorContent:
 class _TrainedInMemory(Trained):
     """Weights on a GPU are gated there."""
 
-    def __init__(self, tensors: list[Named], local: Local) -> None:
-        segments, known = [], local.model.specs
+    def __init__(self, tensors: list[Named], model: Model, start: Start) -> None:
+        segments = []
         for named in tensors:
-            names = [name for name in named.names if name in known] or named.names[:1]
+            names = [name for name in named.names if name in model.specs] or named.names[:1]
             segments += [Segment(named.spec._replace(name=name), _TensorContent(named.tensor)) for name in names]
         for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # other threads are about to read them
         checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})
-        super().__init__(local.model, matched(checkpoint, local.model, local.run.start), checkpoint)
+        super().__init__(checkpoint, model, start)
 
-    def _gate(self, number: int, settings: Gate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
+    def _split(self, number: int, gate: PageGate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
         parts = []
         for piece in self.model.pages[number]:
             content = self.tensors[piece.name].content
             assert isinstance(content, _TensorContent)
             parts.append(content.flat[piece.start : piece.start + piece.weights])
         if not all(map(devices.uses_triton, parts)):
-            return super()._gate(number, settings, theta, trained, buffer)
-        sent = devices.gate(settings, theta, parts, buffer)
-        return sent and Sent(visible_bits(theta), sent[0].astype(np.uint32), sent[1])
+            return super()._split(number, gate, theta, trained, buffer)
+        sent = devices.gate(gate.settings, theta, parts, buffer)
+        return sent and Sent(visible_bits(theta, gate.visible), sent[0].astype(np.uint32), sent[1])

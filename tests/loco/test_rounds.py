@@ -13,7 +13,7 @@ from safetensors.torch import load_file as load_torch, save_file as save_torch
 import pulse_cli
 from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError
 from pulse_cli.kernels.choice import available
-from pulse_cli.loco.buffers import Buffers
+from pulse_cli.loco.buffers import NextBuffer
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, initial, play, pulled, save, trained
 
@@ -229,7 +229,7 @@ def test_a_lost_buffer_is_an_error_until_it_is_reset(lose):
     lose()
     with pytest.raises(DamagedError) as raised:
         play("run", 3, "a")
-    assert "--reset-buffer" in raised.value.hint
+    assert "reset_buffer=True" in raised.value.hint
     assert pulse_cli.loco_push("a3", "run", trainer="a", round=3, state="state", reset_buffer=True).pushed
     pulse_cli.loco_merge("run")
     assert play("run", 4, "a")[0].pushed
@@ -306,7 +306,7 @@ def test_a_url_holds_one_run_or_one_stream():
     for wrong in ({"trainer": "z", "round": 1}, {"trainer": "a", "round": 2}):
         with pytest.raises(InputError):
             pulse_cli.loco_push("model", "run", **wrong)
-    with pytest.raises(InputError, match="--round"):
+    with pytest.raises(InputError, match="need `round`"):
         pulse_cli.loco_merge("run", {"a": "model"})
 
 
@@ -332,15 +332,16 @@ def test_tensors_that_have_parted_do_not_stand_in_for_each_other():
 
 def test_of_two_states_that_race_as_one_trainer_only_one_counts(monkeypatch):
     start(trainers="a")
-    push, gate = partial(pulse_cli.loco_push, save("a", trained(initial(), 0)), "run", trainer="a"), Buffers.gate
+    push = partial(pulse_cli.loco_push, save("a", trained(initial(), 0)), "run", trainer="a")
+    stage = NextBuffer.stage
 
     def overtaken(*arguments):
-        monkeypatch.setattr(Buffers, "gate", gate)
+        monkeypatch.setattr(NextBuffer, "stage", stage)
         push(round=1, state="winner")
-        return gate(*arguments)
+        return stage(*arguments)
 
     monkeypatch.setattr("pulse_cli.disk.can_write_in", lambda _: False)
-    monkeypatch.setattr(Buffers, "gate", overtaken)
+    monkeypatch.setattr(NextBuffer, "stage", overtaken)
     with pytest.raises(ConflictError):
         push(round=1, state="loser")
     pulse_cli.loco_merge("run")

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from pulse_cli import disk, staging
@@ -11,12 +11,11 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.folders.cache import cache_root
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.loco import Round
-from pulse_cli.formats.pages import Piece
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.loco.model import Model
+from pulse_cli.loco.page_files import Page, PageFiles, owner_of
 from pulse_cli.loco.run import Run
-from pulse_cli.loco.shelf import Page, Shelf, owner_of
 from pulse_cli.patches.views import patched
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
@@ -28,7 +27,7 @@ log = logging.getLogger("pulse")
 _MOST_THREADS = 4  # each holds about 100 MB of pages
 
 
-class Local:
+class RunCache:
     def __init__(self, run: Run, folder: Path, workers: Workers) -> None:
         self.run, self._folder = run, folder
         self.workers = Workers(min(workers.threads, _MOST_THREADS), workers.report)
@@ -40,7 +39,7 @@ class Local:
         patch = Patch(self.downloads.fetch([template])[0], template.size, run.store.label(template.key))
         self.model = Model(patched(Checkpoint("nothing"), patch))
 
-    def cached(self) -> Round | None:
+    def round(self) -> Round | None:
         """The round whose snapshot is in `store`."""
         with contextlib.suppress(OSError, DamagedError):
             return unseal((self._folder / "round.json").read_bytes(), Round, "")
@@ -51,13 +50,14 @@ class Local:
 
     def draft(self, number: int, id: str) -> "Draft":
         self.tidy()
-        cached = self.cached()
+        cached = self.round()
         is_news = not cached or cached.number < number
         has_room = disk.has_space(self._folder, 2 * 8 * self.run.start.elements)  # leave as much again to others
-        return Draft(Shelf(self.store, "snapshots", number, id) if is_news and has_room else None, self._folder)
+        files = PageFiles(self.store, "snapshots", number, id, self.model.pages)
+        return Draft(files if is_news and has_room else None, self._folder)
 
     def tidy(self) -> None:
-        cached = self.cached()
+        cached = self.round()
         for path in (self._folder / "snapshots").glob("*"):
             if not cached or owner_of(path.name) != (cached.number, cached.id):
                 disk.remove(path)
@@ -66,18 +66,17 @@ class Local:
 class Draft:
     """A state on its way into the cache. Whatever goes wrong with it costs only time."""
 
-    def __init__(self, shelf: Shelf | None, folder: Path) -> None:
-        self._shelf, self._folder = shelf, folder
+    def __init__(self, files: PageFiles | None, folder: Path) -> None:
+        self._files, self._folder = files, folder
 
-    def put(self, number: int, pieces: Sequence[Piece], weights: Page, velocity: Page) -> None:
+    def put_state(self, number: int, weights: Page, velocity: Page) -> None:
         with self._optional():
-            if shelf := self._shelf:
-                shelf.put("weights", number, pieces, weights)
-                shelf.put("momentum", number, pieces, velocity)
+            if files := self._files:
+                files.put_state(number, weights, velocity)
 
     def commit(self, merged: Round) -> None:
         with self._optional():
-            if self._shelf:
+            if self._files:
                 staging.replace_file(self._folder / "round.json", seal(merged))
 
     @contextlib.contextmanager
@@ -85,12 +84,12 @@ class Draft:
         try:
             yield
         except (PulseError, OSError) as error:
-            self._shelf = None
+            self._files = None
             log.warning("the state was not cached: %s", error)
 
 
 @contextlib.contextmanager
-def opened_local(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[Local]:
+def opened_cache(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[RunCache]:
     """Processes on one machine take turns. Without a usable cache, a temporary folder serves."""
     with contextlib.ExitStack() as stack:
         folder = cache_root() / "runs" / run.id
@@ -98,11 +97,11 @@ def opened_local(run: Run, workers: Workers, *, use_cache: bool = True) -> Itera
             stack.enter_context(disk.locked(folder))
         else:
             folder = stack.enter_context(staging.workspace(Path(tempfile.gettempdir())))
-        local = Local(run, folder, workers)
+        cache = RunCache(run, folder, workers)
         try:
-            yield local
+            yield cache
         except PulseError:  # downloads stay, to be resumed
-            local.tidy()
+            cache.tidy()
             raise
-        local.tidy()
-        local.downloads.keep_only([run.start.template])
+        cache.tidy()
+        cache.downloads.keep_only([run.start.template])

@@ -8,10 +8,10 @@ import numpy as np
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.layout import Spec, tensor
-from pulse_cli.formats.loco import Round
 from pulse_cli.formats.pages import PAGE, Piece, check_page, page_body, page_digest, page_header
 from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions
+from pulse_cli.stores.objects import discard
 from pulse_cli.stores.store import Store
 
 _LARGEST_FILE = 8 * PAGE + (100 << 20)
@@ -32,38 +32,45 @@ def owner_of(name: str) -> tuple[int, str] | None:
     return (int(match[1]), match[2]) if match else None
 
 
-class Shelf:
+class PageFiles:
     """Files named FOLDER/NUMBER-ID-KIND-PAGE.safetensors. Reading raises DamagedError."""
 
-    def __init__(self, store: Store, folder: str, number: int, id: str) -> None:
-        self._store, self._prefix = store, f"{folder}/{number:010}-{id}"
-        self.keys: list[str] = []  # what was put
+    def __init__(self, store: Store, folder: str, number: int, id: str, pages: Sequence[Sequence[Piece]]) -> None:
+        self._store, self._prefix, self._pages = store, f"{folder}/{number:010}-{id}", pages
+        self._written: list[str] = []
 
-    @classmethod
-    def of_snapshot(cls, store: Store, merged: Round) -> "Shelf":
-        return cls(store, "snapshots", merged.number, merged.id)
+    def put(self, kind: str, number: int, page: Page) -> None:
+        self._put(self._key(kind, number), self._specs(number), page.values.view(np.uint8), page.digest)
 
-    def key(self, kind: str, page: int) -> str:
-        return f"{self._prefix}-{kind}-{page:05}.safetensors"
-
-    def put(self, kind: str, number: int, pieces: Sequence[Piece], page: Page) -> None:
-        self._put(self.key(kind, number), [piece.spec for piece in pieces], page.values.view(np.uint8), page.digest)
-
-    def get(self, kind: str, number: int, pieces: Sequence[Piece]) -> Page:
+    def get(self, kind: str, number: int) -> Page:
         """The values must not be changed."""
-        body, digest = self._get(self.key(kind, number), lambda _: [piece.spec for piece in pieces])
+        body, digest = self._get(self._key(kind, number), lambda _: self._specs(number))
         return Page(body.view(np.float32), digest)
+
+    def put_state(self, number: int, weights: Page, velocity: Page) -> None:
+        self.put("weights", number, weights)
+        self.put("momentum", number, velocity)
 
     def put_sent(self, number: int, positions: Positions, values: Floats) -> None:
         body = np.concatenate([positions.view(np.uint8), values.view(np.uint8)])
-        self._put(self.key("sent", number), _sent_specs(len(body)), body, page_digest(body))
+        self._put(self._key("sent", number), _sent_specs(len(body)), body, page_digest(body))
 
     def get_sent(self, number: int) -> tuple[Positions, Floats]:
-        positions, values = np.split(self._get(self.key("sent", number), _sent_specs)[0], 2)
+        positions, values = np.split(self._get(self._key("sent", number), _sent_specs)[0], 2)
         return positions.view(np.uint32), values.view(np.float32)
 
+    def discard(self) -> None:
+        """Delete what was put."""
+        discard(self._store, self._written)
+
+    def _key(self, kind: str, page: int) -> str:
+        return f"{self._prefix}-{kind}-{page:05}.safetensors"
+
+    def _specs(self, number: int) -> list[Spec]:
+        return [piece.spec for piece in self._pages[number]]
+
     def _put(self, key: str, specs: Sequence[Spec], body: Bytes, digest: bytes) -> None:
-        self.keys.append(key)
+        self._written.append(key)
         self._store.put(key, page_header(specs, digest) + body.data)
 
     def _get(self, key: str, specs_for: Callable[[int], Sequence[Spec]]) -> tuple[Bytes, bytes]:

@@ -10,7 +10,7 @@ from pulse_cli.workers import all_of
 
 
 @dataclass
-class Roll:
+class OpenRound:
     base: Round
     settings: Settings
     delivered: dict[str, Delivery] = field(default_factory=dict)
@@ -30,6 +30,11 @@ class Roll:
         first = min((delivery.time for delivery in self.delivered.values()), default=None)
         return None if first is None else first + self.settings.deadline
 
+    @property
+    def left_out(self) -> dict[str, str]:
+        """With the reasons, if the round closes now."""
+        return dict.fromkeys(self.awaited, "late") | {name: str(reason) for name, reason in self.refused.items()}
+
     def may_close(self) -> bool:
         is_overdue = self.deadline is not None and (not self.settings.deadline or time.time() >= self.deadline)
         return len(self.delivered) >= self.settings.needed and (not self.awaited or is_overdue)
@@ -48,18 +53,19 @@ class Roll:
             )
 
 
-def call_roll(run: Run) -> Roll:
-    roll = Roll(run.head(), run.settings())
+def read_open_round(run: Run) -> OpenRound:
+    open_round = OpenRound(run.head(), run.settings())
+    trainers = open_round.settings.trainers
 
     def look(trainer: str) -> Delivery | DamagedError | None:
         try:
-            return run.delivery(roll.number, trainer)
+            return run.delivery(open_round.number, trainer)
         except DamagedError as error:
             return error
 
-    for trainer, found in zip(roll.settings.trainers, all_of(look, roll.settings.trainers, 16), strict=True):
+    for trainer, found in zip(trainers, all_of(look, trainers, 16), strict=True):
         if isinstance(found, Delivery):
-            roll.delivered[trainer] = found
+            open_round.delivered[trainer] = found
         elif found:
-            roll.refuse(trainer, found)
-    return roll
+            open_round.refuse(trainer, found)
+    return open_round

@@ -1,0 +1,75 @@
+"""The global weights after a round, as a checkpoint."""
+
+import functools
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from pulse_cli.checkpoints.casting import rounded
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.formats.layout import BLOCK, tensor
+from pulse_cli.formats.loco import Round
+from pulse_cli.formats.pages import PAGE
+from pulse_cli.kernels.words import Bytes
+from pulse_cli.loco.cache import RunCache
+from pulse_cli.loco.global_state import BrokenStateError, GlobalState
+from pulse_cli.loco.model import with_trained
+from pulse_cli.loco.routes import Routes
+
+
+class _Tensor:
+    def __init__(self, size: int, places: list[tuple[int, int]], page: Callable[[int], Bytes]) -> None:
+        self.size, self._places, self._page = size, places, page
+
+    def block(self, index: int, buffer: Bytes) -> Bytes:
+        piece, offset = divmod(index * BLOCK, 4 * PAGE)
+        number, start = self._places[piece]
+        return self._page(number)[start + offset :][: len(buffer)]
+
+
+class _VerifiedPages:
+    """One sweep verifies the state and gives each page's digest. From then on, a page may come by any route."""
+
+    def __init__(self, cache: RunCache, target: Round) -> None:
+        self._cache, self._target, self._lock = cache, target, threading.Lock()
+        self._routes = Routes(cache, target)
+        self._routes.fill(self)
+
+    def stage(self, state: GlobalState) -> None:
+        self._state, self._draft = state, self._cache.draft(self._target.number, self._target.id)
+        self._digests = state.sweep("replay", self._draft.put_state, with_velocity=not state.is_at_hand)
+
+    def commit(self) -> None:
+        self._draft.commit(self._target)
+        if self._cache.round() == self._target:
+            self._state = GlobalState(self._cache, self._target, self._target, is_cached=True)
+
+    def page(self, number: int) -> Bytes:
+        while True:
+            state = self._state
+            try:
+                weights, _ = state.page(number, with_velocity=False)
+                if weights.digest != self._digests[number]:
+                    raise BrokenStateError(f"the state after round {self._target.number} changed while it was read")
+                return (weights.values.copy() if weights.values.flags.writeable else weights.values).view(np.uint8)
+            except BrokenStateError as fault:
+                with self._lock:
+                    if self._state is state:  # no other thread has taken the next route
+                        self._state = self._routes.next(fault)
+
+
+def global_weights(cache: RunCache, target: Round, dtype: str) -> Checkpoint:
+    """The trained tensors are in F32 or BF16. Each byte is verified before it is read, which needs `cache` open."""
+    page = functools.lru_cache(2 * cache.workers.threads + 2)(_VerifiedPages(cache, target).page)
+    places: dict[str, list[tuple[int, int]]] = {}
+    for number, pieces in enumerate(cache.model.pages):
+        for piece in pieces:
+            places.setdefault(piece.name, []).append((number, 4 * piece.place.start))
+
+    def trained(name: str, zeros: Segment) -> Segment:
+        spec = tensor(zeros.spec.name, "F32", zeros.spec.shape)
+        segment = Segment(spec, _Tensor(spec.size, places[name], page))
+        return rounded(segment) if dtype == "BF16" else segment
+
+    return with_trained(cache.model.template, trained)
