@@ -11,9 +11,9 @@ from benchmarks import report
 from benchmarks.timing import THREADS, race, scratch
 from benchmarks.workloads import pair
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch import Publisher, Subscriber
 from pulse_cli.torch.capture import Capture, with_captured
-from pulse_cli.torch.hosting import NOTHING
 from pulse_cli.workers import Workers
 
 

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
+from pulse_cli.formats.digests import Fingerprint
+
 PART_BYTES = 16 << 20
 RUN_KEY = "run.json"  # where it exists, the URL holds a LoCo run and no stream
 
@@ -44,7 +46,7 @@ class Version:
     id: str
     parent: str | None
     step: int
-    run_start: int  # steps rise from this version up to here; a rewind starts a new run
+    run_start: int  # steps rise from this version up to here; a rewind starts a new stretch
     time: float
     weights: str
     files: str
@@ -59,7 +61,11 @@ class Version:
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):
-            raise ValueError("a version's run or objects are not valid")
+            raise ValueError("a version's stretch or objects are not valid")
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.weights, self.files)
 
 
 @dataclass(frozen=True)

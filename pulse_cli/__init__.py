@@ -21,7 +21,8 @@ _PUBLIC = {
     "maintenance": "verify prune",
     "analysis.stats": "stats",
     "analysis.figures": "Stats",
-    "sync.push": "push PushResult",
+    "sync.push": "push",
+    "replicas.publisher": "PushResult",
     "sync.watch": "watch",
     "sync.pull": "pull follow hold PullResult",
     "streams.log": "log Log",
@@ -63,12 +64,13 @@ if TYPE_CHECKING:
     from pulse_cli.patches.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
+    from pulse_cli.replicas.publisher import PushResult as PushResult
     from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
     from pulse_cli.streams.log import Log as Log, log as log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
     from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
     from pulse_cli.sync.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
-    from pulse_cli.sync.push import PushResult as PushResult, push as push
+    from pulse_cli.sync.push import push as push
     from pulse_cli.sync.status import Status as Status, status as status
     from pulse_cli.sync.watch import watch as watch
     from pulse_cli.workers import kernel_name as kernel_name

@@ -20,11 +20,13 @@ T_contra = TypeVar("T_contra", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
 
 
-class Sink(Protocol[T_contra, R_co]):
-    """Where a result goes, in two steps, so that a caller may try several ways to it."""
-
+class Stage(Protocol[T_contra]):
     def stage(self, candidate: T_contra, /) -> None:
         """Read and verify it, in place of whatever was staged before. Nothing shows yet, also if this raises."""
+
+
+class Sink(Stage[T_contra], Protocol[T_contra, R_co]):
+    """Where a result goes, in two steps, so that a caller may try several ways to it."""
 
     def commit(self) -> R_co:
         """Make what is staged visible."""

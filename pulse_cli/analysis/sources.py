@@ -12,9 +12,9 @@ from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.views import patched
+from pulse_cli.replicas.follower import Follower
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.streams.stream import Stream
-from pulse_cli.sync.updating import update
 from pulse_cli.workers import Workers
 
 
@@ -27,7 +27,8 @@ def last_versions(stream: Stream, patches: int, workers: Workers) -> Iterator[li
     with staging.workspace(Path(tempfile.gettempdir())) as folder:
         copy = PulledFolder(folder / "first", workers)
         with copy.locked():
-            update(stream, first, copy, workers)
+            follower = Follower(stream, copy, workers)
+            follower.commit(follower.stage_version(first))
         checkpoints = [replace(copy.checkpoint() or Checkpoint(""), label=f"step {first.step}")]
         objects = [version.patch for version in later if version.patch]
         readers = Downloads(stream.store, folder / "patches", workers.report).fetch(objects)

@@ -35,15 +35,15 @@ def staged_changes(update: Update, held: str) -> Iterator[dict[str, str]]:
     destination = PulledFolder(update.dest, workers)
     with staging.workspace(destination.own) as folder:
         arguments = {}
-        for path, holding in destination.kept():
-            if (holding.identity.origin, str(holding.identity.number)) == (update.identity.origin, held):
+        for path, receipt in destination.kept():
+            if (receipt.identity.origin, str(receipt.identity.number)) == (update.identity.origin, held):
                 with contextlib.suppress(InputError, DecodeError):  # a pull may be removing it
-                    old = replace(open_checkpoint(path), expected=holding.fingerprint)
+                    old = replace(open_checkpoint(path), expected=receipt.fingerprint)
                     if changes := _changes(old, open_checkpoint(update.path), workers):
                         write_checkpoint(changes, folder / "changes.safetensors", workers)
                         arguments = {
                             "changes_path": str(folder / "changes.safetensors"),
-                            "base_digest": holding.weights,
+                            "base_digest": receipt.weights,
                         }
         yield arguments
 

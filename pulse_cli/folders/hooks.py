@@ -14,9 +14,10 @@ from typing import ClassVar, Protocol
 import xxhash
 
 from pulse_cli import disk, staging
-from pulse_cli.folders.pulled_folder import Identity, PulledFolder
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.replicas.replica import Identity
 
 log = logging.getLogger("pulse")
 
@@ -126,8 +127,8 @@ class HookRunner:
         """Run the hooks that lag behind the disk, unless they are backing off. Gives how many ran, and all errors."""
         if not self._hooks:
             return 0, []
-        with disk.locked(self._folder), self._destination.pinned() as (path, holding):
-            update = Update(self._url, self._destination.path.absolute(), path, holding.identity, holding.weights)
+        with disk.locked(self._folder), self._destination.pinned() as (path, receipt):
+            update = Update(self._url, self._destination.path.absolute(), path, receipt.identity, receipt.weights)
             ran = sum(self._run_if_due(file, hook, update) for file, hook in self._hooks.items())
             return ran, [f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error]
 

@@ -7,62 +7,59 @@ A version's folder is removed only when it is not current and nobody has pinned 
 """
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import NamedTuple
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.hashing import fingerprint_of
-from pulse_cli.checkpoints.listing import list_files
-from pulse_cli.checkpoints.reading import StrPath, open_files
+from pulse_cli.checkpoints.hashing import MismatchError, fingerprint_of
+from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection, list_files
+from pulse_cli.checkpoints.reading import StrPath, open_checkpoint, open_files
+from pulse_cli.checkpoints.saves import as_folder
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.folders.links import Links
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import DamagedError, InputError, PulseError
-from pulse_cli.formats.paths import check_paths
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.paths import SINGLE_FILE, check_paths
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.kernels.words import DecodeError
-from pulse_cli.patches.in_place import JOURNAL, Editor
+from pulse_cli.formats.stream import Version
+from pulse_cli.patches.in_place import JOURNAL, resumed_journal
+from pulse_cli.replicas.replica import NOTHING, Copy, Identity, Receipt
+from pulse_cli.waiting import NotYetError
 from pulse_cli.workers import Workers
 
-_HOLDING, _NEXT = ".pulse-version.json", ".pulse-next.json"
+log = logging.getLogger("pulse")
+
+_RECEIPT, NEXT = ".pulse-version.json", ".pulse-next.json"
 
 
-@dataclass(frozen=True)
-class Identity:
-    """Which version of which stream, or which round of which run."""
-
-    origin: str
-    number: int
-    id: str
-    step: int
-
-
-@dataclass(frozen=True)
-class Holding:
-    KIND: ClassVar[str] = "Holding"
-    identity: Identity
-    weights: str
-    files: str
-    stamps: dict[str, str]  # size and time of change of each file, to notice damage without reading
-
-    @property
-    def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.weights, self.files)
+class _Staged(NamedTuple):
+    folder: Path
+    paths: list[str]
+    fingerprint: Fingerprint
 
 
 class PulledFolder:
-    def __init__(self, path: StrPath, workers: Workers, *, keep_previous: bool = True) -> None:
-        self.path = Path(path)
+    """The replica on disk. `seed` is another checkpoint that a route may start from."""
+
+    def __init__(
+        self, path: StrPath, workers: Workers, *, keep_previous: bool = True, seed: StrPath | None = None
+    ) -> None:
+        self.path, self.label, self.seed = Path(path), str(Path(path)), seed
         if not os.fspath(path) or (self.path.exists() and not self.path.is_dir()):
             raise InputError(f"{os.fspath(path)!r} is not a folder")
         self.own = self.path / ".pulse"
-        self.downloads = self.own / "downloads"
         self._versions, self._current = self.own / "versions", self.own / "current"
         self.links, self._workers, self._keep_previous = Links(self.path), workers, keep_previous
+        self._staging = contextlib.ExitStack()
+        self._staged: _Staged | None = None
+        self._found: Fingerprint | None = None  # what the current files are, by their receipt or by hashing
+        self._is_suspect = self._was_hashed = False
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,99 +67,123 @@ class PulledFolder:
         disk.ensure_folder(self._versions)
         with disk.locked(self.own):
             self._recover()
-            yield
+            try:
+                yield
+            finally:
+                self._unstage()
 
     @contextlib.contextmanager
-    def pinned(self) -> Iterator[tuple[Path, Holding]]:
+    def pinned(self) -> Iterator[tuple[Path, Receipt]]:
         """The current version's own folder, which stays as it is until the block ends."""
         while True:
             with contextlib.ExitStack() as stack:
-                if (folder := self._folder()) is None:
-                    raise InputError(f"{self.path} holds no version yet")
+                if (folder := self._version_folder()) is None:
+                    raise NotYetError(f"{self.path} holds no version yet")
                 with contextlib.suppress(FileNotFoundError):
                     stack.enter_context(disk.locked(folder, shared=True))
-                if folder != self._folder():
+                if folder != self._version_folder():
                     continue
-                if (holding := self.holding()) is None:
-                    raise InputError(f"{self.path} is damaged or half updated", hint="pull again")
-                yield folder.absolute(), holding
+                if (receipt := self.receipt()) is None:
+                    raise NotYetError(f"{self.path} is damaged or half updated", hint="pull again")
+                yield folder.absolute(), receipt
                 return
 
-    def holding(self) -> Holding | None:
-        return None if (self._current / _NEXT).exists() else _read(self._current / _HOLDING)
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[Checkpoint]:
+        with self.pinned():
+            yield self.checkpoint() or NOTHING
 
-    def kept(self) -> list[tuple[Path, Holding]]:
+    def receipt(self) -> Receipt | None:
+        return None if (self._current / NEXT).exists() else _read(self._current / _RECEIPT)
+
+    def kept(self) -> list[tuple[Path, Receipt]]:
         """The current version's folder, and those of earlier ones that are still there."""
-        return [(folder, held) for folder in self._versions.iterdir() if (held := _read(folder / _HOLDING))]
+        return [(folder, held) for folder in self._versions.iterdir() if (held := _read(folder / _RECEIPT))]
 
-    def looks_intact(self, holding: Holding) -> bool:
-        return _stamps(self._current, list(holding.stamps)) == holding.stamps and all(
-            map(self.links.is_ours, holding.stamps)
-        )
+    def looks_intact(self, receipt: Receipt) -> bool:
+        stamps = _stamps(self._current, list(receipt.stamps))
+        return stamps == receipt.stamps and all(map(self.links.is_ours, stamps))
 
     def checkpoint(self) -> Checkpoint | None:
         """The current version's files, as far as they open."""
         with contextlib.suppress(InputError, OSError):
-            if folder := self._folder():
-                return replace(open_files(folder, list_files(folder)), label=str(self.path))
+            if folder := self._version_folder():
+                return replace(open_files(folder, list_files(folder)), label=self.label)
         return None
 
-    def confirm(self, identity: Identity, fingerprint: Fingerprint) -> None:
-        """Record that the current files, which were just verified, are this version."""
-        folder = self._versions / self._current.readlink().name
-        paths = list_files(folder)
-        holding = Holding(identity, *fingerprint, _stamps(folder, paths))
-        if holding != self.holding():
-            staging.replace_file(folder / _HOLDING, seal(holding))
-        self.links.settle(paths, ())
+    def holds(self, version: Version) -> bool:
+        self._unstage()
+        receipt = self.receipt()
+        is_there = receipt is not None and receipt.identity.id == version.id and not self._is_suspect
+        # A copy that is only a base needs no hashing: a right result will prove it.
+        if receipt and (is_there or receipt.files != version.files) and self.looks_intact(receipt):
+            self._found = receipt.fingerprint
+        else:
+            current = self.checkpoint()
+            self._found, self._was_hashed = fingerprint_of(current, self._workers) if current else None, True
+        if receipt and self._found != receipt.fingerprint:
+            log.warning("%s is damaged, and will be mended", self.path)
+        return self._found == version.fingerprint
 
-    def install(self, checkpoint: Checkpoint, identity: Identity) -> None:
-        """Write a version beside the current one, and switch. Raises DecodeError."""
-        paths = list(checkpoint.files)
+    def copies(self) -> list[Copy]:
+        current = self.checkpoint()
+        copies = [Copy(self._found, current)] if current and self._found else []
+        return copies if self.seed is None else [*copies, self._hashed_copy(self.seed)]
+
+    def distrust(self) -> None:
+        """Until then, files that have kept their size and time of change count as intact."""
+        self._is_suspect = True
+
+    def downloads(self) -> AbstractContextManager[Path]:
+        return contextlib.nullcontext(self.own / "downloads")  # it stays, so that the next process resumes
+
+    def stage(self, checkpoint: Checkpoint, /) -> None:
+        self.stage_published(checkpoint, self._workers)
+
+    def stage_published(self, checkpoint: Checkpoint, workers: Workers) -> None:
+        """Write it beside the current version."""
+        self._unstage()
         if not self._current.is_symlink():
-            self.links.check_free(paths)
-        self._sweep()
-        with staging.workspace(self.own) as workspace:
-            staged = workspace / "version"
-            fingerprint = write_checkpoint(checkpoint, staged, self._workers)
-            disk.write_new(staged / _HOLDING, seal(Holding(identity, *fingerprint, _stamps(staged, paths))))
-            self._switch(staged, paths)
-        self._settle()
-        if not self._keep_previous:
-            self._sweep()
+            self.links.check_free(checkpoint.files)
+        self._make_room(checkpoint)
+        folder = self._staging.enter_context(staging.workspace(self.own)) / "version"
+        self._staged = _Staged(folder, list(checkpoint.files), write_checkpoint(checkpoint, folder, workers))
 
-    def edit(self, checkpoint: Checkpoint, identity: Identity) -> None:
-        """Change the current version's files into those of another, once nobody has them pinned."""
-        folder, base = self._folder(), self.checkpoint()
-        if not folder or not base or not checkpoint.expected:
-            self.install(checkpoint, identity)
-            self._sweep()
-            return
-        self._sweep()
-        coming = Holding(identity, *checkpoint.expected, dict.fromkeys([*base.files, *checkpoint.files], ""))
-        try:
-            with Editor.of(folder, self._workers) as editor:
-                staging.replace_file(folder / _NEXT, seal(coming))
-                self.links.add_free(list(checkpoint.files))
-                editor.update(base, checkpoint, base.files)
-                self._conclude_edit(folder, coming, has_landed=True)
-        except (DecodeError, PulseError, KeyboardInterrupt):
-            self._recover()
-            raise
+    def commit(self, receipt: Receipt) -> None:
+        if staged := self._staged:
+            if staged.fingerprint != receipt.fingerprint:
+                raise MismatchError("the files changed between two passes")
+            stamped = replace(receipt, stamps=_stamps(staged.folder, staged.paths))
+            disk.write_new(staged.folder / _RECEIPT, seal(stamped))
+            self._switch(staged.folder, staged.paths)
+            self._settle()
+            if not self._keep_previous:
+                self._sweep()
+        elif self._was_hashed and (folder := self._version_folder()):
+            stamped = replace(receipt, stamps=_stamps(folder, list_files(folder)))
+            if stamped != self.receipt():
+                staging.replace_file(folder / _RECEIPT, seal(stamped))
+            self.links.settle(stamped.stamps, ())
+        self._unstage()
+        self._is_suspect = False
 
-    def adopt(self, paths: list[str]) -> None:
-        """Make the user's own copies of these files the current version, without copying them."""
-        with staging.workspace(self.own) as workspace:
-            staged = workspace / "version"
-            for path in paths:
-                disk.ensure_folder((staged / path).parent)
-                if (self.path / path).is_symlink():
-                    disk.symlink(os.path.realpath(self.path / path), staged / path)
-                else:
-                    disk.link(self.path / path, staged / path)
-                disk.sync((staged / path).parent)
-            self._switch(staged, [])
-        self._recover()
+    def commit_as(self, identity: Identity) -> None:
+        """For what has no record of its digests, as a round of a run."""
+        if self._staged:
+            self.commit(Receipt(identity, *self._staged.fingerprint, stamps={}))
+
+    def _unstage(self) -> None:
+        self._staged, self._was_hashed = None, False
+        self._staging.close()
+
+    def _make_room(self, checkpoint: Checkpoint) -> None:
+        if SINGLE_FILE in checkpoint.files:
+            raise InputError(f"{checkpoint.label} is not a folder")
+        self._sweep()
+
+    def _hashed_copy(self, path: StrPath) -> Copy:
+        checkpoint = as_folder(open_checkpoint(path, Selection(exclude=TRAINING_STATE)))
+        return Copy(fingerprint_of(checkpoint, self._workers), checkpoint)
 
     def _switch(self, staged: Path, paths: list[str]) -> None:
         name = staging.token()
@@ -173,55 +194,56 @@ class PulledFolder:
         disk.rename(staged, self._current)
         disk.sync(self.own)
 
-    def _folder(self) -> Path | None:
+    def _version_folder(self) -> Path | None:
         folder = self._versions / self._current.readlink().name if self._current.is_symlink() else None
         return folder if folder and folder.is_dir() else None
 
     def _recover(self) -> None:
         if not self._current.is_symlink():  # in a copy that followed the links, it is a stale folder
             disk.remove(self._current)
-        if (folder := self._folder()) is None:
+        if (folder := self._version_folder()) is None:
             return
-        if (folder / _NEXT).exists():
+        if (folder / NEXT).exists():
             try:
-                with Editor.of(folder, self._workers):
+                with resumed_journal(folder, self._workers):
                     pass
             except DamagedError:  # the files are mended from the stream instead
                 disk.remove(folder / JOURNAL)
-            coming, files = _read(folder / _NEXT), self.checkpoint()
+            coming, files = _read(folder / NEXT), self.checkpoint()
             has_landed = bool(coming and files and fingerprint_of(files, self._workers) == coming.fingerprint)
             self._conclude_edit(folder, coming, has_landed=has_landed)
-        elif not (folder / _HOLDING).exists():  # adopted: its files still have their first names too
+        elif not (folder / _RECEIPT).exists():  # adopted: its files still have their first names too
             for path in list_files(folder):
                 visible = self.path / path
                 if not self.links.is_ours(path) and visible.exists() and visible.samefile(folder / path):
                     self.links.replace(path)
         self._settle()
 
-    def _conclude_edit(self, folder: Path, coming: Holding | None, *, has_landed: bool) -> None:
+    def _conclude_edit(self, folder: Path, coming: Receipt | None, *, has_landed: bool) -> None:
         paths = list_files(folder)
         if coming and has_landed:
-            staging.replace_file(folder / _HOLDING, seal(replace(coming, stamps=_stamps(folder, paths))))
+            staging.replace_file(folder / _RECEIPT, seal(replace(coming, stamps=_stamps(folder, paths))))
         self.links.settle(paths, coming.stamps if coming else ())
-        disk.remove(folder / _NEXT)
+        disk.remove(folder / NEXT)
         disk.sync(folder)
 
     def _settle(self) -> None:
-        if holding := self.holding():
-            self.links.settle(holding.stamps, {path for _, other in self.kept() for path in other.stamps})
+        if receipt := self.receipt():
+            self.links.settle(receipt.stamps, {path for _, other in self.kept() for path in other.stamps})
 
     def _sweep(self) -> None:
         for folder in self._versions.iterdir():
-            if folder != self._folder():
+            if folder != self._version_folder():
                 staging.remove_if_unused(folder)
 
 
-def _read(path: Path) -> Holding | None:
+def _read(path: Path) -> Receipt | None:
     with contextlib.suppress(OSError, DamagedError, ValueError):
-        holding = unseal(path.read_bytes(), Holding, str(path))
-        for name in holding.stamps:
+        receipt = unseal(path.read_bytes(), Receipt, str(path))
+        for name in receipt.stamps:
             check_paths([name])
-        return holding
+        # An older receipt lacks the time of the push, which came before the pull.
+        return receipt if receipt.time else replace(receipt, time=path.stat().st_mtime)
     return None
 
 

@@ -17,10 +17,10 @@ from pulse_cli.loco.outer_step import take_outer_step
 from pulse_cli.loco.push import LateError, Push, check_member
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.trained import Trained, open_trained
-from pulse_cli.replicas.publisher import Writer
+from pulse_cli.replicas.publisher import Publisher
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Stream, opened_stream
-from pulse_cli.sync.push import push_checkpoint
+from pulse_cli.streams.stream import Stream
+from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import NotYetError, wait_for
 from pulse_cli.workers import Progress, Workers
 
@@ -78,7 +78,7 @@ def loco_merge(
         writer = None
         if publish is not None:
             options = storage_options if publish_options is None else publish_options
-            writer = Writer(stack.enter_context(opened_stream(publish, options)), workers, None, sign_key)
+            writer = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers))
         before = run.head().number
         merger = _Merger(run, before + 1 if round is None else round, workers, dry_run)
         if round is not None:
@@ -202,12 +202,12 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
     return max(latest.step + 1 if latest else first, run.horizons.first_kept())
 
 
-def _publish(run: Run, writer: Writer, first: int) -> list[int]:
+def _publish(run: Run, writer: Publisher, first: int) -> list[int]:
     published: list[int] = []
     while (number := _next_to_publish(run, writer.stream, first)) <= run.head().number:
         try:
             with opened_cache(run, writer.workers) as cache:
-                if push_checkpoint(writer, global_weights(cache, run.round(number), "BF16"), number).pushed:
+                if writer.publish(global_weights(cache, run.round(number), "BF16"), number).result().pushed:
                     published.append(number)
         except ConflictError:  # harmless if another merge came first
             if _next_to_publish(run, writer.stream, first) == number:

@@ -3,12 +3,13 @@ from functools import partial
 
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.folders.pulled_folder import Identity, PulledFolder
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.run import Run
+from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -51,10 +52,11 @@ def loco_pull(
             if is_due := not _holds(destination, identity, workers):
                 with opened_cache(run, workers) as cache:
                     weights = global_weights(cache, target, TRAINER_DTYPES[run.start.trainer_dtype])
-                    destination.install(weights, identity)
+                    destination.stage(weights)
+                    destination.commit_as(identity)
                     downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
-            with destination.pinned() as (_, holding):
-                return LocoPullResult(run.url, str(dest), target.number, holding.weights, is_due, downloaded)
+            with destination.pinned() as (_, receipt):
+                return LocoPullResult(run.url, str(dest), target.number, receipt.weights, is_due, downloaded)
 
 
 def merged_round(store: Store, number: int | None) -> tuple[Run, Round]:
@@ -68,8 +70,8 @@ def merged_round(store: Store, number: int | None) -> tuple[Run, Round]:
 
 
 def _holds(destination: PulledFolder, identity: Identity, workers: Workers) -> bool:
-    holding = destination.holding()
-    if not holding or holding.identity != identity or not destination.looks_intact(holding):
+    receipt = destination.receipt()
+    if not receipt or receipt.identity != identity or not destination.looks_intact(receipt):
         return False
     files = destination.checkpoint()
-    return files is not None and fingerprint_of(files, workers) == holding.fingerprint
+    return files is not None and fingerprint_of(files, workers) == receipt.fingerprint

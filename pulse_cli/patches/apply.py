@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_cli import staging
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
-from pulse_cli.patches import in_place as editing
+from pulse_cli.patches.in_place import Editor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.stores.urls import StorageOptions
@@ -58,20 +59,31 @@ def apply(
 
     with contextlib.ExitStack() as stack:
         if out is None:
-            editor = stack.enter_context(editing.Editor.of(Path(base), workers))
+            journal = stack.enter_context(resumed_journal(Path(base), workers))
         old = open_checkpoint(base, selection, allow_missing=allow_missing)
         if out is not None:
             staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
         chain = [stack.enter_context(opened_patch(location, storage_options)) for location in locations]
+        sink: staging.Sink[Checkpoint, None]
         if out is None:
-            removed = {path for patch in chain for path in patch.manifest.removed}
-            needed = rebuild(old, chain, lambda target: editor.update(old, target, removed), workers)
+            sink = Editor(journal, old, {path for patch in chain for path in patch.manifest.removed}, workers)
         else:
-            staged = stack.enter_context(staging.workspace(Path(out).parent)) / "out"
-            needed = rebuild(old, chain, lambda target: write_checkpoint(target, staged, workers), workers)
-            staging.check_output(Path(out), (), force=force)
-            staging.publish(staged, Path(out))
+            sink = _Output(Path(out), stack.enter_context(staging.workspace(Path(out).parent)), force, workers)
+        needed = rebuild(old, chain, sink, workers)
+        sink.commit()
 
     manifest = chain[-1].manifest
     size = sum(entry.spec.size for _, entry in manifest.entries())
     return ApplyResult(os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed)
+
+
+class _Output:
+    def __init__(self, out: Path, workspace: Path, force: bool, workers: Workers) -> None:
+        self._out, self._staged, self._force, self._workers = out, workspace / "out", force, workers
+
+    def stage(self, target: Checkpoint, /) -> None:
+        write_checkpoint(target, self._staged, self._workers)
+
+    def commit(self) -> None:
+        staging.check_output(self._out, (), force=self._force)
+        staging.publish(self._staged, self._out)

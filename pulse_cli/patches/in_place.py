@@ -29,38 +29,41 @@ from pulse_cli.workers import Workers
 JOURNAL = ".pulse-journal"
 
 
-class Editor:
-    def __init__(self, root: Path, workers: Workers) -> None:
-        self._root, self._workers = root, workers
-        name = xxhash.xxh3_64_hexdigest(os.fsencode(root.name))
-        self._journal = Journal(root / JOURNAL if root.is_dir() else root.with_name(f"{JOURNAL}-{name}"), root)
-
-    @classmethod
-    @contextlib.contextmanager
-    def of(cls, path: Path, workers: Workers) -> Iterator["Editor"]:
-        """Wait for other updates of a checkpoint, and finish one that was interrupted."""
-        if not path.exists():
-            raise InputError(f"{path} does not exist")
-        root = Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
-        with disk.locked(root if root.is_dir() else root.parent):
-            editor = cls(root, workers)
-            editor._journal.resume(workers)
-            yield editor
-
-    def update(self, base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> None:
-        """`base` is what is on disk. Of its files, those in `removed` and superseded shards go.
-
-        Raises DecodeError, with nothing changed, if the target does not verify.
-        """
-        if (SINGLE_FILE in base.files) != (SINGLE_FILE in target.files):
-            raise InputError("a file cannot become a folder in place, nor a folder a file", hint=f"use {option('out')}")
-        gone = sorted(_superseded(base, target, removed))
+@contextlib.contextmanager
+def resumed_journal(path: Path, workers: Workers) -> Iterator[Journal]:
+    """Wait for other updates of a checkpoint, and finish one that was interrupted."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    root = Path(os.path.realpath(path)) if path.is_dir() else Path(os.path.realpath(path.parent), path.name)
+    name = xxhash.xxh3_64_hexdigest(os.fsencode(root.name))
+    journal = Journal(root / JOURNAL if root.is_dir() else root.with_name(f"{JOURNAL}-{name}"), root)
+    with disk.locked(root if root.is_dir() else root.parent):
+        journal.resume(workers)
         try:
-            disk.make_folder(self._journal.folder)
-            disk.sync(self._journal.folder.parent)
-            plan = self._prepare(base, target, gone)
-            if plan.edited or plan.replaced or plan.removed:
-                self._journal.commit(plan)
+            yield journal
+        finally:
+            journal.drop_draft()
+
+
+class Editor:
+    """The sink that changes `base`, which is on disk. Of its files, those in `removed` and superseded shards go."""
+
+    def __init__(self, journal: Journal, base: Checkpoint, removed: Collection[str], workers: Workers) -> None:
+        self._journal, self._root, self._workers = journal, journal.root, workers
+        self._base, self._removed = base, removed
+
+    def stage(self, target: Checkpoint, /) -> None:
+        if (SINGLE_FILE in self._base.files) != (SINGLE_FILE in target.files):
+            raise InputError("a file cannot become a folder in place, nor a folder a file", hint=f"use {option('out')}")
+        self._journal.drop_draft()
+        disk.make_folder(self._journal.folder)
+        disk.sync(self._journal.folder.parent)
+        self._plan = self._prepare(self._base, target, sorted(_superseded(self._base, target, self._removed)))
+
+    def commit(self) -> None:
+        try:
+            if self._plan.edited or self._plan.replaced or self._plan.removed:
+                self._journal.commit(self._plan)
         except BaseException:
             with contextlib.suppress(OSError):
                 self._journal.abandon()

@@ -7,6 +7,7 @@
 From the first byte of new weights until the last, some file is marked, so no loader sees a mix.
 """
 
+import contextlib
 import os
 from collections.abc import Callable
 from itertools import accumulate
@@ -26,7 +27,7 @@ from pulse_cli.workers import Workers
 
 class Journal:
     def __init__(self, folder: Path, root: Path) -> None:
-        self.folder, self._root = folder, root
+        self.folder, self.root = folder, root
         self.edits = folder / "edits"
         self._plan = folder / "plan.json"
 
@@ -57,6 +58,12 @@ class Journal:
     def _committed(self) -> Plan | None:
         return unseal(self._plan.read_bytes(), Plan, str(self._plan)) if self._plan.exists() else None
 
+    def drop_draft(self) -> None:
+        """Remove what was staged and never committed."""
+        if not self._plan.exists():
+            with contextlib.suppress(OSError):  # the next update tries again
+                disk.remove(self.folder)
+
     def abandon(self) -> None:
         if self._plan.exists():  # it goes first, so that no crash leaves a plan without its edits
             disk.remove(self._plan)
@@ -75,12 +82,12 @@ class Journal:
                 raise ValueError("an edit does not match its checksum")
             edit = Edit.unpack(data)
             if result_digest(self._edited_block(plan, edit)) != edit.result:
-                raise ValueError(f"{self._root / plan.numbered[edit.file]} is no longer the file that it was changing")
+                raise ValueError(f"{self.root / plan.numbered[edit.file]} is no longer the file that it was changing")
 
         try:
             for paths in (plan.numbered + plan.replaced, list(plan.edited), plan.removed):
                 check_paths(paths)
-            if not all(is_editable(self._root, path) for path in plan.edited):
+            if not all(is_editable(self.root, path) for path in plan.edited):
                 raise ValueError("a file that it edits is gone, or has become a link")
             if (edits := InputFile(self.edits)).size != sum(plan.edit_sizes):
                 raise ValueError("its edits are cut off")
@@ -90,21 +97,21 @@ class Journal:
             raise DamagedError("cannot finish the interrupted update", detail=str(error), hint=hint) from None
 
     def _edited_block(self, plan: Plan, edit: Edit) -> Bytes:
-        block = as_bytes(InputFile(self._root / plan.numbered[edit.file]).read(edit.offset, edit.size)).copy()
+        block = as_bytes(InputFile(self.root / plan.numbered[edit.file]).read(edit.offset, edit.size)).copy()
         edit.apply(block)
         return block
 
     def _waiting(self, plan: Plan) -> list[tuple[Path, Path]]:
         """The replacements that have not moved in yet, and where they go."""
-        moves = [(self.replacement(number), self._root / path) for number, path in enumerate(plan.replaced)]
+        moves = [(self.replacement(number), self.root / path) for number, path in enumerate(plan.replaced)]
         return [(new, path) for new, path in moves if new.exists()]
 
     def _mark(self, plan: Plan) -> None:
         for name in plan.edited:
-            disk.write_at(self._root / name, 0, UPDATING)
-            disk.sync(self._root / name)
+            disk.write_at(self.root / name, 0, UPDATING)
+            disk.sync(self.root / name)
         # Links must not be written through, so these files are marked by a stand-in.
-        others = [path for _, path in self._waiting(plan)] + [self._root / path for path in plan.removed]
+        others = [path for _, path in self._waiting(plan)] + [self.root / path for path in plan.removed]
         for path in others:
             if path.is_file() or path.is_symlink():
                 disk.remove(self.folder / "mark")
@@ -113,7 +120,7 @@ class Journal:
         self._sync_folders(others)
 
     def _edit(self, plan: Plan, workers: Workers) -> None:
-        edits, files = InputFile(self.edits), [self._root / path for path in plan.numbered]
+        edits, files = InputFile(self.edits), [self.root / path for path in plan.numbered]
 
         def write(place: tuple[int, int]) -> None:
             edit = Edit.unpack(edits.read(*place))
@@ -125,21 +132,21 @@ class Journal:
 
         self._for_each(plan, workers, "update", write)
         for path in plan.edited:
-            disk.sync(self._root / path)
+            disk.sync(self.root / path)
 
     def _unmark(self, plan: Plan) -> None:
-        removed = [self._root / path for path in plan.removed]
+        removed = [self.root / path for path in plan.removed]
         for path in removed:
             if not path.is_dir():
                 disk.remove(path)
-                disk.remove_empty_folders(path.parent, self._root)
+                disk.remove_empty_folders(path.parent, self.root)
         for new, path in self._waiting(plan):
             disk.ensure_folder(path.parent)
             disk.rename(new, path)
-        self._sync_folders(removed + [self._root / path for path in plan.replaced])
+        self._sync_folders(removed + [self.root / path for path in plan.replaced])
         for name, start in plan.edited.items():
-            disk.write_at(self._root / name, 0, bytes.fromhex(start))
-            disk.sync(self._root / name)
+            disk.write_at(self.root / name, 0, bytes.fromhex(start))
+            disk.sync(self.root / name)
 
     def _sync_folders(self, files: list[Path]) -> None:
         top = self.folder.parent

@@ -1,6 +1,6 @@
 """Runs patches over a base, and finds out whose fault it is when the result is wrong."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pulse_cli.checkpoints.casting import rounded
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -10,22 +10,19 @@ from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.views import Catalog, chained, patched
+from pulse_cli.staging import Stage
 from pulse_cli.workers import Workers
 
 
-def rebuild(
-    base: Checkpoint, patches: Sequence[Patch], consume: Callable[[Checkpoint], object], workers: Workers
-) -> int:
-    """Hand the last target to `consume`, and give the number of patches that it needed.
+def rebuild(base: Checkpoint, patches: Sequence[Patch], sink: Stage[Checkpoint], workers: Workers) -> int:
+    """Stage the last target, and give the number of patches that it needed.
 
-    `consume` must scan the target and show nothing before the scan has passed. It may be called
-    twice: the first time the base is taken on trust, since a right result proves it right, and
-    hashing it first would cost a whole pass.
+    At first the base is taken on trust, since a right result proves it right, and hashing it would cost a whole pass.
     """
     base = _as_the_patches_see_it(base, patches)
     try:
         _check_overwritten_sources(base, patches[0], workers)
-        consume(chained(base, patches))
+        sink.stage(chained(base, patches))
         return sum(map(_changes_anything, patches))
     except (DecodeError, WrongBaseError):
         base.check_unchanged()
@@ -35,7 +32,7 @@ def rebuild(
     done = next((count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0)
     target = chained(patched(base, patches[done - 1], reuse=True) if done else base, patches[done:])
     try:
-        consume(target)
+        sink.stage(target)
     except DecodeError as error:
         base.check_unchanged()
         labels = ", ".join(patch.label for patch in patches)

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
 from pulse_cli.patches.locations import Location, opened_patch
@@ -25,5 +26,13 @@ def verify_patch(
     with opened_patch(location, storage_options) as patch:
         needed = 1
         if base is not None:
-            needed = rebuild(open_checkpoint(base), [patch], lambda target: scan(target, workers, "verify"), workers)
+            needed = rebuild(open_checkpoint(base), [patch], _Nowhere(workers), workers)
         return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)
+
+
+class _Nowhere:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+
+    def stage(self, target: Checkpoint, /) -> None:
+        scan(target, self._workers, "verify")

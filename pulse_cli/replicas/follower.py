@@ -1,43 +1,43 @@
-"""Gets from local copies to a version of a stream, and plans again when a part of the way is broken."""
+"""Brings a replica to a version of a stream, and plans again when a part of the way is broken."""
 
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, Version
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.patches.views import chained
+from pulse_cli.replicas.replica import NOTHING, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
 from pulse_cli.streams.routes import Route, cheapest_route
 from pulse_cli.streams.stream import Stream
+from pulse_cli.waiting import NotYetError
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
+
+_ANCESTORS = 128  # that a receipt names; further back, the versions' times decide
 
 
 class PrunedError(InputError):
     """A version is older than all that the stream keeps."""
 
 
-class Copy(NamedTuple):
-    """A checkpoint at hand, and what it is believed to be."""
-
-    fingerprint: Fingerprint
-    checkpoint: Checkpoint
-
-
 @dataclass
-class Trip:
+class Fetched:
+    """A version that is ready for its commit, and what it took to get it."""
+
+    version: Version
+    receipt: Receipt
+    is_news: bool = True
     anchor: int | None = None
     patches: int = 0
     downloaded_bytes: int = 0
@@ -52,103 +52,136 @@ class Trip:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + time.monotonic() - start
 
 
-def fingerprint_in(version: Version) -> Fingerprint:
-    return Fingerprint(version.weights, version.files)
+class Follower:
+    """The caller holds the replica's lock from `stage` to `commit`."""
 
+    def __init__(self, stream: Stream, replica: Replica, workers: Workers) -> None:
+        self._stream, self._replica, self._workers = stream, replica, workers
 
-def fetch(
-    stream: Stream,
-    target: Version,
-    copies: Sequence[Copy],
-    consume: Callable[[Checkpoint], object],
-    folder: Path,
-    workers: Workers,
-) -> Trip:
-    """Hand the target to `consume`, under the terms of `rebuild`. Downloads go to `folder`."""
-    trip, downloads = Trip(), Downloads(stream.store, folder, workers.report)
-    usable, first_kept = list(copies), 1
-    broken: dict[str, DamagedError] = {}
+    def stage(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
+        """Stage the version with this step or number, or else the head."""
+        while True:
+            target = self._select(step, number, is_waiting)
+            try:
+                return self.stage_version(target)
+            except PrunedError:  # the head may have been pruned while we were on our way
+                if self._select(step, number, is_waiting) == target:
+                    raise
 
-    def anchor_of(version: Version) -> StoredObject | None:
-        try:
-            return stream.anchor_of(version) if version.number >= first_kept else None
-        except DamagedError as error:
-            broken[stream.anchors.key(version.number)] = error
-            return None
-
-    while True:
-        with trip.timing("plan"):
-            history = stream.history(target, first_kept - 1)
-            route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in usable], broken)
-        if route is None:
-            raise _no_route(stream, target, list(broken.values()))
-        try:
-            downloads.keep_only(stored for stored, _ in route.hops)
-            with trip.timing("download"):
-                is_done = route.start is None and _consume_as_it_arrives(route, consume, downloads, target)
-                patches = [] if is_done else _download(stream, route, downloads)
-            if not is_done:
-                with trip.timing("apply"):
-                    base = Checkpoint("nothing") if route.start is None else usable[route.start].checkpoint
-                    _travel(base, patches, target, consume, workers)
-        except BrokenObjectError as error:
-            broken[error.key], first_kept = error, max(stream.horizons.first_kept(), 1)
-            log.warning("%s; looking for another route", error)
-        except (WrongBaseError, DecodeError) as error:
-            if route.start is None:
-                raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
-            log.warning(
-                "%s is damaged or incomplete; looking for another route", usable.pop(route.start).checkpoint.label
-            )
-        else:
-            trip.anchor = route.hops[0][1].number if route.start is None else None
-            trip.patches, trip.downloaded_bytes = (len(route.hops) - (route.start is None), downloads.bytes_fetched)
+    def stage_version(self, target: Version) -> Fetched:
+        held = self._replica.receipt()
+        fetched = Fetched(target, Receipt.of(target, _ancestors([target], held)))
+        if self._replica.holds(target):
+            fetched.is_news = held is None or held.identity.id != target.id
+            return fetched
+        with self._replica.downloads() as folder:
+            downloads = Downloads(self._stream.store, folder, self._workers.report)
+            route = self._stage_by_any_route(fetched, downloads)
             downloads.keep_only([])
-            return trip
+        versions = [version for _, version in route.hops] or [target]
+        fetched.receipt = Receipt.of(target, _ancestors(versions, held))
+        fetched.anchor = versions[0].number if route.start is None else None
+        fetched.patches = len(route.hops) - (route.start is None)
+        fetched.downloaded_bytes = downloads.bytes_fetched
+        return fetched
 
+    def commit(self, fetched: Fetched) -> None:
+        with fetched.timing("apply") if "apply" in fetched.seconds else contextlib.nullcontext():
+            self._replica.commit(fetched.receipt)
 
-def _consume_as_it_arrives(
-    route: Route, consume: Callable[[Checkpoint], object], downloads: Downloads, target: Version
-) -> bool:
-    """Writing a large anchor takes as long as a fast link does, so the two overlap.
+    def _select(self, step: int | None, number: int | None, is_waiting: bool) -> Version:
+        held = self._replica.receipt()
+        known = held.identity.number if held else None
+        target = self._stream.select(step=step, number=number, known=known, is_waiting=is_waiting)
+        if held and step is None and number is None and held.comes_after(target):
+            raise NotYetError(
+                f"{self._stream.url} is at version {target.number}, behind {self._replica.label}",
+                hint=f"a mirror or a cache may lag; {option('version', target.number)} goes back on purpose",
+            )
+        return target
 
-    False if anything is amiss; the slow way then resumes the download, and finds the cause.
-    """
-    objects = [stored for stored, _ in route.hops]
-    if objects[0].size <= PART_BYTES:
+    def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads) -> Route:
+        stream, target, copies, first_kept = self._stream, fetched.version, self._replica.copies(), 1
+        broken: dict[str, DamagedError] = {}
+
+        def anchor_of(version: Version) -> StoredObject | None:
+            try:
+                return stream.anchor_of(version) if version.number >= first_kept else None
+            except DamagedError as error:
+                broken[stream.anchors.key(version.number)] = error
+                return None
+
+        while True:
+            with fetched.timing("plan"):
+                history = stream.history(target, first_kept - 1)
+                route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken)
+            if route is None:
+                raise _no_route(stream, target, list(broken.values()))
+            base = NOTHING if route.start is None else copies[route.start].checkpoint
+            try:
+                self._travel(route, base, fetched, downloads)
+                return route
+            except BrokenObjectError as error:
+                broken[error.key], first_kept = error, max(stream.horizons.first_kept(), 1)
+                log.warning("%s; looking for another route", error)
+            except (WrongBaseError, DecodeError) as error:
+                if route.start is None:
+                    raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
+                damaged = copies.pop(route.start).checkpoint
+                log.warning("%s is damaged or incomplete; looking for another route", damaged.label)
+
+    def _travel(self, route: Route, base: Checkpoint, fetched: Fetched, downloads: Downloads) -> None:
+        downloads.keep_only(stored for stored, _ in route.hops)
+        with fetched.timing("download"):
+            if route.start is None and self._stage_as_it_arrives(route, downloads, fetched.version):
+                return
+            patches = self._download(route, downloads)
+        with fetched.timing("apply"):
+            if patches:
+                rebuild(base, patches, self._replica, self._workers)
+            else:
+                self._replica.stage(replace(base, expected=fetched.version.fingerprint))
+
+    def _stage_as_it_arrives(self, route: Route, downloads: Downloads, target: Version) -> bool:
+        """Writing a large anchor takes as long as a fast link does, so the two overlap.
+
+        False if anything is amiss; the slow way then resumes the download, and finds the cause.
+        """
+        objects = [stored for stored, _ in route.hops]
+        if objects[0].size <= PART_BYTES:
+            return False
+        with (
+            contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
+            downloads.started(objects, self._workers.report) as transfer,
+        ):
+            patches = [Patch(transfer.reader(stored), stored.size, stored.key, checksum=False) for stored in objects]
+            arriving = chained(NOTHING, patches)
+            if arriving.expected == target.fingerprint:
+                self._replica.stage(replace(arriving, last_check=transfer.check))
+                return True
         return False
-    with (
-        contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
-        downloads.started(objects) as transfer,
-    ):
-        patches = [Patch(transfer.reader(stored), stored.size, stored.key, checksum=False) for stored in objects]
-        arriving = chained(Checkpoint("nothing"), patches)
-        if arriving.expected == fingerprint_in(target):
-            consume(replace(arriving, last_check=transfer.check))
-            return True
-    return False
+
+    def _download(self, route: Route, downloads: Downloads) -> list[Patch]:
+        store, patches = self._stream.store, []
+        readers = downloads.fetch([stored for stored, _ in route.hops])
+        for (stored, version), read in zip(route.hops, readers, strict=True):
+            try:
+                patches.append(Patch(read, stored.size, store.label(stored.key)))
+            except DamagedError:
+                raise BrokenObjectError(store, stored, "is malformed") from None
+            if patches[-1].manifest.target != version.fingerprint:
+                raise BrokenObjectError(store, stored, "is not what its record says")
+        return patches
 
 
-def _download(stream: Stream, route: Route, downloads: Downloads) -> list[Patch]:
-    objects = [stored for stored, _ in route.hops]
-    patches = []
-    for (stored, version), read in zip(route.hops, downloads.fetch(objects), strict=True):
-        try:
-            patches.append(Patch(read, stored.size, stream.store.label(stored.key)))
-        except DamagedError:
-            raise BrokenObjectError(stream.store, stored, "is malformed") from None
-        if patches[-1].manifest.target != fingerprint_in(version):
-            raise BrokenObjectError(stream.store, stored, "is not what its record says")
-    return patches
-
-
-def _travel(
-    base: Checkpoint, patches: list[Patch], target: Version, consume: Callable[[Checkpoint], object], workers: Workers
-) -> None:
-    if patches:
-        rebuild(base, patches, consume, workers)
-    else:
-        consume(replace(base, expected=fingerprint_in(target)))
+def _ancestors(versions: list[Version], held: Receipt | None) -> list[str]:
+    """Those of the last of some versions in a row, as far as they are known without a request."""
+    if held and held.identity.id == versions[-1].id:
+        return held.ancestors
+    ids = [version.parent for version in reversed(versions) if version.parent]
+    if held and held.identity.id == versions[0].parent:
+        ids += held.ancestors
+    return ids[:_ANCESTORS]
 
 
 def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> InputError | DamagedError:

@@ -1,171 +1,238 @@
-"""Adds a version to a stream: first its object, then the record that commits it, then any anchor."""
+"""Adds versions to a stream. A replica holds the base of the next patch, and anchors follow in the background."""
 
+import contextlib
 import logging
-import time
-from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Self
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
-from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, SetupError
-from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
+from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.formats.wording import option
-from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.patches.summary import PatchInfo, summarize
-from pulse_cli.replicas.follower import fingerprint_in
-from pulse_cli.staging import token
-from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
-from pulse_cli.streams.routes import is_anchor_due, object_key
-from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import Workers
-
-if TYPE_CHECKING:
-    from pulse_cli.streams.signing import Signer
-
-BaseFor = Callable[[Version], Checkpoint | None]
-"""Gives the checkpoint of a version, or None if it is lost."""
+from pulse_cli.kernels.words import DecodeError
+from pulse_cli.patches.summary import PatchInfo
+from pulse_cli.replicas.background import Background
+from pulse_cli.replicas.follower import Follower
+from pulse_cli.replicas.replica import Receipt, Replica
+from pulse_cli.streams.writer import StreamWriter
+from pulse_cli.workers import Workers, all_of
 
 log = logging.getLogger("pulse")
 
 _RACES = 5
+_MOST_ANCHORS = 3  # under way at once, since each keeps a version of the replica; later ones are owed
 
 
 @dataclass(frozen=True)
-class Published:
-    """`info` is None if the head already was this checkpoint."""
+class PushResult:
+    """`pushed` is False if the stream's head already was this checkpoint."""
 
-    version: Version
-    info: PatchInfo | None
+    url: str
+    version: int
+    step: int
+    digest: str
+    pushed: bool
+    patch_bytes: int | None
+    anchor_bytes: int | None
+    target_bytes: int
+    density: float
+    left_out: list[str]
+    notes: list[str]
 
 
-def _is_repeat(pushed: Fingerprint, head: Version, rewind: bool) -> bool:
-    if pushed.weights != head.weights or (rewind and pushed.files != head.files):
-        return False
-    if pushed.files != head.files:
-        log.warning(
-            "step %d has these tensors already, but other files; %s publishes them", head.step, option("rewind", True)
-        )
-    return True
+class Published(NamedTuple):
+    """A committed version. `anchor` is done once any anchor that is due for it is in the store too."""
+
+    committed: PushResult
+    anchor: Future[StoredObject | None]
+
+    def result(self) -> PushResult:
+        """Waits for the anchor, and raises its failure."""
+        stored = self.anchor.result()
+        return replace(self.committed, anchor_bytes=stored.size if stored else None)
+
+    def result_anyway(self) -> PushResult:
+        """The same for a service, to which a failed anchor is only a warning."""
+        try:
+            return self.result()
+        except (PulseError, OSError) as error:
+            log.warning("version %d has no anchor (%s); a later one will", self.committed.version, error)
+            return self.committed
 
 
-class Writer:
-    def __init__(self, stream: Stream, workers: Workers, anchor_every: int | None, sign_key: StrPath | None):
-        if anchor_every is not None and anchor_every < 0:
-            raise InputError(f"{option('anchor_every')} cannot be negative")
-        self.stream, self.workers, self._anchor_every = stream, workers, anchor_every
-        self._signer: Signer | None = None
-        if sign_key is not None:
-            from pulse_cli.streams import signing
+class Publisher:
+    """Leaving its block gives up the anchors that are still under way."""
 
-            self._signer = signing.Signer(sign_key)
+    def __init__(self, writer: StreamWriter, base: Replica, workers: Workers) -> None:
+        self.stream, self._writer, self._base, self.workers = writer.stream, writer, base, workers
+        self._follower = Follower(self.stream, base, workers)
+        self._background = Background(workers)
+        self._anchoring: dict[str, Future[StoredObject | None]] = {}  # by the version's id
+        self._owes_anchor = False
 
-    def publish(self, target: Checkpoint, step: int | None, rewind: bool, base_for: BaseFor) -> Published:
-        """Raises DecodeError, with nothing committed, if a base is not what it should be."""
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self._background.__exit__(*failure)
+
+    def publish(self, target: Checkpoint, step: int | None, rewind: bool = False) -> Published:
+        """Returns once the version is committed. A service goes on to the next without waiting for the anchor."""
         if step is not None and not 0 <= step < 1 << 62:
             raise InputError(f"a step cannot be {step}")
+        with self._base.locked():
+            try:
+                version, info = self._add_version(target, step, rewind)
+            except DecodeError:  # the base is not what it should be
+                self._base.distrust()
+                target.check_unchanged()
+                version, info = self._add_version(target, step, rewind)
+            if info is None and version.anchor_due and not self._is_anchored(version):
+                self._base.distrust()  # it may be why the anchor is missing
+            return Published(self._result(version, info), self._start_anchor(version, target))
+
+    def _add_version(self, target: Checkpoint, step: int | None, rewind: bool) -> tuple[Version, PatchInfo | None]:
+        """The info is None if the head already was this checkpoint."""
         for _ in range(_RACES):
             head, number = self._head(rewind)
-            if not head:
-                self.stream.check_is_free()
-            self.stream.store.check_exclusive()
             if head and step is not None and step <= head.step:
-                if step == head.step and _is_repeat(fingerprint_of(target, self.workers), head, rewind):
-                    return Published(head, None)
+                if step == head.step and self._is_repeat(target, head, rewind):
+                    return head, None
                 if not rewind:
                     raise ConflictError(
                         f"step {step} does not advance {self.stream.url}, which is at step {head.step}",
                         hint=f"if the trainer restarted from an earlier step, add {option('rewind', True)}",
                     )
-            if head and not self._signer and self._envelope(head)[1]:
-                raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
-
-            base = base_for(head) if head and head.number + 1 == number else None
-            if head and base:
-                base = replace(base, expected=fingerprint_in(head))
-            stored, info = self._upload(base, target, number)
-            if head and step is None and base and info.files_digest == head.files:
-                discard(self.stream.store, part_keys(stored))
-                return Published(head, None)
-            version = self._record(head, number, step, stored, info)
-            if self.stream.versions.append(version, self._signer):
-                return Published(version, info)
-            discard(self.stream.store, part_keys(stored))
+            if head:
+                self._writer.check_may_follow(head)
+            if outcome := self._race_for(number, head, target, step):
+                return outcome
         raise ConflictError(f"other pushes to {self.stream.url} keep coming first")
 
-    def add_anchor(self, version: Version, checkpoint: Callable[[], Checkpoint]) -> StoredObject | None:
-        """The version's anchor, which is made now if it is due and missing."""
-        if (stored := self.stream.anchor_of(version)) or not version.anchor_due:
-            return stored
-        stored, _ = self._upload(None, replace(checkpoint(), expected=fingerprint_in(version)), version.number)
-        if not self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
-            discard(self.stream.store, part_keys(stored))
-        return self.stream.anchor_of(version)
+    def _is_repeat(self, target: Checkpoint, head: Version, rewind: bool) -> bool:
+        pushed, held = fingerprint_of(target, self.workers), self._base.receipt()
+        if pushed.weights != head.weights or (rewind and pushed.files != head.files):
+            return False
+        if pushed.files != head.files:
+            hint = f"{option('rewind', True)} publishes them"
+            log.warning("step %d has these tensors already, but other files; %s", head.step, hint)
+        elif not held or held.fingerprint != pushed:  # it spares a restarted trainer the download
+            self._keep_as_base(target, head)
+        return True
 
     def _head(self, rewind: bool) -> tuple[Version | None, int]:
         """The last sound version, and the next number. A rewind may pass over damaged records."""
-        self.stream.versions.forget()
-        last = self.stream.versions.last_number() or 0
+        stream, held = self.stream, self._base.receipt()
+        if held:  # the URL is known to be right, so the probe need not wait
+            asks = (lambda: stream.last_number(held.identity.number), stream.store.check_exclusive)
+            last = all_of(lambda ask: ask(), asks, len(asks))[0] or 0
+        else:
+            last = stream.last_number() or 0
+        if not last:
+            stream.check_is_free()
+        stream.store.check_exclusive()
         for number in range(last, 0, -1):
             try:
-                return self.stream.versions.get(number), last + 1
+                return stream.versions.get(number), last + 1
             except DamagedError as error:
                 if not rewind:
                     error.hint = f"{option('rewind', True)} starts afresh after it"
                     raise
         return None, last + 1
 
-    def _envelope(self, version: Version) -> tuple[bytes, str | None]:
-        data = self.stream.versions.raw(version.number) or b""
-        return data, open_envelope(data, self.stream.url).signature
+    def _race_for(
+        self, number: int, head: Version | None, target: Checkpoint, step: int | None
+    ) -> tuple[Version, PatchInfo | None] | None:
+        """None if another writer has taken the number."""
+        base = self._fetch_base(head) if head and head.number + 1 == number else None
+        with Background(self.workers.quietly()) as beside:
+            # A whole checkpoint waits for the link, so the next base is written in that time.
+            copying = None if base else beside.submit(lambda: self._base.stage_published(target, beside.workers))
+            stored, info = self._writer.upload(base, target, number, self.workers)
+            if head and step is None and base and info.files_digest == head.files:
+                self._writer.discard(stored)
+                return head, None
+            is_anchored = head is not None and self._is_anchored(head)
+            version = self._writer.describe(head, number, step, stored, info, is_head_anchored=is_anchored)
+            if self._is_owing() and not version.anchor:
+                version = replace(version, anchor_due=True)
+            if not self._writer.commit(version):
+                self._writer.discard(stored)
+                return None
+            self._owes_anchor = False
+            self._keep_as_base(target, version, copying)
+            return version, info
 
-    def _upload(self, base: Checkpoint | None, target: Checkpoint, number: int) -> tuple[StoredObject, PatchInfo]:
-        with Uploads(self.stream.store) as uploads:
-            writer = ObjectWriter(uploads, object_key(number, "patch" if base else "anchor", token()))
-            encoded = encode_patch(base, target, writer.write, self.workers)
-            return writer.finish(), summarize(*encoded)
+    def _fetch_base(self, version: Version) -> Checkpoint | None:
+        """After a restart, or another writer's push, it comes from the stream."""
+        try:
+            self._follower.commit(self._follower.stage_version(version))
+        except DamagedError as error:
+            log.warning("%s; this push sends the whole checkpoint", error)
+            return None
+        base = self._base.checkpoint()
+        return base and replace(base, expected=version.fingerprint)
 
-    def _record(
-        self, head: Version | None, number: int, step: int | None, stored: StoredObject, info: PatchInfo
-    ) -> Version:
-        if step is None:
-            step = head.step + 1 if head else 0
-        length = size = 0
-        is_due = False
-        if head and info.base_digest:
-            is_anchored = self._is_anchored(head)
-            length = 1 + (0 if is_anchored else head.chain_length)
-            size = stored.size + (0 if is_anchored else head.chain_bytes)
-            # Readers who trust only this key cannot start from anything before it.
-            is_new_key = self._signer and not self._signer.trust.accepts(self._envelope(head)[0], self.stream.url)
-            is_owed = head.anchor_due and not is_anchored
-            is_due = bool(is_new_key) or is_owed or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
-        continues = head is not None and step > head.step and head.number + 1 == number
-        return Version(
-            stream=head.stream if head else token(),
-            number=number,
-            id=token(),
-            parent=head.id if head else None,
-            step=step,
-            run_start=head.run_start if head and continues else number,
-            time=round(time.time(), 3),
-            weights=info.target_digest,
-            files=info.files_digest,
-            size=info.target_bytes,
-            elements=info.elements,
-            changed=info.changed,
-            patch=stored if number > 1 else None,  # a patch from nothing applies to any base
-            anchor=None if info.base_digest else stored,
-            anchor_due=is_due,
-            chain_length=length,
-            chain_bytes=size,
-        )
+    def _keep_as_base(self, target: Checkpoint, version: Version, copying: Future[None] | None = None) -> None:
+        try:
+            if copying:
+                copying.result()
+            else:
+                self._base.stage_published(target, self.workers)
+            self._base.commit(Receipt.of(version))
+        except (DecodeError, PulseError, OSError) as error:  # the version is committed whatever happens here
+            log.warning("no copy was kept as the next base (%s); it will be rebuilt from the stream", error)
 
     def _is_anchored(self, version: Version) -> bool:
+        if (anchor := self._anchoring.get(version.id)) and not anchor.done():
+            return True
         try:
             return self.stream.anchor_of(version) is not None
         except DamagedError:
             return False
+
+    def _is_owing(self) -> bool:
+        """Whether an anchor has failed that later versions have counted on."""
+        for version_id, anchor in list(self._anchoring.items()):
+            if anchor.done():
+                self._owes_anchor |= anchor.exception() is not None
+                del self._anchoring[version_id]
+        return self._owes_anchor
+
+    def _start_anchor(self, version: Version, target: Checkpoint) -> Future[StoredObject | None]:
+        under_way = {key: anchor for key, anchor in self._anchoring.items() if not anchor.done()}
+        if version.id in under_way:
+            return under_way[version.id]
+        stored = self.stream.anchor_of(version)
+        if stored or not version.anchor_due or len(under_way) >= _MOST_ANCHORS:
+            (settled := Future[StoredObject | None]()).set_result(stored)
+            return settled
+        with contextlib.ExitStack() as stack:
+            source = stack.enter_context(self._base.frozen()) if self._fetch_base(version) else target
+            anchor = self._anchoring[version.id] = self._background.submit(lambda: self._add_anchor(version, source))
+            thaw = stack.pop_all()
+        anchor.add_done_callback(lambda _: thaw.close())
+        return anchor
+
+    def _add_anchor(self, version: Version, source: Checkpoint) -> StoredObject | None:
+        try:
+            return self._writer.add_anchor(version, source, self._background.workers)
+        except DecodeError:
+            raise DamagedError(f"{source.label} is not version {version.number}, so it gives no anchor") from None
+
+    def _result(self, version: Version, info: PatchInfo | None) -> PushResult:
+        return PushResult(
+            url=self.stream.url,
+            version=version.number,
+            step=version.step,
+            digest=version.weights,
+            pushed=info is not None,
+            patch_bytes=version.patch.size if version.patch else None,
+            anchor_bytes=version.anchor.size if version.anchor else None,
+            target_bytes=version.size,
+            density=version.changed / max(version.elements, 1),
+            left_out=[],
+            notes=info.notes if info else [],
+        )

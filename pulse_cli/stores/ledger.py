@@ -40,7 +40,8 @@ class Ledger(Generic[R]):
         return f"{self._folder}/{number:010}.json"
 
     def forget(self) -> None:
-        self._remembered.clear()
+        with self._lock:
+            self._remembered.clear()
 
     def raw(self, number: int) -> bytes | None:
         data = self._remembered.get(number)
@@ -88,6 +89,13 @@ class Ledger(Generic[R]):
             low, high = (middle, high) if self.raw(middle) is not None else (low, middle)
         return low
 
+    def last_since(self, guess: int) -> int | None:
+        """From a number that a reader has seen. If nothing is new, this takes two requests side by side."""
+        here, after = all_of(self.raw, (guess, guess + 1), 2)
+        if after is not None:
+            return self.last_number(guess + 1)
+        return self.last_number() if here is None else guess
+
     def last(self) -> R | None:
         number = self.last_number()
         return None if number is None else self.get(number)
@@ -118,11 +126,13 @@ class Horizons:
         self._ledger = Ledger(store, "horizons", Horizon)
 
     def first_kept(self) -> int:
+        self._ledger.forget()  # the store may have been restored from a backup
         last = self._ledger.last()
         return last.first_kept if last else 0
 
     def advance(self, first_kept: int) -> None:
         while True:
+            self._ledger.forget()
             last = self._ledger.last()
             if last and last.first_kept >= first_kept:
                 return

@@ -32,13 +32,14 @@ class Stream:
         self.anchors = Ledger(store, "anchors", Anchor, check)
         self.horizons = Horizons(store)
 
-    def head(self, known: int | None = None) -> Version | None:
-        """The latest version. A reader that knows an earlier one needs two requests if nothing is new."""
-        self.versions.forget()  # the stream may have been deleted, or made anew
+    def last_number(self, known: int | None = None) -> int | None:
+        """A reader that knows an earlier version needs two requests if nothing is new."""
+        self.versions.forget()  # the stream may have been deleted, restored, or made anew
         self.anchors.forget()
-        if not known or self.versions.raw(known) is None:
-            known = None
-        number = self.versions.last_number(known)
+        return self.versions.last_since(known) if known else self.versions.last_number()
+
+    def head(self, known: int | None = None) -> Version | None:
+        number = self.last_number(known)
         return None if number is None else self.versions.get(number)
 
     def require_head(self, known: int | None = None) -> Version:
@@ -75,12 +76,12 @@ class Stream:
         return head if step is None else self._with_step(head, step)
 
     def _with_step(self, head: Version, step: int) -> Version:
-        """The latest version with this step. Within a run steps rise, so each run is bisected."""
+        """The latest version with this step. Steps rise between rewinds, so each such stretch is bisected."""
         last: Version | None = head
         while last:
-            run = range(last.run_start, last.number + 1)
-            place = bisect.bisect_left(run, step, key=self._step_of)
-            if place < len(run) and (found := self.versions.get(run[place])).step == step:
+            stretch = range(last.run_start, last.number + 1)
+            place = bisect.bisect_left(stretch, step, key=self._step_of)
+            if place < len(stretch) and (found := self.versions.get(stretch[place])).step == step:
                 return found
             last = self.versions.find(last.run_start - 1)
         kind = NotYetError if step > head.step else InputError

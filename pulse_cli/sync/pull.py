@@ -8,15 +8,13 @@ from pathlib import Path
 from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.hooks import CommandHook, Hook, HookRunner
+from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.formats.stream import Version
-from pulse_cli.formats.wording import option
-from pulse_cli.replicas.follower import PrunedError, Trip
+from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.sync.updating import update
-from pulse_cli.waiting import NotYetError, poll, wait_for
+from pulse_cli.waiting import poll, wait_for
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
@@ -66,9 +64,8 @@ def pull(
     hooks = _hooks(on_update, engines, hook_timeout)
     with opened_stream(url, storage_options, trust) as stream:
         puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
-        puller.is_waiting = wait is not None
-        target, trip = wait_for(lambda: puller.update(step, version, rehash=True), wait)
-        result = puller.conclude(target, trip, _HOOK_ATTEMPTS)
+        fetched = wait_for(lambda: puller.update(step, version, is_waiting=wait is not None), wait)
+        result = puller.conclude(fetched, _HOOK_ATTEMPTS)
     if result.hook_errors:
         raise PulseError(
             f"version {result.version} is in {dest}, but a hook failed", detail="; ".join(result.hook_errors)
@@ -126,25 +123,27 @@ class _Puller:
             raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
         if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
             raise InputError(f"{dest} is the stream itself")
-        self._stream, self._workers, self._seed, self._in_place = stream, workers, seed, in_place
-        self._destination = PulledFolder(dest, workers)
+        folder = InPlaceFolder if in_place else PulledFolder
+        self._stream, self._destination = stream, folder(dest, workers, keep_previous=not in_place, seed=seed)
+        self._destination.distrust()  # anything may have happened to it since the last process
+        self._follower = Follower(stream, self._destination, workers)
         self._hooks = HookRunner(hooks, self._destination, stream.url)
         self._reported: str | None = None
-        self._is_registered = self.is_waiting = False
+        self._is_registered = False
 
     def follow_once(self) -> PullResult | None:
         try:
-            target, trip = self.update(None, None, rehash=self._reported is None)
+            fetched = self.update()
         except PulseError:
-            if self._is_registered and self._destination.holding():
+            if self._is_registered and self._destination.receipt():
                 self._hooks.run_due()  # a restarted server need not wait for the store
             raise
-        result = self.conclude(target, trip, 1)
-        is_news = trip is not None or self._reported != target.id
-        self._reported, self._seed = target.id, None
+        result = self.conclude(fetched, 1)
+        is_news = fetched.is_news or self._reported != fetched.version.id
+        self._reported, self._destination.seed = fetched.version.id, None
         return result if is_news else None
 
-    def update(self, step: int | None, number: int | None, *, rehash: bool) -> tuple[Version, Trip | None]:
+    def update(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
         if not self._destination.own.exists():
             self._is_registered = False
             self._stream.select(step=step, number=number)  # leave no folder behind for a mistyped URL
@@ -152,30 +151,11 @@ class _Puller:
             if not self._is_registered:
                 self._hooks.register()
                 self._is_registered = True
-            while True:
-                target = self._select(step, number)
-                try:
-                    return target, update(
-                        self._stream, target, self._destination, self._workers,
-                        seed=self._seed, in_place=self._in_place, rehash=rehash,
-                    )  # fmt: skip
-                except PrunedError:  # the head may have been pruned while we were on our way
-                    if self._select(step, number) == target:
-                        raise
+            fetched = self._follower.stage(step, number, is_waiting=is_waiting)
+            self._follower.commit(fetched)
+            return fetched
 
-    def _select(self, step: int | None, number: int | None) -> Version:
-        held = holding.identity if (holding := self._destination.holding()) else None
-        known = held.number if held else None
-        target = self._stream.select(step=step, number=number, known=known, is_waiting=self.is_waiting)
-        if held and (step, number) == (None, None) and held.origin == target.stream and held.number > target.number:
-            raise NotYetError(
-                f"{self._stream.url} is at version {target.number}, behind {self._destination.path}",
-                hint=f"a mirror or a cache may lag; {option('version', target.number)} goes back on purpose",
-            )
-        return target
-
-    def conclude(self, target: Version, trip: Trip | None, attempts: int) -> PullResult:
-        done = trip or Trip()
+    def conclude(self, done: Fetched, attempts: int) -> PullResult:
         with done.timing("hooks"):
             ran, errors = self._hooks.run_due()
             for _ in range(attempts - 1):
@@ -187,10 +167,10 @@ class _Puller:
         return PullResult(
             url=self._stream.url,
             dest=str(self._destination.path),
-            version=target.number,
-            step=target.step,
-            digest=target.weights,
-            updated=trip is not None,
+            version=done.version.number,
+            step=done.version.step,
+            digest=done.version.weights,
+            updated=done.is_news,
             anchor=done.anchor,
             patches=done.patches,
             downloaded_bytes=done.downloaded_bytes,

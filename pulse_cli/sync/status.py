@@ -1,12 +1,15 @@
+import contextlib
 from dataclasses import dataclass
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.hooks import hook_states
-from pulse_cli.folders.pulled_folder import Identity, PulledFolder
-from pulse_cli.formats.errors import InputError
+from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
+from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Keys, opened_stream
+from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.workers import Workers
 
 
@@ -21,7 +24,10 @@ class HookStatus:
 
 @dataclass(frozen=True)
 class Status:
-    """`version` is what is on disk. `reason` says why it is not ready."""
+    """`version` is what is on disk, and `lag` is None if the head does not descend from it.
+
+    `reason` says why it is not ready.
+    """
 
     url: str
     dest: str
@@ -45,36 +51,52 @@ def status(
     if max_lag < 0:
         raise InputError(f"{option('max_lag')} cannot be negative")
     destination = PulledFolder(dest, Workers(1))
-    holding = destination.holding()
+    receipt, states = destination.receipt(), hook_states(destination)
+    held = receipt.identity if receipt else None
     with opened_stream(url, storage_options, trust) as stream:
-        head = stream.require_head(holding.identity.number if holding else None)
+        history = _History(stream, stream.require_head(held.number if held else None))
+        reasons = [history.objection("the disk", held, max_lag)]
+        if receipt and not destination.looks_intact(receipt) and destination.receipt() == receipt:
+            reasons.append("files on disk have changed since they were pulled")
+        for state in states:
+            failure = state.error and f"{state.name} failed: {state.error}"
+            reasons.append(failure or history.objection(state.name, state.succeeded, max_lag))
+        reason, version = next(filter(None, reasons), None), history.number_of(held)
+        return Status(
+            url=stream.url,
+            dest=str(dest),
+            ready=reason is None,
+            reason=reason,
+            head=history.head.number,
+            head_step=history.head.step,
+            version=version,
+            step=held.step if held and version else None,
+            lag=history.lag_of(held),
+            hooks=[HookStatus(state.name, history.number_of(state.succeeded), state.error) for state in states],
+        )
 
-    def number_of(identity: Identity | None) -> int | None:
-        return identity.number if identity and identity.origin == head.stream else None
 
-    def objection(what: str, number: int | None) -> str | None:
-        if number is None:
+class _History:
+    """Numbers alone prove nothing: after a store is restored from a backup, they are given out again."""
+
+    def __init__(self, stream: Stream, head: Version) -> None:
+        self._stream, self.head = stream, head
+
+    def number_of(self, identity: Identity | None) -> int | None:
+        return identity.number if identity and identity.origin == self.head.stream else None
+
+    def lag_of(self, identity: Identity | None) -> int | None:
+        """None unless it is the head, or one of its ancestors."""
+        if identity is None or identity.number > self.head.number:
+            return None
+        with contextlib.suppress(DamagedError):
+            if self._stream.versions.get(identity.number).id == identity.id:
+                return self.head.number - identity.number
+        return None
+
+    def objection(self, what: str, identity: Identity | None, max_lag: int) -> str | None:
+        if (number := self.number_of(identity)) is None:
             return f"{what} has no version of this stream"
-        return f"{what} is {head.number - number} versions behind" if head.number - number > max_lag else None
-
-    version = number_of(holding.identity if holding else None)
-    hooks = [HookStatus(state.name, number_of(state.succeeded), state.error) for state in hook_states(destination)]
-    reasons = [objection("the disk", version)]
-    if holding and not destination.looks_intact(holding) and destination.holding() == holding:
-        reasons.append("files on disk have changed since they were pulled")
-    reasons += [
-        f"{hook.name} failed: {hook.error}" if hook.error else objection(hook.name, hook.version) for hook in hooks
-    ]
-    reason = next(filter(None, reasons), None)
-    return Status(
-        url=stream.url,
-        dest=str(dest),
-        ready=reason is None,
-        reason=reason,
-        head=head.number,
-        head_step=head.step,
-        version=version,
-        step=holding.identity.step if holding and version else None,
-        lag=max(head.number - version, 0) if version else None,
-        hooks=hooks,
-    )
+        if (lag := self.lag_of(identity)) is None:
+            return f"{what} has a version {number} that is not in the store; was that restored, or does it lag?"
+        return f"{what} is {lag} versions behind" if lag > max_lag else None

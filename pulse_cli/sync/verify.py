@@ -4,18 +4,16 @@ from functools import partial
 from pathlib import Path
 
 from pulse_cli import staging
-from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.replicas.follower import fingerprint_in
+from pulse_cli.replicas.replica import NOTHING, Receipt
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
 from pulse_cli.stores.results import StoreCheck, raise_problems
 from pulse_cli.streams.stream import Stream
-from pulse_cli.sync.updating import identity_of
 from pulse_cli.workers import Workers
 
 
@@ -68,16 +66,16 @@ def _hash(stream: Stream, stored: StoredObject, version: Version, is_applicable:
 class _Rebuilder:
     def __init__(self, stream: Stream, folder: Path, workers: Workers) -> None:
         self._stream, self._workers = stream, workers
-        self._copy = PulledFolder(folder, workers, keep_previous=False)
-        self._downloads = Downloads(stream.store, self._copy.downloads, workers.report)
+        self._copy = PulledFolder(folder / "copy", workers, keep_previous=False)
+        self._downloads = Downloads(stream.store, folder / "downloads", workers.report)
 
     def check(self, stored: StoredObject, version: Version, is_applicable: bool) -> None:
         self._downloads.keep_only([])
         patch = Patch(self._downloads.fetch([stored])[0], stored.size, self._stream.store.label(stored.key))
-        if patch.manifest.target != fingerprint_in(version):
+        if patch.manifest.target != version.fingerprint:
             raise DamagedError(f"{patch.label} is not what its record says")
         if is_applicable:
             with self._copy.locked():
                 base = self._copy.checkpoint() if patch.manifest.base else None
-                install = partial(self._copy.install, identity=identity_of(version))
-                rebuild(base or Checkpoint("nothing"), [patch], install, self._workers)
+                rebuild(base or NOTHING, [patch], self._copy, self._workers)
+                self._copy.commit(Receipt.of(version))

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from pulse_cli.checkpoints import casting
@@ -12,10 +13,9 @@ from pulse_cli.checkpoints.listing import Globs, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import ConflictError, InputError
-from pulse_cli.replicas.publisher import Writer
+from pulse_cli.replicas.publisher import Publisher, PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import opened_stream
-from pulse_cli.sync.push import PushResult, push_checkpoint
+from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
 from pulse_cli.workers import Progress, Workers
 
@@ -53,13 +53,12 @@ def watch(
         raise InputError(f"{root} is not a folder of checkpoints")
     reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
     casting.check_cast(cast, reading.keep)
-    with opened_stream(url, storage_options) as stream:
-        writer = Writer(stream, Workers(threads, progress), anchor_every, sign_key)
+    with opened_publisher(url, storage_options, anchor_every, sign_key, Workers(threads, progress)) as writer:
         yield from poll(_Watcher(root, writer, reading, settle, rewind).push_next, interval, stop)
 
 
 class _Watcher:
-    def __init__(self, root: Path, writer: Writer, reading: SaveReader, settle: float, rewind: bool) -> None:
+    def __init__(self, root: Path, writer: Publisher, reading: SaveReader, settle: float, rewind: bool) -> None:
         self._root, self._writer, self._reading, self._settle, self._rewind = (root, writer, reading, settle, rewind)
         self._seen: dict[Path, tuple[object, float]] = {}
         self._done: dict[Path, object] | None = None  # with rewind: folders that count as published, as they were
@@ -81,7 +80,7 @@ class _Watcher:
         for step, path in [(step, path) for step, path in due if self._has_settled(path)]:
             try:
                 target, left_out = self._reading.open(path)
-                result = push_checkpoint(self._writer, target, step, self._rewind, left_out)
+                result = replace(self._writer.publish(target, step, self._rewind).result(), left_out=left_out)
             except (InputError, ConflictError) as error:  # unfinished, or deleted by the trainer
                 if self._complaints.get(path) != str(error):
                     self._complaints[path] = str(error)

@@ -11,15 +11,15 @@ import torch
 import torch.distributed as dist
 
 from pulse_cli.checkpoints.casting import check_cast
-from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.patches.updates import folded
+from pulse_cli.replicas.memory import MemoryReplica
+from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture, with_captured
-from pulse_cli.torch.hosting import NOTHING
 from pulse_cli.torch.loading import Load
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.workers import Workers
@@ -78,15 +78,15 @@ class Broadcaster:
             with self._all_or_none():  # the sender encodes
                 spool = stack.enter_context(tempfile.TemporaryFile())
             with self._all_or_none():
-                size, hosted = self._transfer(spool), list[Checkpoint]()
+                size, replica = self._transfer(spool), MemoryReplica("the last broadcast", self._workers)
                 spool.flush()
-                base, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
+                replica.committed, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
-                rebuild(base, [patch], lambda new: hosted.append(in_memory(new, base, self._workers)), self._workers)
-                self._base = base
-                load = Load(model, hosted[-1], self._workers.threads)
+                rebuild(replica.committed, [patch], replica, self._workers)
+                self._base, received = replica.committed, replica.staged or NOTHING
+                load = Load(model, received, self._workers.threads)
         load.commit()
-        self._base = folded(hosted[-1])
+        self._base = folded(received)
         return size
 
     def _tensor(self, values: list[int]) -> torch.Tensor:

@@ -13,8 +13,8 @@ from pulse_cli.torch.tensors import Weights
 class PublishCallback(TrainerCallback):
     """Publishes the weights at the start, every `every` steps, and at the end, with config and tokenizer.
 
-    `options` are those of `Publisher`. A run that resumes from a checkpoint rewinds the stream to
-    its step; a run from step 0 does so only with `rewind`.
+    `options` are those of `Publisher`, with `keep_going` on. A run that resumes from a checkpoint rewinds the
+    stream to its step; a run from step 0 does so only with `rewind`.
     """
 
     def __init__(self, url: Url, every: int = 1, *, rewind: bool = False, **options: Any) -> None:
@@ -31,8 +31,8 @@ class PublishCallback(TrainerCallback):
             raise InputError(
                 "PEFT and DeepSpeed models are not whole in memory", hint="save them, and use `pulse push --watch`"
             )
-        options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], **self._options}
-        self._publisher = Publisher(self._url, **options)
+        options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
+        self._publisher = Publisher(self._url, **options | self._options)
         self._publish(model, state, rewind=self._rewind or state.global_step > 0)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:

@@ -1,3 +1,4 @@
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
@@ -5,16 +6,16 @@ import torch
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import ConflictError
-from pulse_cli.formats.stream import Version
-from pulse_cli.patches.updates import Updated, folded
-from pulse_cli.replicas.follower import PrunedError, Trip, fingerprint_in
+from pulse_cli.patches.updates import Updated
+from pulse_cli.replicas.follower import Fetched, Follower
+from pulse_cli.replicas.memory import MemoryReplica
+from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.torch.hosting import NOTHING, host
 from pulse_cli.torch.loading import Load
-from pulse_cli.torch.tensors import Weights, from_bits, to_tensor
-from pulse_cli.waiting import NotYetError, wait_for
+from pulse_cli.torch.tensors import Weights, from_bits, local_part, to_tensor
+from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers
 
 
@@ -30,9 +31,9 @@ class TensorUpdate(NamedTuple):
 class Prepared:
     """A version that is downloaded, decoded and verified. It is void once another is prepared."""
 
-    def __init__(self, version: Version, trip: Trip, news: Checkpoint, load: Load | None, done: Callable[[], None]):
-        self.version, self.step, self.digest = version.number, version.step, version.weights
-        self.downloaded_bytes = trip.downloaded_bytes
+    def __init__(self, fetched: Fetched, news: Checkpoint, load: Load | None, done: Callable[[], None]):
+        self.version, self.step, self.digest = fetched.version.number, fetched.version.step, fetched.version.weights
+        self.downloaded_bytes = fetched.downloaded_bytes
         self._news, self._load, self._done = news, load, done
         self._is_void = False
 
@@ -70,9 +71,10 @@ class Subscriber:
         self, url: Url, *, trust: Keys = (), storage_options: StorageOptions | None = None, threads: int | None = None
     ) -> None:
         self._store, self._workers = open_store(url, storage_options), Workers(threads)
-        self._stream, self._base = Stream(self._store, trust), NOTHING
-        self._held: Version | None = None
+        self._replica = MemoryReplica("this subscriber", self._workers)
+        self._follower = Follower(Stream(self._store, trust), self._replica, self._workers)
         self._prepared: Prepared | None = None
+        self._loaded: object = None  # the storages that hold the replica's weights
 
     def __enter__(self) -> Self:
         return self
@@ -86,17 +88,23 @@ class Subscriber:
     @property
     def version(self) -> int | None:
         """The last that was committed."""
-        return self._held.number if self._held else None
+        return held.identity.number if (held := self._replica.receipt()) else None
 
     @property
     def step(self) -> int | None:
-        return self._held.step if self._held else None
+        return held.identity.step if (held := self._replica.receipt()) else None
 
     def sync(
-        self, model: Weights, *, step: int | None = None, version: int | None = None, wait: float | None = None
+        self,
+        model: Weights,
+        *,
+        step: int | None = None,
+        version: int | None = None,
+        wait: float | None = None,
+        mend_drift: bool = True,
     ) -> Prepared:
         """Bring the model to a version, by default the latest, in place. A failure leaves it as it was."""
-        prepared = self.prepare(model, step=step, version=version, wait=wait)
+        prepared = self.prepare(model, step=step, version=version, wait=wait, mend_drift=mend_drift)
         prepared.commit()
         return prepared
 
@@ -107,35 +115,30 @@ class Subscriber:
         step: int | None = None,
         version: int | None = None,
         wait: float | None = None,
+        mend_drift: bool = True,
     ) -> Prepared:
         """All but the writes. The model may serve meanwhile, but must not change before the commit.
 
-        `wait` is how many seconds the stream, step or version may take to appear.
+        `wait` is how many seconds the stream, step or version may take to appear. Without `mend_drift`,
+        a model that was loaded with this version already is not read again.
         """
         if self._prepared:
             self._prepared._void()
-        self._base = folded(self._base)  # here, and not in the pause
-        target, hosted, trip = wait_for(lambda: self._fetch(step, version, wait is not None), wait, interval=0.5)
+        self._replica.fold()  # here, and not in the pause
+        fetched = wait_for(lambda: self._follower.stage(step, version, is_waiting=wait is not None), wait, interval=0.5)
+        news, storages, load = self._replica.staged, None if model is None else _storages(model), None
+        if model is not None and (news or mend_drift or storages != self._loaded):
+            load = Load(model, news or self._replica.committed, self._workers.threads)
 
         def done() -> None:
-            self._base, self._held = hosted, target
+            self._follower.commit(fetched)
+            self._loaded = storages
 
-        load = None if model is None else Load(model, hosted, self._workers.threads)
-        self._prepared = Prepared(target, trip, NOTHING if hosted is self._base else hosted, load, done)
+        self._prepared = Prepared(fetched, news or NOTHING, load, done)
         return self._prepared
 
-    def _fetch(self, step: int | None, number: int | None, is_waiting: bool) -> tuple[Version, Checkpoint, Trip]:
-        while True:
-            target, held = (
-                self._stream.select(step=step, number=number, known=self.version, is_waiting=is_waiting),
-                self._held,
-            )
-            if held and (step, number) == (None, None) and held.stream == target.stream and held.number > target.number:
-                raise NotYetError(f"{self._stream.url} is at version {target.number}, behind this subscriber")
-            if self._base.expected == fingerprint_in(target):
-                return target, self._base, Trip()
-            try:
-                return target, *host(self._stream, target, self._base, self._workers)
-            except PrunedError:  # the head may have been pruned while we were on our way
-                if self._stream.select(step=step, number=number) == target:
-                    raise
+
+def _storages(weights: Weights) -> list[object]:
+    """Equal for the same model, and never for a new one at the same addresses."""
+    values = [*weights.parameters(), *weights.buffers()] if isinstance(weights, torch.nn.Module) else weights.values()
+    return [weakref.ref(local_part(value.detach()).untyped_storage()) for value in values if torch.is_tensor(value)]

@@ -1,0 +1,107 @@
+"""Writes a stream's objects and records: an object first, and then the record that commits it."""
+
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import InputError, SetupError
+from pulse_cli.formats.records import open_envelope
+from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.formats.wording import option
+from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.staging import token
+from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
+from pulse_cli.streams.routes import is_anchor_due, object_key
+from pulse_cli.streams.stream import Stream
+from pulse_cli.workers import Workers
+
+if TYPE_CHECKING:
+    from pulse_cli.streams.signing import Signer
+
+
+class StreamWriter:
+    def __init__(self, stream: Stream, anchor_every: int | None, sign_key: StrPath | None) -> None:
+        if anchor_every is not None and anchor_every < 0:
+            raise InputError(f"{option('anchor_every')} cannot be negative")
+        self.stream, self._anchor_every = stream, anchor_every
+        self._signer: Signer | None = None
+        if sign_key is not None:
+            from pulse_cli.streams import signing
+
+            self._signer = signing.Signer(sign_key)
+
+    def check_may_follow(self, head: Version) -> None:
+        if not self._signer and open_envelope(self._record_of(head), self.stream.url).signature:
+            raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
+
+    def upload(
+        self, base: Checkpoint | None, target: Checkpoint, number: int, workers: Workers
+    ) -> tuple[StoredObject, PatchInfo]:
+        """A patch, or without a base an anchor. Raises DecodeError if either is not what it is expected to be."""
+        with Uploads(self.stream.store) as uploads:
+            writer = ObjectWriter(uploads, object_key(number, "patch" if base else "anchor", token()))
+            encoded = encode_patch(base, target, writer.write, workers)
+            return writer.finish(), summarize(*encoded)
+
+    def discard(self, stored: StoredObject) -> None:
+        discard(self.stream.store, part_keys(stored))
+
+    def describe(
+        self,
+        head: Version | None,
+        number: int,
+        step: int | None,
+        stored: StoredObject,
+        info: PatchInfo,
+        *,
+        is_head_anchored: bool,
+    ) -> Version:
+        """The record of an object that leads on from the head."""
+        if step is None:
+            step = head.step + 1 if head else 0
+        length = size = 0
+        is_due = False
+        if head and info.base_digest:
+            length = 1 + (0 if is_head_anchored else head.chain_length)
+            size = stored.size + (0 if is_head_anchored else head.chain_bytes)
+            # Readers who trust only this key cannot start from anything before it.
+            is_new_key = self._signer and not self._signer.trust.accepts(self._record_of(head), self.stream.url)
+            is_owed = head.anchor_due and not is_head_anchored
+            is_due = bool(is_new_key) or is_owed or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
+        continues = head is not None and step > head.step and head.number + 1 == number
+        return Version(
+            stream=head.stream if head else token(),
+            number=number,
+            id=token(),
+            parent=head.id if head else None,
+            step=step,
+            run_start=head.run_start if head and continues else number,
+            time=round(time.time(), 3),
+            weights=info.target_digest,
+            files=info.files_digest,
+            size=info.target_bytes,
+            elements=info.elements,
+            changed=info.changed,
+            patch=stored if number > 1 else None,  # a patch from nothing applies to any base
+            anchor=None if info.base_digest else stored,
+            anchor_due=is_due,
+            chain_length=length,
+            chain_bytes=size,
+        )
+
+    def commit(self, version: Version) -> bool:
+        """Whether it won its number."""
+        return self.stream.versions.append(version, self._signer)
+
+    def add_anchor(self, version: Version, checkpoint: Checkpoint, workers: Workers) -> StoredObject | None:
+        stored, _ = self.upload(None, replace(checkpoint, expected=version.fingerprint), version.number, workers)
+        if self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
+            return stored
+        self.discard(stored)
+        return self.stream.anchor_of(version)
+
+    def _record_of(self, version: Version) -> bytes:
+        return self.stream.versions.raw(version.number) or b""

@@ -1,0 +1,149 @@
+"""Captures on their way to the store, which one thread sends in order."""
+
+import functools
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from pulse_cli.replicas.publisher import Published, PushResult
+from pulse_cli.torch.capture import Captured, merged
+from pulse_cli.waiting import may_pass, pauses
+
+log = logging.getLogger("pulse")
+
+_STALE = 5.0  # seconds in the queue, after which a capture gives way to a newer one
+_LONGEST_PAUSE = 8.0
+
+
+@dataclass
+class Parcel:
+    """One version to be. `captured` is None once the sender has taken it over."""
+
+    captured: Captured | None
+    step: int | None
+    rewind: bool
+    futures: list[Future[PushResult]] = field(default_factory=list)
+    since: float = field(default_factory=time.monotonic)
+
+
+def _combined(parcels: Sequence[Parcel]) -> Parcel:
+    """The newest weights and step, in place of all."""
+    captures = [parcel.captured for parcel in parcels if parcel.captured is not None]
+    return Parcel(
+        captured=functools.reduce(merged, captures) if captures else None,
+        step=parcels[-1].step,
+        rewind=any(parcel.rewind for parcel in parcels),
+        futures=[future for parcel in parcels for future in parcel.futures],
+        since=parcels[0].since,
+    )
+
+
+class Outbox:
+    """With `keep_going` nothing waits for room, and a fault that may pass is outlived."""
+
+    def __init__(self, send: Callable[[Parcel], Published], max_pending: int, keep_going: bool) -> None:
+        self._send, self._max_pending, self._keep_going = send, max_pending, keep_going
+        self._sender = ThreadPoolExecutor(1, "pulse-publish")
+        self._changed = threading.Condition()
+        self._waiting: deque[Parcel] = deque()
+        self._failures: deque[BaseException] = deque()
+        self._sending = self._unsettled = 0  # parcels before their commit, and before their anchor
+        self._is_flushing = False
+
+    def make_room(self) -> None:
+        """Raises the failure of an earlier upload."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._keep_going or len(self._waiting) + self._sending < self._max_pending)
+            self._raise_failure()
+
+    def put(self, parcel: Parcel) -> Future[PushResult]:
+        future = Future[PushResult]()
+        future.set_running_or_notify_cancel()  # later captures build on it, so it cannot be cancelled
+        parcel.futures.append(future)
+        with self._changed:
+            if self._keep_going and self._is_backed_up():
+                self._waiting = deque([_combined([*self._waiting, parcel])])
+            else:
+                self._sender.submit(self._send_next)
+                self._waiting.append(parcel)
+        return future
+
+    def flush(self) -> None:
+        """Whatever waits for the store gets one more attempt. Raises the first failure."""
+        with self._changed:
+            try:
+                self._is_flushing = True
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: not self._waiting and not self._unsettled)
+            finally:
+                self._is_flushing = False
+            self._raise_failure()
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_flushing = True
+            self._changed.notify_all()
+        self._sender.shutdown()
+
+    def _raise_failure(self) -> None:
+        if self._failures:
+            raise self._failures.popleft()
+
+    def _is_backed_up(self) -> bool:
+        """A brief delay costs no version. A long one must cost neither memory nor freshness."""
+        if not self._waiting:
+            return False
+        captures = [parcel.captured or {} for parcel in self._waiting]
+        held = sum(delta.nbytes for captured in captures for delta in captured.values())
+        return held >= sum(spec.size for spec in captures[-1]) or time.monotonic() - self._waiting[0].since > _STALE
+
+    def _send_next(self) -> None:
+        with self._changed:
+            if not self._waiting:  # it was combined with another
+                return
+            parcel = self._waiting.popleft()
+            self._sending, self._unsettled = 1, self._unsettled + 1
+        gaps, complaint = pauses(_LONGEST_PAUSE), ""
+        while True:
+            is_last_attempt = not self._keep_going or (self._is_flushing and not self._waiting)
+            try:
+                published = self._send(parcel)
+                break
+            except BaseException as error:
+                if is_last_attempt or not may_pass(error):
+                    self._settle(parcel, error, was_sending=True)
+                    return
+                if complaint != (complaint := str(error)):
+                    log.warning("%s; training goes on, and the newest weights will follow", error)
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_flushing, next(gaps))
+                parcel = _combined([parcel, *self._waiting])
+                self._waiting.clear()
+        if complaint:
+            log.warning("the store is back, and step %d is published", published.committed.step)
+        with self._changed:
+            self._sending = 0
+            self._changed.notify_all()
+        published.anchor.add_done_callback(lambda _: self._conclude(parcel, published))
+
+    def _conclude(self, parcel: Parcel, published: Published) -> None:
+        outcome: PushResult | BaseException
+        try:
+            outcome = published.result_anyway() if self._keep_going else published.result()
+        except BaseException as error:
+            outcome = error
+        self._settle(parcel, outcome)
+
+    def _settle(self, parcel: Parcel, outcome: PushResult | BaseException, *, was_sending: bool = False) -> None:
+        with self._changed:
+            if isinstance(outcome, BaseException):
+                self._failures.append(outcome)
+            self._sending -= was_sending
+            for future in parcel.futures:
+                future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
+            self._unsettled -= 1
+            self._changed.notify_all()
