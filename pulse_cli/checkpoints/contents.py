@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -35,6 +36,12 @@ class Overlay(ABC):
 
 def read_block(content: Content, index: int, scratch: Scratch) -> Bytes:
     return content.block(index, scratch.take(min(BLOCK, content.size - index * BLOCK)))
+
+
+def blocks_of(content: Content) -> Iterator[Bytes]:
+    """Each is valid until the next."""
+    scratch = Scratch()
+    return (read_block(content, index, scratch) for index in range(block_count(content.size)))
 
 
 def read_into(content: Content, out: Bytes) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 
 from pulse_cli.checkpoints.casting import retyped
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
+from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.pages import paginate
 from pulse_cli.formats.wording import option
-from pulse_cli.patches.matching import unwrapped
 
 TRAINED_DTYPES = ("F32", "BF16", "F16")
 

@@ -11,17 +11,12 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Segment
 from pulse_cli.checkpoints.contents import read_block
+from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.kernels.scratch import Scratch
 
-_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _MOST_LOOKALIKES = 8
 _SAMPLE = 1 << 12
 _LARGE_FILE = 1 << 16
-
-
-def unwrapped(name: str) -> str:
-    """A tensor's name without what DDP, FSDP and torch.compile add to it."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 class Matcher:

@@ -7,12 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import Content, Memory, copy_block, read_block
+from pulse_cli.checkpoints.contents import Content, Memory, blocks_of, copy_block
 from pulse_cli.checkpoints.hashing import Block, scan
 from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec, block_count
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
-from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.workers import Workers
 
@@ -67,10 +66,9 @@ def _differences(old: Bytes, new: np.ndarray) -> np.ndarray:
 
 
 def sparse_between(old: Content, new: Content, dtype: np.dtype) -> Delta:
-    pieces, buffers = [], (Scratch(), Scratch())
-    for number in range(block_count(new.size)):
-        elements = read_block(new, number, buffers[0]).view(dtype)
-        found = _differences(read_block(old, number, buffers[1]), elements)
+    pieces = []
+    for number, (before, after) in enumerate(zip(blocks_of(old), blocks_of(new), strict=True)):
+        found = _differences(before, elements := after.view(dtype))
         pieces.append(Delta(found.astype(np.int64) + number * BLOCK // dtype.itemsize, elements.take(found)))
     return Delta.joined(pieces)
 

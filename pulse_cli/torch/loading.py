@@ -1,66 +1,39 @@
 """Brings a model to the weights of a checkpoint. All that is slow or can fail comes before the first write."""
 
 import contextlib
-from collections.abc import Callable, Collection
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import Any
 
+import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.contents import blocks_of
+from pulse_cli.checkpoints.names import pairing_key, saved_names, unwrapped
 from pulse_cli.formats.errors import InputError, WrongBaseError
-from pulse_cli.kernels import devices
-from pulse_cli.patches.matching import unwrapped
-from pulse_cli.torch.tensors import Named, Weights, local_part, named_tensors, to_tensor
+from pulse_cli.torch.tensors import Named, Weights, local_part, named_tensors
+from pulse_cli.torch.writes import planned_write
 from pulse_cli.workers import call_all
 
 
-class _Write(NamedTuple):
-    device: torch.device
-    size: int
-    do: Callable[[], object]
-    undo: Callable[[], object]
-
-
-@torch.inference_mode()
-def _replace(target: torch.Tensor, bits: torch.Tensor) -> None:
-    target.copy_(bits.view(target.shape))
-
-
 class Load:
-    """It compares with what the model really holds, so it mends any drift, and needs no known version."""
+    """It compares with what the model really holds, so it mends any drift, and needs no known version.
+
+    It refers to the checkpoint, and to the base beneath that: neither may be folded before the commit.
+    """
 
     def __init__(self, weights: Weights, checkpoint: Checkpoint, threads: int) -> None:
-        segments: dict[str, list[Segment]] = {}
-        for path, segment in checkpoint.segments():
-            if segment.spec.is_tensor and "/" not in path:
-                segments.setdefault(unwrapped(segment.spec.name), []).append(segment)
-        tensors, self._threads = _targets(weights, segments.keys()), threads
-        sources = [[s for name in named.names for s in segments.pop(unwrapped(name), [])] for named in tensors]
+        tensors, sources, unused = _paired(weights, checkpoint)
+        self._threads = threads
         _check_fit(tensors, sources)
         self._sharded: list[FSDPModule] = []
         if isinstance(weights, torch.nn.Module):
             self._sharded = [module for module in weights.modules() if isinstance(module, FSDPModule)]
-            _check_is_whole(weights, tensors, segments.keys())
-        self._writes: list[_Write] = []
-        for named, candidates in zip(tensors, sources, strict=True):
-            self._plan(named.tensor, _the_same(named, candidates))
-
-    def _plan(self, held: torch.Tensor, wanted: torch.Tensor) -> None:
-        wanted = wanted.to(held.dtype)
-        if isinstance(held, DTensor):
-            wanted = distribute_tensor(wanted, held.device_mesh, held.placements, src_data_rank=None).to_local()
-        target = devices.bits_of(local_part(held))
-        old, new = target.contiguous().view(-1), devices.bits_of(wanted).contiguous().view(-1)
-        indices, values = devices.compact(new.to(old.device), old)
-        if 2 * indices.nbytes > old.nbytes:  # whole tensors wait on the host
-            do, undo = (partial(_replace, target, bits) for bits in (new.cpu(), old.to("cpu", copy=True)))
-            self._writes.append(_Write(target.device, len(indices), do, undo))
-        elif len(indices):
-            calls = (devices.prepared_scatter(target, indices, bits) for bits in (values, old[indices]))
-            self._writes.append(_Write(target.device, len(indices), *calls))
+            _check_is_whole(weights, tensors, unused)
+        pairs = zip(tensors, sources, strict=True)
+        writes = (planned_write(named.tensor, _the_same(named, candidates)) for named, candidates in pairs)
+        self._writes = [write for write in writes if write]
 
     def commit(self) -> None:
         """All the writes, or, if one fails or is interrupted, none."""
@@ -88,10 +61,25 @@ class _KeepingViews(torch.overrides.TorchFunctionMode):
         return args[0] if func in (torch.Tensor.contiguous, torch.Tensor.clone) else func(*args, **(kwargs or {}))
 
 
+def _paired(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Named], list[list[Segment]], set[str]]:
+    """The model's tensors, the segments that are for each, and the names of those that are for none."""
+    segments = [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
+    saved = saved_names({segment.spec.name for segment in segments})
+    tensors = _targets(weights, set(map(unwrapped, saved)))
+    key = pairing_key(saved.values(), [name for named in tensors for name in named.names])
+    by_key: dict[str, list[Segment]] = {}
+    for segment in segments:
+        by_key.setdefault(key(saved[segment.spec.name]), []).append(segment)
+    sources = [[segment for name in named.names for segment in by_key.pop(key(name), [])] for named in tensors]
+    return tensors, sources, set(by_key)
+
+
 def _targets(weights: Weights, saved: Collection[str]) -> list[Named]:
     """transformers saves some models, such as mixtures of experts, as slices of the tensors that it holds."""
     tensors = named_tensors(weights)
-    if hasattr(weights, "save_pretrained") and not all(any(name in saved for name in t.names) for t in tensors):
+    if hasattr(weights, "save_pretrained") and not all(
+        any(unwrapped(name) in saved for name in t.names) for t in tensors
+    ):
         with contextlib.suppress(ImportError):
             from transformers.core_model_loading import revert_weight_conversion
 
@@ -109,7 +97,8 @@ def _check_is_whole(model: torch.nn.Module, tensors: list[Named], unused: Collec
             f"cannot write to {copies[0]} in place: the model gives only a copy of it, as FSDP1 does",
             hint="give `Prepared.changes()` to the model's own loader",
         )
-    if strangers := set(unused).difference(unwrapped(name) for name, _ in model.named_buffers()):
+    buffers = {unwrapped(name) for name, _ in model.named_buffers()}
+    if strangers := [name for name in unused if unwrapped(name) not in buffers]:
         raise WrongBaseError(
             "these weights are for another model",
             detail=f"it has no place for {len(strangers)} of them, first {min(strangers)}",
@@ -126,8 +115,13 @@ def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:
         )
 
 
-def _the_same(named: Named, candidates: list[Segment]) -> torch.Tensor:
-    first, *others = map(to_tensor, candidates)
-    if not all(torch.equal(devices.bits_of(first), devices.bits_of(other)) for other in others):
+def _have_the_same_bits(first: Segment, second: Segment) -> bool:
+    blocks = blocks_of(first.content), blocks_of(second.content)
+    return first.spec.size == second.spec.size and all(map(np.array_equal, *blocks))
+
+
+def _the_same(named: Named, candidates: list[Segment]) -> Segment:
+    first, *others = candidates
+    if not all(_have_the_same_bits(first, other) for other in others):
         raise WrongBaseError(f"the model has one tensor for {', '.join(named.names)}, and these weights have several")
     return first

@@ -1,6 +1,5 @@
 """A model's tensors under the names and dtypes of a checkpoint."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from pulse_cli.checkpoints.checkpoint import Segment
 from pulse_cli.checkpoints.contents import read_into
+from pulse_cli.checkpoints.names import saved_names
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec, tensor
 
@@ -23,7 +23,6 @@ DTYPES = {
     **{"F8_E5M2": torch.float8_e5m2, "F8_E5M2FNUZ": torch.float8_e5m2fnuz},
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<![^.])_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 
 
 class Named(NamedTuple):
@@ -40,16 +39,16 @@ class Named(NamedTuple):
 def named_tensors(weights: Weights) -> list[Named]:
     """Parameters and persistent buffers, each once."""
     state = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+    tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}  # not extra state
+    saved = saved_names(tensors)
     found: dict[object, Named] = {}
-    for name, value in state.items():
-        if not isinstance(value, torch.Tensor):  # a module's extra state
-            continue
+    for name, value in tensors.items():
         if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
             raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
         own = local_part(value.detach())
         # By the storage object and not its address, which is 0 for every empty shard.
         identity = own.untyped_storage(), own.storage_offset(), own.stride(), value.shape, value.dtype
-        found.setdefault(identity, Named([], value.detach())).names.append(_WRAPPERS.sub("", name))
+        found.setdefault(identity, Named([], value.detach())).names.append(saved[name])
     if not found:
         raise InputError("there are no tensors in this model or state dict")
     return list(found.values())
