@@ -1,3 +1,4 @@
+import graphlib
 import ast
 
 import pytest
@@ -50,3 +51,18 @@ def test_every_public_name_exists_and_is_documented(module):
     for name in package.__all__:
         assert getattr(package, name).__name__ == name
         assert f"`{name}`" in manual
+
+
+def test_no_imports_run_in_a_circle():
+    modules = {("pulse_cli", *file.relative_to(ROOT).with_suffix("").parts): file for file in SOURCES}
+    modules = {name[1:] if name[1] == "pulse_cli" else name: file for name, file in modules.items()}
+    graph = {
+        name: {other for parts in imports_of(file) for other in (tuple(parts), tuple(parts[:-1])) if other in modules}
+        for name, file in modules.items()
+    }
+    packages = {name[1]: set() for name in graph}
+    for name, others in graph.items():
+        packages[name[1]] |= {other[1] for other in others} - {name[1]}
+    assert sum(map(len, graph.values())) > len(graph)
+    for edges in (graph, packages):
+        graphlib.TopologicalSorter(edges).prepare()  # raises CycleError

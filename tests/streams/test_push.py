@@ -155,3 +155,12 @@ def test_likely_slips_are_refused_or_pointed_out(steps, caplog):
     assert not list(pulse_cli.watch("typo", "stream", stop=stop))
     assert "matches no tensor" in caplog.text
     assert "no subfolder" in caplog.text
+
+
+def test_a_push_uses_its_cache_after_early_records_have_expired(steps, monkeypatch):
+    for step in steps[:3]:
+        pulse_cli.push(step, "stream", anchor_every=1)
+    pulse_cli.prune("stream", keep_last=1, grace=0)
+    Path("stream/versions/0000000001.json").unlink()
+    monkeypatch.delattr("pulse_cli.stores.store.Store.chunks")
+    assert [pulse_cli.push(step, "stream").version for step in steps[3:]] == [4, 5]
