@@ -7,7 +7,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import NamedTuple, TypeVar
 
 from pulse_cli.formats.errors import DamagedError, InputError, NoSpaceError, OutageError, StoreError, TimedOutError
@@ -33,6 +33,7 @@ class _Patience(NamedTuple):
     seconds: float | None = None
     deadline: float | None = None
     stop: threading.Event | None = None
+    abandoned: tuple[threading.Event, ...] = ()  # set by the pools that the work runs in
 
 
 _UNLIMITED = _Patience()
@@ -43,7 +44,7 @@ _patience = ContextVar("patience", default=_UNLIMITED)
 def patience(seconds: float | None, stop: threading.Event | None = None) -> Iterator[None]:
     """All waits in the block end `seconds` from now, or once `stop` is set. Work under way goes on."""
     outer = _patience.get()
-    own = outer if seconds is None else _Patience(seconds, time.monotonic() + seconds)
+    own = outer if seconds is None else outer._replace(seconds=seconds, deadline=time.monotonic() + seconds)
     token = _patience.set(own._replace(stop=stop or outer.stop))
     try:
         yield
@@ -51,11 +52,33 @@ def patience(seconds: float | None, stop: threading.Event | None = None) -> Iter
         _patience.reset(token)
 
 
+def unless_abandoned(abandoned: threading.Event, work: Callable[[], T]) -> Callable[[], T]:
+    """`work` for another thread. Its waits end as the caller's do, and also once `abandoned` is set."""
+    context, outer = copy_context(), _patience.get()
+    context.run(_patience.set, outer._replace(abandoned=(*outer.abandoned, abandoned)))
+    return lambda: context.run(work)
+
+
+def _is_stopped() -> bool:
+    current = _patience.get()
+    return any(event and event.is_set() for event in (current.stop, *current.abandoned))
+
+
+def raise_if_stopped(cause: str) -> None:
+    if _is_stopped():
+        raise _StoppedError("stopped", detail=cause)
+
+
+def time_given() -> float:
+    """The length of the caller's whole wait."""
+    return _patience.get().seconds or 0.0
+
+
 def time_left() -> float | None:
     """Until the caller's deadline; None if there is none."""
-    _, deadline, stop = _patience.get()
-    if stop and stop.is_set():
+    if _is_stopped():
         return 0.0
+    deadline = _patience.get().deadline
     return None if deadline is None else max(deadline - time.monotonic(), 0.0)
 
 
@@ -107,10 +130,9 @@ def wait_for(attempt: Callable[[], T], seconds: float | None, interval: float = 
 
 
 def _gave_up(cause: str) -> TimedOutError:
-    seconds, _, stop = _patience.get()
-    if stop and stop.is_set():
+    if _is_stopped():
         return _StoppedError("stopped", detail=cause)
-    return TimedOutError(f"gave up after {seconds:g} s", detail=cause)
+    return TimedOutError(f"gave up after {time_given():g} s", detail=cause)
 
 
 def may_pass(fault: BaseException) -> bool:

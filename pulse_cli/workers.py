@@ -1,17 +1,19 @@
 """Threads that work through blocks in order and in bounded memory, and report their progress."""
 
 import contextlib
-import contextvars
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels.choice import UnknownKernelError, kernel
+from pulse_cli.waiting import unless_abandoned
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -41,15 +43,30 @@ def usable_cpus() -> int:
     return count
 
 
+class Pool:
+    """Threads that work with the caller's patience."""
+
+    def __init__(self, threads: int, name: str = "pulse") -> None:
+        self._executor, self._abandoned = ThreadPoolExecutor(threads, name), threading.Event()
+
+    def submit(self, work: Callable[[], R]) -> Future[R]:
+        return self._executor.submit(unless_abandoned(self._abandoned, work))
+
+    def close(self) -> None:
+        """Drops the work that has not begun. The rest is awaited, but stops waiting for anything itself."""
+        self._abandoned.set()
+        self._executor.shutdown(cancel_futures=True)
+
+
 @contextlib.contextmanager
 def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[Iterator[R]]:
     """Like `map`, on threads that run a few items ahead, with the caller's patience. No work outlives the block."""
-    pool = ThreadPoolExecutor(threads, "pulse")
+    pool = Pool(threads)
 
     def results() -> Iterator[R]:
         pending: deque[Future[R]] = deque()
         for item in items:
-            pending.append(pool.submit(contextvars.copy_context().run, function, item))
+            pending.append(pool.submit(partial(function, item)))
             if len(pending) >= 2 * threads:
                 yield pending.popleft().result()
         while pending:
@@ -58,7 +75,7 @@ def in_order(function: Callable[[T], R], items: Iterable[T], threads: int) -> It
     try:
         yield results()
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.close()
 
 
 def all_of(function: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:

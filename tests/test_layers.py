@@ -1,5 +1,5 @@
-import graphlib
 import ast
+import graphlib
 
 import pytest
 

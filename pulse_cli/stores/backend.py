@@ -1,29 +1,50 @@
 """What a kind of store must do. Retries and error messages are the business of `Store`."""
 
+import contextlib
+import email.utils
+import io
 import os
+import threading
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 
+C = TypeVar("C")
+
 CHUNK = 1 << 20
+SLOWEST_LINK = 50_000  # bytes a second
 
 
 class MissingError(Exception):
     """The store answered, and has no such key. An outage or a refusal is never this."""
 
 
-class TakenError(Exception):
+class TakenError(StoreError):
     """The store answered that the key exists."""
 
 
-class NotExclusiveError(Exception):
+class NotExclusiveError(StoreError):
     """The store has no way to create a key only if it is absent."""
+
+
+class DeniedError(StoreError):
+    """The store does not accept these credentials, which may have been replaced since they were read."""
+
+
+class BusyError(OutageError):
+    """The store has said how many `seconds` to wait."""
+
+    seconds = 0.0
 
 
 class Backend(ABC):
     """Keys are relative paths. Methods may be called from several threads, and never hang."""
+
+    is_remote = True
 
     @abstractmethod
     def read(self, key: str, offset: int) -> Iterator[bytes]:
@@ -53,6 +74,28 @@ class Backend(ABC):
         """Drop any connection."""
 
 
+class Renewable(Generic[C]):
+    """A client that is made anew, and so reads its credentials anew, after the store has denied it access."""
+
+    def __init__(self, make: Callable[[], C]) -> None:
+        self._make, self._lock = make, threading.Lock()
+        self._client: C | None = make()
+
+    @contextlib.contextmanager
+    def use(self) -> Iterator[C]:
+        with self._lock:
+            if self._client is None:
+                self._client = self._make()
+            client = self._client
+        try:
+            yield client
+        except DeniedError:
+            with self._lock:
+                if self._client is client:
+                    self._client = None
+            raise
+
+
 def setting(name: str, default: float) -> float:
     text = os.environ.get(name) or str(default)
     if not text.replace(".", "", 1).isdecimal():
@@ -62,7 +105,7 @@ def setting(name: str, default: float) -> float:
 
 def timeout(size: int = 0) -> float:
     """Seconds of silence that count as an outage; an upload gets time for 50 kB/s on top."""
-    return setting("PULSE_STORE_TIMEOUT", 30) + size / 50_000
+    return setting("PULSE_STORE_TIMEOUT", 30) + size / SLOWEST_LINK
 
 
 def size_of(data: bytes | Path) -> int:
@@ -70,21 +113,32 @@ def size_of(data: bytes | Path) -> int:
 
 
 def chunks_of(data: bytes | Path, size: int = CHUNK) -> Iterator[bytes]:
-    if isinstance(data, bytes):
-        yield data
-        return
-    with data.open("rb") as file:
+    with io.BytesIO(data) if isinstance(data, bytes) else data.open("rb") as file:
         yield from iter(lambda: file.read(size), b"")
 
 
-def error_for_status(status: int, reason: str) -> Exception:
+def error_for_status(status: int, reason: str, retry_after: str | None = None) -> Exception:
     """What an HTTP status means, from any store that speaks HTTP."""
     if status in (404, 410):
         return MissingError()
     if status == 412:
-        return TakenError()
+        return TakenError(reason)
     if status == 501:
         return NotExclusiveError(reason)
-    if status in (401, 403):
-        return StoreError(f"access denied ({reason})")
-    return OutageError(reason) if status >= 500 or status in (408, 409, 429) else StoreError(reason)
+    if status in (401, 403, 407):
+        return DeniedError(f"access denied ({reason})")
+    if status < 500 and status not in (408, 409, 429):
+        return StoreError(reason)
+    outage = BusyError(reason)
+    outage.seconds = _seconds_until(retry_after or "")
+    return outage
+
+
+def _seconds_until(retry_after: str) -> float:
+    """The header holds seconds or a date."""
+    if retry_after.strip().isdecimal():
+        return float(retry_after)
+    try:
+        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return 0

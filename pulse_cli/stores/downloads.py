@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 from pulse_cli import disk
@@ -13,7 +14,7 @@ from pulse_cli.formats.layout import Read
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
 from pulse_cli.stores.objects import TRANSFERS, BrokenObjectError, combined_hash, reading_object
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import Progress
+from pulse_cli.workers import Pool, Progress
 
 _Part = tuple[StoredObject, int]
 
@@ -62,7 +63,7 @@ class Downloads:
     def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
         """Readers of the verified objects. Raises BrokenObjectError."""
         resumed = {stored for stored in objects if any(self._folder.glob(f"{stored.sha256}.*"))}
-        with self.started(objects, self._report) as transfer:
+        with self.started(objects) as transfer:
             damaged = transfer.damaged()
         for stored in damaged:
             for number in range(len(stored.parts())):
@@ -73,27 +74,26 @@ class Downloads:
         return self.fetch(objects) if damaged else [transfer.reader(stored) for stored in objects]
 
     @contextlib.contextmanager
-    def started(self, objects: Sequence[StoredObject], report: Progress | None = None) -> Iterator[Transfer]:
+    def started(self, objects: Sequence[StoredObject]) -> Iterator[Transfer]:
         disk.ensure_folder(self._folder)
         distinct = {stored.sha256: stored for stored in objects}.values()  # equal objects share their files
         parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
         parts.sort(key=lambda part: (part[1] + 1) * PART_BYTES < part[0].size)  # the manifests first
         left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
         disk.require_space(self._folder, left)
-        first, stop, pool = self.bytes_fetched, threading.Event(), ThreadPoolExecutor(2 * TRANSFERS, "pulse-download")
+        first, pool = self.bytes_fetched, Pool(2 * TRANSFERS, "pulse-download")
 
-        def go_on(count: int) -> bool:
+        def count(arrived: int) -> None:
             with self._lock:
-                self.bytes_fetched += count
-                if report:
-                    report("download", self.bytes_fetched - first, left)
-            return not stop.is_set()
+                self.bytes_fetched += arrived
+                self._report("download", self.bytes_fetched - first, left)
 
+        if left:
+            count(0)
         try:
-            yield Transfer(self._store, {part: pool.submit(self._fetch_part, *part, go_on) for part in parts})
+            yield Transfer(self._store, {part: pool.submit(partial(self._fetch_part, *part, count)) for part in parts})
         finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
+            pool.close()
 
     def keep_only(self, objects: Iterable[StoredObject]) -> None:
         wanted = {stored.sha256 for stored in objects}
@@ -108,7 +108,7 @@ class Downloads:
         file = self._file(stored, number)
         return file.stat().st_size if file.exists() else 0
 
-    def _fetch_part(self, stored: StoredObject, number: int, go_on: Callable[[int], bool]) -> tuple[InputFile, bytes]:
+    def _fetch_part(self, stored: StoredObject, number: int, count: Callable[[int], None]) -> tuple[InputFile, bytes]:
         file, size = self._file(stored, number), min(PART_BYTES, stored.size - number * PART_BYTES)
         if not file.exists():
             disk.create(file)
@@ -118,6 +118,5 @@ class Downloads:
                 disk.write_at(file, offset, chunk, flush=False)
                 sha256.update(chunk)
                 offset += len(chunk)
-                if not go_on(len(chunk)):
-                    break
+                count(len(chunk))
         return InputFile(file), sha256.digest()

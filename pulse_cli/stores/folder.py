@@ -14,6 +14,8 @@ _LARGEST_READ = 16 << 20
 
 
 class FolderBackend(Backend):
+    is_remote = False
+
     def __init__(self, root: Path, *, durable: bool = True) -> None:
         self._root, self._durable = root, durable
 
@@ -36,7 +38,7 @@ class FolderBackend(Backend):
             try:
                 disk.link(staged, self._root / key)  # unlike a rename, it never replaces
             except FileExistsError:
-                raise TakenError from None
+                raise TakenError("it exists") from None
             except OSError as error:
                 if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
                     raise NotExclusiveError("its file system has no hard links") from None
@@ -59,7 +61,7 @@ class FolderBackend(Backend):
         with _translated(), staging.workspace(self._root, is_shared=True) as folder:
             disk.create(staged := folder / "object")
             offset = 0
-            for chunk in chunks_of(data):
+            for chunk in chunks_of(data, _LARGEST_READ):
                 disk.write_at(staged, offset, chunk, flush=self._durable)
                 offset += len(chunk)
             if self._durable:

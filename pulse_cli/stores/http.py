@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import urllib3
 
@@ -16,23 +16,24 @@ from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import Backend, error_for_status, timeout
 
 _READ_SIZE = 1 << 18
-_ONLY_REDIRECTS = urllib3.Retry(total=None, connect=0, read=0, other=0, status=0, redirect=5)
+_CONNECTIONS = 16
+_AS_WRITTEN = "/%!$&'()*+,;=:@"  # the name of a patch comes from a URL, whose signature may cover its spelling
+_ONLY_REDIRECTS = urllib3.Retry(
+    total=None, connect=0, read=0, other=0, status=0, redirect=5, respect_retry_after_header=False
+)
 
 
 class HttpBackend(Backend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         parts = urlsplit(url)
-        self._root = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=parts.path.rstrip("/"))
+        self._root = _without_login(parts)._replace(path=parts.path.rstrip("/"))
         # A cached 404 would hide new versions.
         self._headers = {"Cache-Control": "no-cache", **options.get("headers", {})}
-        if parts.username:
-            login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        if login := _login(parts):
             self._headers |= urllib3.make_headers(basic_auth=login)
         proxy = urllib.request.getproxies().get(parts.scheme)
-        if proxy and not urllib.request.proxy_bypass(self._root.netloc):
-            self._pool: urllib3.PoolManager = urllib3.ProxyManager(proxy, maxsize=16)
-        else:
-            self._pool = urllib3.PoolManager(maxsize=16)
+        is_direct = not proxy or urllib.request.proxy_bypass(self._root.netloc)
+        self._pool = urllib3.PoolManager(maxsize=_CONNECTIONS) if is_direct else _through(str(proxy))
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         with self._request("GET", key, {"Range": f"bytes={offset}-"} if offset else {}) as response:
@@ -63,7 +64,7 @@ class HttpBackend(Backend):
 
     @contextlib.contextmanager
     def _request(self, method: str, key: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
-        url = self._root._replace(path=f"{self._root.path}/{quote(key)}").geturl()
+        url = self._root._replace(path=f"{self._root.path}/{quote(key, _AS_WRITTEN)}").geturl()
         try:
             response = self._pool.request(
                 method, url, headers=self._headers | headers, retries=_ONLY_REDIRECTS, timeout=timeout(),
@@ -72,13 +73,30 @@ class HttpBackend(Backend):
             with contextlib.closing(response):
                 if response.status not in (200, 206):
                     response.drain_conn()
-                    raise error_for_status(response.status, f"HTTP {response.status} {response.reason}")
+                    reason = f"HTTP {response.status} {response.reason}"
+                    raise error_for_status(response.status, reason, response.headers.get("Retry-After"))
                 yield response
                 response.drain_conn()
         except urllib3.exceptions.HTTPError as error:
             cause = getattr(error, "reason", None) or error
-            is_certificate = "CERTIFICATE_VERIFY_FAILED" in str(cause)
-            raise (StoreError if is_certificate else OutageError)(str(cause)) from None
+            is_lasting = any(sign in str(cause) for sign in ("CERTIFICATE_VERIFY_FAILED", "connection failed: 407"))
+            raise (StoreError if is_lasting else OutageError)(str(cause)) from None
+        except (ValueError, TypeError):  # its text would quote the header, which may be a token
+            raise InputError("the HTTP URL or a header is not valid") from None
+
+
+def _through(proxy: str) -> urllib3.PoolManager:
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    headers = urllib3.make_headers(proxy_basic_auth=_login(parts))
+    return urllib3.ProxyManager(_without_login(parts).geturl(), proxy_headers=headers, maxsize=_CONNECTIONS)
+
+
+def _login(url: SplitResult) -> str | None:
+    return f"{unquote(url.username)}:{unquote(url.password or '')}" if url.username else None
+
+
+def _without_login(url: SplitResult) -> SplitResult:
+    return url._replace(netloc=url.netloc.rpartition("@")[2])
 
 
 def _read_only() -> NoReturn:

@@ -3,13 +3,12 @@
 So a missing record always means "nothing new", and the last one is found without a listing.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 from typing import Generic, Protocol, TypeVar
 
-from pulse_cli.formats.errors import DamagedError, StoreError
+from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.records import Record, Sign, seal, unseal
 from pulse_cli.formats.stream import Horizon
 from pulse_cli.stores.store import Store
@@ -110,8 +109,7 @@ class Ledger(Generic[R]):
         return won
 
     def hint(self, number: int) -> None:
-        with contextlib.suppress(StoreError):  # it only saves readers a few requests
-            self._store.put(f"{self._folder}/latest", str(number).encode())
+        self._store.offer(f"{self._folder}/latest", str(number).encode())  # it only saves readers a few requests
 
     def _hinted(self) -> int | None:
         hint = (self._store.get(f"{self._folder}/latest") or b"")[:18].strip()

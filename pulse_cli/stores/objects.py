@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import all_of
+from pulse_cli.workers import Pool, all_of
 
 TRANSFERS = 4
 
@@ -26,7 +27,7 @@ class Uploads:
 
     def __init__(self, store: Store, at_once: int = TRANSFERS) -> None:
         self._store, self._at_once = store, at_once
-        self._pool = ThreadPoolExecutor(at_once, "pulse-upload")
+        self._pool = Pool(at_once, "pulse-upload")
         self._pending: deque[Future[None]] = deque()
         self._keys: list[str] = []
 
@@ -40,14 +41,14 @@ class Uploads:
                 self._wait(0)
                 is_done = True
         finally:
-            self._pool.shutdown(cancel_futures=True)
+            self._pool.close()
             if not is_done:
                 discard(self._store, self._keys)
 
     def put(self, key: str, data: bytes) -> None:
         self._wait(self._at_once - 1)
         self._keys.append(key)
-        self._pending.append(self._pool.submit(self._store.put, key, data))
+        self._pending.append(self._pool.submit(partial(self._store.put, key, data)))
 
     def _wait(self, left: int) -> None:
         while len(self._pending) > left:

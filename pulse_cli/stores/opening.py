@@ -2,8 +2,9 @@
 
 import os
 import re
+import warnings
 
-from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import Backend
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
@@ -30,9 +31,9 @@ def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store
     except ImportError as error:
         hint = f"pip install 'pulse-delta[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
         raise InputError(f"{scheme}:// needs a package that is not installed", hint=hint) from None
-    except (PulseError, ValueError, TypeError) as error:
-        kind = type(error) if isinstance(error, PulseError) else InputError
-        cause = scrubbed(str(error), secrets)
+    except Exception as error:
+        kind = next((kind for kind in (OutageError, StoreError) if isinstance(error, kind)), InputError)
+        cause = scrubbed(str(error), secrets) or "a file that its options name is missing"
         raise kind(f"cannot use {redacted(text)}", detail=cause, hint=getattr(error, "hint", None)) from None
 
 
@@ -43,19 +44,22 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
 
             return S3Backend(url, options)
         case "ssh":
-            from pulse_cli.stores.ssh import SshBackend
+            with warnings.catch_warnings(action="ignore"):  # cryptography scolds asyncssh for old kinds of key
+                from pulse_cli.stores.ssh import SshBackend
 
             return SshBackend(url, options)
         case "http" | "https":
             from pulse_cli.stores.http import HttpBackend
 
             return HttpBackend(url, options)
-        case other:
+        case "gcs":
+            from pulse_cli.stores.gcs import GcsBackend
+
+            return GcsBackend(url, options)
+        case _:
             import fsspec
 
             from pulse_cli.stores.fsspec import FsspecBackend
 
-            if other == "gcs":
-                return FsspecBackend.of_gcs(url, options)
             fsspec.get_filesystem_class(scheme.partition("::")[0])  # an unknown one is bad input, not an outage
             return FsspecBackend.of(url, options)

@@ -12,17 +12,19 @@ from typing import Any
 
 import botocore.exceptions
 import s3fs
-from fsspec.asyn import sync
+from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
-from pulse_cli.stores.backend import CHUNK, Backend, error_for_status, size_of, timeout
+from pulse_cli.stores.backend import CHUNK, Backend, DeniedError, Renewable, error_for_status, size_of, timeout
 
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
-_SETUP_ERRORS = (
+# These come with status 400. So does an expired token in answer to HEAD, which has no body to name it.
+_STALE_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
+_NO_KEYS = (
     botocore.exceptions.NoCredentialsError,
     botocore.exceptions.PartialCredentialsError,
     botocore.exceptions.ProfileNotFound,
-    botocore.exceptions.SSLError,
+    botocore.exceptions.ConfigParseError,
 )
 
 
@@ -42,18 +44,17 @@ class S3Backend(Backend):
             "response_checksum_validation": "when_required",
         }
         own = {"config_kwargs": config | options.get("config_kwargs", {}), "fixed_upload_size": True}
-        self._fs = s3fs.S3FileSystem(**{**options, **own}, skip_instance_cache=True, use_listings_cache=False)
-        self._fs.retries = 1
+        self._client = Renewable(lambda: _filesystem({**options, **own}))
         logging.getLogger("s3fs").setLevel(logging.ERROR)
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         body = self._call("get_object", key, **({"Range": f"bytes={offset}-"} if offset else {}))["Body"]
         try:
             with _translated():
-                while chunk := sync(self._fs.loop, body.read, CHUNK, timeout=timeout()):
+                while chunk := sync(get_loop(), body.read, CHUNK, timeout=timeout()):
                     yield chunk
         finally:
-            self._fs.loop.call_soon_threadsafe(body.close)
+            get_loop().call_soon_threadsafe(body.close)
 
     def size(self, key: str) -> int:
         return int(self._call("head_object", key)["ContentLength"])
@@ -62,8 +63,8 @@ class S3Backend(Backend):
         if isinstance(data, bytes):
             self._call("put_object", key, Body=data)
             return
-        with _translated():
-            self._fs.put_file(str(data), f"{self._bucket}/{self._prefix}{key}", timeout=timeout(size_of(data)))
+        with self._client.use() as filesystem, _translated():
+            filesystem.put_file(str(data), f"{self._bucket}/{self._prefix}{key}", timeout=timeout(size_of(data)))
 
     def create(self, key: str, data: bytes) -> None:
         self._call("put_object", key, Body=data, IfNoneMatch="*")
@@ -87,15 +88,25 @@ class S3Backend(Backend):
         if key is not None:
             arguments["Key"] = self._prefix + key
         seconds = timeout(len(arguments.get("Body", b"")))
-        with _translated():
-            return self._fs.call_s3(method, Bucket=self._bucket, timeout=seconds, **arguments)
+        with self._client.use() as filesystem, _translated():
+            if filesystem.requester_pays:  # older releases of s3fs leave it out
+                arguments["RequestPayer"] = "requester"
+            return filesystem.call_s3(method, Bucket=self._bucket, timeout=seconds, **arguments)
+
+
+def _filesystem(options: Mapping[str, Any]) -> Any:
+    filesystem = s3fs.S3FileSystem(**{**options, "skip_instance_cache": True, "use_listings_cache": False})
+    filesystem.retries = 1
+    return filesystem
 
 
 @contextlib.contextmanager
 def _translated() -> Iterator[None]:
     try:
         yield
-    except _SETUP_ERRORS as error:
+    except _NO_KEYS as error:
+        raise DeniedError(str(error)) from None
+    except botocore.exceptions.SSLError as error:
         raise StoreError(str(error)) from None
     except (botocore.exceptions.ParamValidationError, TypeError) as error:
         raise InputError("the S3 URL or an option is not valid", detail=str(error)) from None
@@ -106,5 +117,7 @@ def _translated() -> Iterator[None]:
         code, message = (answer.response.get("Error", {}).get(field, "") for field in ("Code", "Message"))
         if code == "NoSuchBucket":
             raise StoreError("the bucket does not exist") from None
-        status = 503 if code in _PASSING else answer.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-        raise error_for_status(status, f"{code}: {message}") from None
+        metadata = answer.response.get("ResponseMetadata", {})
+        status = 503 if code in _PASSING else 403 if code in _STALE_KEYS else metadata.get("HTTPStatusCode", 500)
+        retry_after = metadata.get("HTTPHeaders", {}).get("retry-after")
+        raise error_for_status(status, f"{code}: {message}", retry_after) from None

@@ -5,13 +5,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
-from urllib.parse import unquote
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import PATCH
 from pulse_cli.formats.wording import option
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.opening import open_store
+from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, redacted
 
 
@@ -21,7 +21,7 @@ def _split(url: str) -> tuple[str, str]:
     folder, _, name = path.rpartition("/")
     if not name or folder.endswith(":/"):
         raise InputError(f"{redacted(url)} names no file")
-    return f"{folder}/{mark}{query}", unquote(name) if is_web else name
+    return f"{folder}/{mark}{query}", name
 
 
 def download(url: str, file: IO[bytes], storage_options: StorageOptions | None) -> None:
@@ -33,12 +33,20 @@ def download(url: str, file: IO[bytes], storage_options: StorageOptions | None) 
             raise InputError(f"{redacted(url)} does not exist") from None
 
 
+def _holds_no_patch(store: Store, name: str) -> bool:
+    try:
+        start = next(store.chunks(name), b"")
+    except MissingError:
+        return False
+    return bool(start) and not PATCH.is_start(start[: len(PATCH.magic)])
+
+
 @contextlib.contextmanager
 def uploading(url: str, force: bool, storage_options: StorageOptions | None) -> Iterator[Callable[[bytes], object]]:
     """What is written is uploaded at the end, unless the block raises. What is no patch needs `force`."""
     folder, name = _split(url)
     with open_store(folder, storage_options) as store, tempfile.NamedTemporaryFile(prefix="pulse-") as spool:
-        if not force and store.size(name) and not PATCH.is_start(next(store.chunks(name))[: len(PATCH.magic)]):
+        if not force and _holds_no_patch(store, name):
             raise InputError(f"{redacted(url)} exists, and is no patch", hint=f"{option('force', True)} replaces it")
         yield spool.write
         spool.flush()

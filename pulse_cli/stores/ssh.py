@@ -1,16 +1,18 @@
 """A folder on another machine, over one SFTP connection.
 
-asyncssh is used directly, because fsspec's SSH back ends do not check host keys.
+asyncssh is used directly, because fsspec's SSH back ends do not check host keys. A server handles the requests for
+a file in the order of their arrival, so those that need no answer from each other are sent together.
 """
 
 import asyncio
 import contextlib
 import posixpath
 import stat
-import threading
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import asyncssh
@@ -19,11 +21,14 @@ from fsspec.asyn import get_loop, sync
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.staging import token
 from pulse_cli.stores.backend import Backend, MissingError, TakenError, chunks_of, size_of, timeout
+from pulse_cli.stores.ssh_login import Way, hang_up, log_in
 
 T = TypeVar("T")
 
-_READ_SIZE = 4 << 20
-_FAST_CIPHERS = "^aes128-gcm@openssh.com,aes256-gcm@openssh.com"  # asyncssh's ChaCha20 is several times slower
+_WINDOW = 4 << 20  # bytes on their way, for each file
+_LARGEST_BLOCK = 1 << 18
+
+_under_way: set[asyncio.Task[Any]] = set()  # the loop itself holds tasks only weakly
 
 
 class SshBackend(Backend):
@@ -34,43 +39,44 @@ class SshBackend(Backend):
         login = {"port": parts.port, "username": parts.username, "password": parts.password}
         self._host = parts.hostname
         self._options = {
-            **{"connect_timeout": timeout(), "keepalive_interval": timeout() / 3, "compression_algs": None},
-            "encryption_algs": _FAST_CIPHERS,
             **{name: unquote(value) if isinstance(value, str) else value for name, value in login.items() if value},
             **options,
         }
         path = unquote(parts.path)
         self._root = f".{path[2:]}" if f"{path}/".startswith("/~/") else path or "."
-        self._session: tuple[asyncssh.SSHClientConnection, asyncssh.SFTPClient] | None = None
-        self._lock = threading.Lock()
+        self._session: asyncio.Task[_Session] | None = None
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
-        async def piece(sftp: asyncssh.SFTPClient) -> tuple[bytes, int]:
-            async with sftp.open(self._path(key), "rb") as file:
-                size = (await file.stat()).size or 0
-                data: bytes = await file.read(min(_READ_SIZE, size - offset), offset) if size > offset else b""
-                return data, size
-
-        while True:
-            data, size = self._run(piece, _READ_SIZE)
-            yield data
-            offset += len(data)
-            if offset >= size or not data:
-                return
+        is_at_end = False
+        while not is_at_end:
+            reading = self._run(partial(_Reading.of, self._path(key), offset))
+            try:
+                with self._translated():
+                    while data := sync(get_loop(), reading.next_bytes, timeout=timeout(_WINDOW)):
+                        yield data
+            finally:
+                get_loop().call_soon_threadsafe(reading.close)
+            offset, is_at_end = reading.offset, reading.is_at_end
 
     def size(self, key: str) -> int:
         return self._run(lambda sftp: sftp.stat(self._path(key))).size or 0
 
     def put(self, key: str, data: bytes | Path) -> None:
-        self._run(lambda sftp: self._upload(sftp, key, data, sftp.posix_rename), size_of(data))
+        async def replace(sftp: asyncssh.SFTPClient) -> None:
+            async with _draft(sftp, self._path(key), data) as draft:
+                await sftp.posix_rename(draft, self._path(key))
+
+        self._run(replace, size_of(data))
 
     def create(self, key: str, data: bytes) -> None:
         async def exclusively(sftp: asyncssh.SFTPClient) -> None:
-            try:
-                await self._upload(sftp, key, data, sftp.rename)  # SFTP's own rename never replaces
-            except (asyncssh.SFTPFailure, asyncssh.SFTPFileAlreadyExists):
-                await sftp.stat(self._path(key))
-                raise TakenError from None
+            async with _draft(sftp, path := self._path(key), data) as draft:
+                renamed, found = _send(sftp.rename(draft, path)), _send(sftp.stat(path))  # this rename never replaces
+                try:
+                    await renamed
+                except (asyncssh.SFTPFailure, asyncssh.SFTPFileAlreadyExists):
+                    await found
+                    raise TakenError("it exists") from None
 
         self._run(exclusively, len(data))
 
@@ -78,56 +84,43 @@ class SshBackend(Backend):
         self._run(lambda sftp: sftp.remove(self._path(key)))
 
     def list(self, folder: str) -> dict[str, int]:
-        entries = self._run(lambda sftp: sftp.readdir(self._path(folder)), _READ_SIZE)
+        entries = self._run(lambda sftp: sftp.readdir(self._path(folder)), _WINDOW)
         sizes = {str(e.filename): -1 if stat.S_ISDIR(e.attrs.permissions or 0) else e.attrs.size or 0 for e in entries}
         return {name: size for name, size in sizes.items() if name not in (".", "..")}
 
     def close(self) -> None:
-        with self._lock:
-            if self._session:
-                get_loop().call_soon_threadsafe(self._session[0].abort)
-            self._session = None
+        session, self._session = self._session, None
+        if session:
+            get_loop().call_soon_threadsafe(_end, session)
 
     def _path(self, key: str) -> str:
         return posixpath.join(self._root, key)
 
-    async def _upload(
-        self, sftp: asyncssh.SFTPClient, key: str, data: bytes | Path, rename: Callable[[str, str], Awaitable[None]]
-    ) -> None:
-        # Named after its object, so that prune finds what a killed upload leaves.
-        draft = f"{self._path(key)}.tmp-{token()}"
+    def _run(self, operation: Callable[[asyncssh.SFTPClient], Awaitable[T]], size: int = 0) -> T:
+        async def connected() -> T:
+            # All share one attempt to connect, since sshd drops clients that open many connections at once.
+            if not (session := self._session) or _has_ended(session):
+                session = self._session = _send(self._connect())
+            sftp = (await asyncio.shield(session)).sftp
+            return await asyncio.wait_for(operation(sftp), timeout(size))
+
+        with self._translated():
+            result: T = sync(get_loop(), connected)
+        return result
+
+    async def _connect(self) -> "_Session":
+        way = await log_in(self._host, self._options)
         try:
-            file = await sftp.open(draft, "wb")
-        except asyncssh.SFTPNoSuchFile:
-            await sftp.makedirs(posixpath.dirname(draft), exist_ok=True)
-            file = await sftp.open(draft, "wb")
-        try:
-            async with file:
-                for chunk in chunks_of(data, _READ_SIZE):
-                    await file.write(chunk)
-                with contextlib.suppress(asyncssh.SFTPOpUnsupported):
-                    await file.fsync()
-            await rename(draft, self._path(key))
-        except asyncssh.SFTPError:
-            with contextlib.suppress(asyncssh.SFTPError):
-                await sftp.remove(draft)
+            return _Session(way, await asyncio.wait_for(way[-1].start_sftp_client(path_errors="replace"), timeout()))
+        except BaseException:
+            hang_up(way)
             raise
 
-    async def _connect(self) -> tuple[asyncssh.SSHClientConnection, asyncssh.SFTPClient]:
-        connection = await asyncssh.connect(self._host, **self._options)
-        return connection, await asyncio.wait_for(connection.start_sftp_client(path_errors="replace"), timeout())
-
-    def _run(self, operation: Callable[[asyncssh.SFTPClient], Awaitable[T]], size: int = 0) -> T:
-        async def on(sftp: asyncssh.SFTPClient) -> T:
-            return await operation(sftp)
-
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
         try:
-            with self._lock:  # sshd drops clients that open many connections at once
-                if not self._session or self._session[0].is_closed():
-                    self._session = sync(get_loop(), self._connect)
-                sftp = self._session[1]
-            result: T = sync(get_loop(), on, sftp, timeout=timeout(size))
-        except asyncssh.SFTPNoSuchFile:
+            yield
+        except (asyncssh.SFTPNoSuchFile, asyncssh.SFTPNoSuchPath):
             raise MissingError from None
         except asyncssh.HostKeyNotVerifiable:
             hint = "check the key, and add it to known_hosts by connecting once with ssh"
@@ -136,9 +129,121 @@ class SshBackend(Backend):
             raise StoreError(f"access denied ({error})") from None
         except (asyncssh.SFTPFailure, asyncssh.SFTPOpUnsupported, asyncssh.SFTPBadMessage) as error:
             raise StoreError(f"the server refused ({error})") from None
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, FileNotFoundError, IsADirectoryError) as error:
             raise InputError("the SSH options, config or keys are not usable", detail=str(error)) from None
         except (asyncssh.Error, OSError) as error:
             self.close()
             raise OutageError(str(error) or "timed out") from None
-        return result
+
+
+class _Session(NamedTuple):
+    way: Way
+    sftp: asyncssh.SFTPClient
+
+
+def _has_ended(session: asyncio.Task[_Session]) -> bool:
+    return session.done() and (session.exception() is not None or session.result().way[-1].is_closed())
+
+
+def _end(session: asyncio.Task[_Session]) -> None:
+    if not session.done():
+        session.add_done_callback(_end)
+    elif not session.exception():
+        hang_up(session.result().way)
+
+
+class _Reading:
+    """An open file. A small one is read in two round trips."""
+
+    def __init__(self, file: asyncssh.SFTPClientFile, block: int, offset: int, size: int) -> None:
+        self._file, self._block = file, block
+        self._opened = _send(file.stat())  # `size` may be that of a file that has replaced this one
+        self._unasked = deque(range(offset, max(size, offset) + 1, block))  # the last comes back short
+        self._asked: deque[asyncio.Task[bytes]] = deque()
+        self._is_open = True
+        self.offset, self.is_at_end = offset, False
+
+    @classmethod
+    async def of(cls, path: str, offset: int, sftp: asyncssh.SFTPClient) -> "_Reading":
+        found = _send(sftp.stat(path))
+        file = await sftp.open(path, "rb", block_size=0)
+        return cls(file, min(sftp.limits.max_read_len, _LARGEST_BLOCK), offset, (await found).size or 0)
+
+    async def next_bytes(self) -> bytes:
+        """Empty once it is over, which is before the end if the server sent a short block."""
+        while self._unasked and len(self._asked) * self._block < _WINDOW:
+            self._asked.append(_send(self._file.read(self._block, self._unasked.popleft())))
+        if not self._unasked:
+            self.close()
+        if not self._asked:
+            return b""
+        data = await self._asked.popleft()
+        self.offset += len(data)
+        if len(data) < self._block:
+            self.is_at_end = not data or self.offset == (await self._opened).size
+            self._asked.clear()
+            self._unasked.clear()
+        return data
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            _send(self._file.close())
+
+
+@contextlib.asynccontextmanager
+async def _draft(sftp: asyncssh.SFTPClient, path: str, data: bytes | Path) -> AsyncIterator[str]:
+    """A durable file with the data. It is named after its object, so that prune finds what a killed upload leaves."""
+    draft = f"{path}.tmp-{token()}"
+    try:
+        file = await sftp.open(draft, "wb", block_size=0)
+    except asyncssh.SFTPNoSuchFile:
+        await _make_folder(sftp, posixpath.dirname(draft))
+        file = await sftp.open(draft, "wb", block_size=0)
+    try:
+        await _fill(file, data, min(sftp.limits.max_write_len, _LARGEST_BLOCK))
+        yield draft
+    except (asyncssh.SFTPError, TakenError):
+        _send(sftp.remove(draft))
+        raise
+
+
+async def _fill(file: asyncssh.SFTPClientFile, data: bytes | Path, block: int) -> None:
+    writes: deque[asyncio.Task[int]] = deque()
+    try:
+        for number, piece in enumerate(chunks_of(data, block)):
+            if len(writes) * block >= _WINDOW:
+                await writes.popleft()
+            writes.append(_send(file.write(piece, number * block)))
+        synced = _send(file.fsync())
+    finally:
+        closed = _send(file.close())
+    await asyncio.gather(*writes, closed)
+    with contextlib.suppress(asyncssh.SFTPOpUnsupported):
+        await synced
+
+
+async def _make_folder(sftp: asyncssh.SFTPClient, path: str) -> None:
+    """From the inside out, where `makedirs` asks about every folder from the root down."""
+    with contextlib.suppress(asyncssh.SFTPFailure, asyncssh.SFTPFileAlreadyExists):  # another writer has made it
+        try:
+            await sftp.mkdir(path)
+        except asyncssh.SFTPNoSuchFile:
+            if (parent := posixpath.dirname(path)) == path:
+                raise
+            await _make_folder(sftp, parent)
+            await sftp.mkdir(path)
+
+
+def _send(request: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Requests leave in the order of these calls. Their answers need not be awaited."""
+
+    def forget(task: asyncio.Task[T]) -> None:
+        _under_way.discard(task)
+        if not task.cancelled():
+            task.exception()  # or asyncio logs it
+
+    task = asyncio.create_task(request)
+    _under_way.add(task)
+    task.add_done_callback(forget)
+    return task

@@ -6,24 +6,26 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Self, TypeVar
 
-import tenacity
-
 from pulse_cli.formats import limits
-from pulse_cli.formats.errors import DamagedError, OutageError, PulseError, StoreError
+from pulse_cli.formats.errors import DamagedError, InputError, OutageError, PulseError, StoreError
 from pulse_cli.formats.wording import option
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, setting, timeout
+from pulse_cli.stores.attempts import Attempts
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, size_of
 from pulse_cli.stores.urls import scrubbed
+from pulse_cli.waiting import raise_if_stopped
 
 T = TypeVar("T")
 
 _PROBE = "probe"
+_NO_PLACE = "the bucket or folder to write to is missing or full"
 
 
 class Store:
     def __init__(self, backend: Backend, url: str, secrets: Iterable[str] = (), *, single_writer: bool = False):
         self.url = url  # safe to print
         self._backend, self._secrets, self._prefix = backend, list(secrets), ""
+        self._attempts = Attempts(url, backend.is_remote)
         self._single_writer = single_writer
         self._is_probed = single_writer
 
@@ -46,18 +48,7 @@ class Store:
 
     def get(self, key: str, most: int = limits.RECORD_BYTES) -> bytes | None:
         """The whole of a small object; None if the store says that it is not there."""
-
-        def whole() -> bytes:
-            chunks, size = [], 0
-            for chunk in self._backend.read(self._prefix + key, 0):
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > most:
-                    raise DamagedError(f"{self.label(key)} is larger than the limit of {most:,} bytes")
-            return b"".join(chunks)
-
-        with contextlib.suppress(MissingError):
-            return self.attempt(whole)
-        return None
+        return self._request(_none_if_missing(lambda: self._whole(key, most)))
 
     def chunks(self, key: str, offset: int = 0, end: int | None = None) -> Iterator[bytes]:
         """An immutable object of `end` bytes, resumed wherever the connection breaks. Raises MissingError."""
@@ -65,43 +56,58 @@ class Store:
 
         def next_chunk() -> bytes | None:
             nonlocal source
-            source = source or self._backend.read(self._prefix + key, offset)
+            # Only new bytes are progress, and earn new retries.
+            source = source or filter(None, self._backend.read(self._prefix + key, offset))
             try:
                 return next(source, None)
-            except OutageError:
+            except StoreError:
                 source = None
                 if offset == end:
                     return None
                 raise
 
-        while (chunk := self.attempt(next_chunk)) is not None:
+        while (chunk := self._request(next_chunk, transfer_bytes=0)) is not None:
             offset += len(chunk)
             if end is not None and offset > end:
                 raise DamagedError(f"{self.label(key)} is longer than its record says")
             yield chunk
+            if offset != end:
+                raise_if_stopped(f"it was reading {self.label(key)}")
 
     def size(self, key: str) -> int | None:
-        with contextlib.suppress(MissingError):
-            return self.attempt(lambda: self._backend.size(self._prefix + key))
-        return None
+        return self._request(_none_if_missing(lambda: self._backend.size(self._prefix + key)))
 
     def put(self, key: str, data: bytes | Path) -> None:
-        with self._writing():
-            self.attempt(lambda: self._backend.put(self._prefix + key, data))
+        self._request(lambda: self._put(key, data), transfer_bytes=size_of(data))
+
+    def offer(self, key: str, data: bytes) -> None:
+        """A put that may fail. It gets one attempt, since some stores take only one write a second to a key."""
+        with contextlib.suppress(StoreError):
+            self._request(lambda: self._put(key, data), retries=0)
 
     def create(self, key: str, data: bytes) -> bool:
-        """Whether the key now holds these bytes; if not, another writer came first."""
+        """Whether the key now holds these bytes. False is certain: other bytes were read there.
+
+        After an error the key may hold them or not, so the caller must keep whatever they name.
+        """
         self.check_exclusive()
         if self._single_writer:
             if (existing := self.get(key)) is None:
                 self.put(key, data)
             return existing in (None, data)
-        # A retried request can lose to its own first attempt, so the bytes there decide.
-        return self._try_create(key, data) or self.get(key) == data
+
+        def settled() -> bool:
+            if self._create(key, data):
+                return True
+            try:  # a retried request can lose to its own first attempt, so the bytes there decide
+                return self._whole(key, max(len(data), limits.RECORD_BYTES)) == data
+            except MissingError:
+                raise OutageError(f"it says both that {key} exists and that it is missing") from None
+
+        return self._request(settled)
 
     def delete(self, key: str) -> None:
-        with contextlib.suppress(MissingError):
-            self.attempt(lambda: self._backend.delete(self._prefix + key))
+        self._request(_none_if_missing(lambda: self._backend.delete(self._prefix + key)))
 
     def objects(self, folder: str) -> dict[str, int]:
         """The names and sizes of the objects directly under a folder."""
@@ -110,51 +116,70 @@ class Store:
     def folders(self) -> list[str]:
         return [name for name, size in self._listing("").items() if size < 0]
 
-    def _listing(self, folder: str) -> dict[str, int]:
-        with contextlib.suppress(MissingError):
-            return self.attempt(lambda: self._backend.list((self._prefix + folder).rstrip("/")))
-        return {}
-
     def check_exclusive(self) -> None:
         """Some gateways ignore the condition of a create. On them racing writers would both win."""
         if not self._is_probed:
-            if all(self._try_create(_PROBE, token().encode()) for _ in range(2)):
-                raise self._not_exclusive("it replaced a key that it was told only to create")
+            if all(self._request(lambda: self._create(_PROBE, token().encode())) for _ in range(2)):
+                raise self._named(_not_exclusive("it replaced a key that it was told only to create"))
             self._is_probed = True
 
     def attempt(self, operation: Callable[[], T]) -> T:
-        """Every request passes here. Tests replace it to fail any one of them."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(OutageError),
-            wait=tenacity.wait_random_exponential(0.1, max=4),
-            stop=tenacity.stop_after_attempt(1 + int(setting("PULSE_STORE_RETRIES", 7)))
-            | tenacity.stop_after_delay(2 * timeout()),
-            reraise=True,
-        )
+        """Every request passes here, with its retries. Tests replace it to fail any one of them."""
         try:
-            return retrying(operation)
-        except PulseError as error:
-            cause = scrubbed(str(error), self._secrets)
-            if isinstance(error, StoreError):
-                verb = "reach" if isinstance(error, OutageError) else "use"
-                raise type(error)(f"cannot {verb} {self.url}", detail=cause, hint=error.hint) from None
-            raise type(error)(cause, hint=error.hint) from None
+            return operation()
+        except (StoreError, InputError, DamagedError) as error:
+            raise self._named(error) from None
 
-    def _try_create(self, key: str, data: bytes) -> bool:
-        with self._writing(), contextlib.suppress(TakenError):
-            self.attempt(lambda: self._backend.create(self._prefix + key, data))
-            return True
-        return False
+    def _request(self, request: Callable[[], T], transfer_bytes: int | None = None, retries: int | None = None) -> T:
+        return self.attempt(lambda: self._attempts.run(request, transfer_bytes, retries))
 
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _named(self, error: PulseError) -> PulseError:
+        """As a user sees it: of a public class, with the store's URL and without its secrets."""
+        cause = scrubbed(str(error), self._secrets)
+        if isinstance(error, OutageError):
+            return OutageError(f"cannot reach {self.url}", detail=cause, hint=error.hint)
+        if isinstance(error, StoreError):
+            return StoreError(f"cannot use {self.url}", detail=cause, hint=error.hint)
+        return type(error)(cause, hint=error.hint)
+
+    def _listing(self, folder: str) -> dict[str, int]:
+        return self._request(_none_if_missing(lambda: self._backend.list((self._prefix + folder).rstrip("/")))) or {}
+
+    def _whole(self, key: str, most: int) -> bytes:
+        chunks, size = [], 0
+        for chunk in self._backend.read(self._prefix + key, 0):
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > most:
+                raise DamagedError(f"{self.label(key)} is larger than the limit of {most:,} bytes")
+        return b"".join(chunks)
+
+    def _put(self, key: str, data: bytes | Path) -> None:
         try:
-            yield
+            self._backend.put(self._prefix + key, data)
         except MissingError:
-            raise StoreError(f"cannot write to {self.url}", detail="the bucket or folder is missing or full") from None
-        except NotExclusiveError as error:
-            raise self._not_exclusive(scrubbed(str(error), self._secrets)) from None
+            raise StoreError(_NO_PLACE) from None
 
-    def _not_exclusive(self, reason: str) -> StoreError:
-        hint = f"if only one process ever writes there, add {option('storage_options', {'single_writer': True})}"
-        return StoreError(f"{self.url} cannot create a key exclusively", detail=reason, hint=hint)
+    def _create(self, key: str, data: bytes) -> bool:
+        try:
+            self._backend.create(self._prefix + key, data)
+        except TakenError:
+            return False
+        except MissingError:
+            raise StoreError(_NO_PLACE) from None
+        except NotExclusiveError as error:
+            raise _not_exclusive(str(error)) from None
+        return True
+
+
+def _none_if_missing(request: Callable[[], T]) -> Callable[[], T | None]:
+    def tolerant() -> T | None:
+        with contextlib.suppress(MissingError):
+            return request()
+        return None
+
+    return tolerant
+
+
+def _not_exclusive(reason: str) -> StoreError:
+    hint = f"if only one process ever writes there, add {option('storage_options', {'single_writer': True})}"
+    return StoreError("it cannot create a key exclusively", detail=reason, hint=hint)

@@ -1,9 +1,11 @@
 """Copies a stream byte for byte, so that its signatures hold at the mirror."""
 
+import contextlib
 import logging
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
 from pulse_cli.formats.stream import StoredObject, Version
@@ -11,9 +13,12 @@ from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.waiting import NotYetError, poll
-from pulse_cli.workers import Progress
+from pulse_cli.workers import Pool, Progress, all_of, in_order
 
 log = logging.getLogger("pulse")
+
+_VERSIONS_AT_ONCE = 4  # each holds up to four parts in memory
+_RECORDS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -67,11 +72,15 @@ class _Relay:
     def __init__(self, source: Stream, copy: Stream, progress: Progress | None) -> None:
         self._source, self._copy, self._progress = source, copy, progress
         self._known: int | None = None
-        self._bytes = 0
+        self._copied_sizes: list[int] = []
+        self._lock = threading.Lock()
+        self._done = self._total = 0  # bytes of the objects that this pass has begun
 
     def sync(self) -> MirrorResult:
-        self._bytes = 0
-        head, last = self._source.require_head(self._known), self._copy.head(self._known)
+        self._copied_sizes, self._done, self._total = [], 0, 0
+        with contextlib.closing(Pool(1)) as pool:
+            mirrored = pool.submit(partial(self._copy.head, self._known))
+            head, last = self._source.require_head(self._known), mirrored.result()
         shared = min(last.number, head.number) if last else 0
         if shared and self._source.versions.raw(shared) != self._copy.versions.raw(shared):
             raise self._diverged()
@@ -92,7 +101,8 @@ class _Relay:
                     raise
                 log.warning("%s; going on from version %d", error, first_kept)
         self._known = head.number
-        return MirrorResult(self._source.url, self._copy.url, head.number, head.step, head.number - shared, self._bytes)
+        copied = head.number - shared, sum(self._copied_sizes)
+        return MirrorResult(self._source.url, self._copy.url, head.number, head.step, *copied)
 
     def _next_anchored(self, stuck: int, head: Version) -> int:
         """The first later version that needs none before it, and from which the head follows; or 0."""
@@ -100,24 +110,33 @@ class _Relay:
         return min((v.number for v in later if v.number > stuck and self._source.anchor_of(v)), default=0)
 
     def _extend(self, have: int, head: int, first_kept: int) -> None:
-        self._copy.store.check_exclusive()
-        for number in range(max(have + 1, first_kept), head + 1):
+        """Objects are copied side by side. Records follow in order, since readers count on there being no gaps."""
+        numbers = range(max(have + 1, first_kept), head + 1)
+
+        def copy_objects(number: int) -> Version:
             version = self._source.versions.get(number)
             for stored in dict.fromkeys(filter(None, (version.patch, version.anchor))):
                 self._copy_object(stored)
-            if number == first_kept:  # here the anchor is the only way in
+            if number < head or number == first_kept:  # otherwise followers need not wait for the anchor
                 self._add_anchor(version)
-            self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
-            if number != first_kept:
-                self._add_anchor(version)
+            return version
+
+        with contextlib.closing(Pool(1)) as pool, in_order(copy_objects, numbers, _VERSIONS_AT_ONCE) as versions:
+            probed = pool.submit(self._copy.store.check_exclusive)
+            for version in versions:
+                probed.result()
+                self._copy_version(version.number)
+                if version.number == head != first_kept:
+                    self._add_anchor(version)
         if first_kept > have + 1:
             # Pruned versions keep their records. Readers see nothing new until the lowest is there.
             self._copy.horizons.advance(first_kept)
-            for number in range(first_kept - 1, have, -1):
-                if (first_kept - 1 - number) % 64 == 0:
-                    self._source.versions.prefetch(range(max(number - 63, have + 1), number + 1))
-                self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
+            all_of(self._copy_version, range(first_kept - 1, have + 1, -1), _RECORDS_AT_ONCE)
+            self._copy_version(have + 1)
         self._copy.versions.hint(head)
+
+    def _copy_version(self, number: int) -> None:
+        self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
 
     def _add_late_anchor(self, version: Version) -> None:
         if (
@@ -133,18 +152,21 @@ class _Relay:
             self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
 
     def _copy_object(self, stored: StoredObject) -> None:
-        sizes: list[int] = []
-
         def put(key: str, data: bytes) -> None:
             self._copy.store.put(key, data)
-            sizes.append(len(data))
-            if self._progress:
-                self._progress("copy", sum(sizes), stored.size)
+            self._report(done=len(data))
 
         # Parts go up before the whole is verified. Another relay's good copy must not be overwritten by them.
         if not is_sound(self._copy.store, stored):
+            self._report(begun=stored.size)
             read_through(self._source.store, stored, put)
-            self._bytes += stored.size
+            self._copied_sizes.append(stored.size)
+
+    def _report(self, done: int = 0, begun: int = 0) -> None:
+        with self._lock:
+            self._done, self._total = self._done + done, self._total + begun
+            if self._progress:
+                self._progress("copy", self._done, self._total)
 
     def _copy_record(self, key: str, data: bytes | None) -> None:
         if data is None or not self._copy.store.create(key, data):
