@@ -152,7 +152,7 @@ class Follower:
             return False
         with (
             contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
-            downloads.started(objects, self._workers.report) as transfer,
+            downloads.started(objects) as transfer,
         ):
             patches = [Patch(transfer.reader(stored), stored.size, stored.key, checksum=False) for stored in objects]
             arriving = chained(NOTHING, patches)
