@@ -1,7 +1,9 @@
 """Work happens out of sight, and its result gets its name in one step."""
 
 import contextlib
+import errno
 import os
+import shutil
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,6 +17,9 @@ from pulse_cli.formats.wording import option
 
 _PREFIX = ".pulse-tmp-"
 _A_DAY = 86400
+_GIT = ".git"
+_NAMES_SHOWN = 8
+_CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP)
 
 T_contra = TypeVar("T_contra", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
@@ -72,14 +77,70 @@ def _discard(folder: Path) -> None:
         disk.remove(folder)
 
 
-def publish(staged: Path, out: Path) -> None:
-    """Move a synced file or folder from a workspace to `out`, in place of whatever is there."""
+def publish(staged: Path, out: Path, *, aside: Path | None = None) -> None:
+    """Move a synced file or folder from a workspace to `out`, in place of whatever is there.
+
+    Where two names cannot be exchanged, the old `out` first moves into the workspace, or `aside`.
+    """
     if not os.path.lexists(out) or not (staged.is_dir() or out.is_dir()):
         disk.rename(staged, out)
     elif not disk.exchange(staged, out):
-        disk.rename(out, staged.with_name("replaced"))
+        disk.rename(out, aside or staged.with_name("replaced"))
         disk.rename(staged, out)
     disk.sync(out.parent)
+
+
+def replace_output(staged: Path, out: Path) -> None:
+    """`publish` for a user's own folder: each `.git` in it is kept, wherever a crash comes."""
+    # Not in the workspace, which the next process would remove with the only `.git`.
+    aside = out.with_name(f".pulse-replaced-{xxhash.xxh32_hexdigest(os.fsencode(out.name))}")
+
+    def drop_aside() -> None:
+        if os.path.lexists(aside):
+            disk.rename(aside, staged.with_name(token()))
+            disk.sync(out.parent)
+
+    if os.path.lexists(out):
+        drop_aside()
+    old = out if os.path.lexists(out) else aside
+    for repository in _repositories_in(old):
+        folders = [staged / folder for folder in repository.parents]
+        if any(folder.is_file() for folder in folders):
+            hint = "move it away, or choose another output"
+            raise InputError(f"{old / repository} cannot be kept, since its folder would become a file", hint=hint)
+        disk.ensure_folder(folders[0])
+        _duplicate(old / repository, staged / repository)
+        disk.sync(folders[0])
+    publish(staged, out, aside=aside)
+    drop_aside()
+
+
+def _repositories_in(top: Path) -> list[Path]:
+    found = []
+    for folder, folders, files in () if top.is_symlink() else os.walk(top):
+        if _GIT in folders or _GIT in files:
+            found.append(Path(folder, _GIT).relative_to(top))
+        folders[:] = [name for name in folders if name != _GIT]
+    return found
+
+
+def _duplicate(source: Path, copy: Path) -> None:
+    if source.is_symlink():
+        disk.symlink(str(source.readlink()), copy)
+    elif source.is_dir():
+        disk.make_folder(copy)
+        for child in source.iterdir():
+            _duplicate(child, copy / child.name)
+        shutil.copymode(source, copy)
+        disk.sync(copy)
+    else:
+        try:
+            disk.link(source, copy)
+        except OSError as error:
+            if error.errno not in _CANNOT_LINK:
+                raise
+            disk.perform(shutil.copy2, source, copy)
+            disk.sync(copy)
 
 
 def replace_file(path: Path, data: bytes) -> None:
@@ -101,4 +162,16 @@ def check_output(out: Path, inputs: Iterable[Path], *, force: bool) -> None:
     if any(Path.cwd().is_relative_to(place) for place in places):
         raise InputError(f"{out} is or holds the working directory", hint="choose another output")
     if os.path.lexists(out) and not force:
-        raise InputError(f"{out} exists", hint=f"{option('force', True)} replaces it")
+        raise InputError(f"{out} exists", detail=_what_force_deletes(out), hint=f"{option('force', True)} replaces it")
+
+
+def _what_force_deletes(out: Path) -> str | None:
+    if out.is_symlink() or not out.is_dir():
+        return None
+    names = sorted(path.name + "/" * path.is_dir() for path in out.iterdir() if path.name != _GIT)
+    if not names:
+        return None
+    shown, others = ", ".join(names[:_NAMES_SHOWN]), len(names) - _NAMES_SHOWN
+    more = f" and {others:,} more" if others > 0 else ""
+    kept = f"; {_GIT} would stay" if os.path.lexists(out / _GIT) else ""
+    return f"{option('force', True)} would delete {shown}{more}{kept}"

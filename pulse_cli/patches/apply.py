@@ -86,4 +86,4 @@ class _Output:
 
     def commit(self) -> None:
         staging.check_output(self._out, (), force=self._force)
-        staging.publish(self._staged, self._out)
+        staging.replace_output(self._staged, self._out)
