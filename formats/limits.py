@@ -5,12 +5,20 @@ from pulse_cli.formats.errors import InputError
 HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MANIFEST_BYTES = 256 << 20
 PICKLE_BYTES = 64 << 20
+PICKLE_OPCODES = 20_000_000  # these two are about what a pickle of tensors has at PICKLE_BYTES
+PICKLE_OBJECTS = 8_000_000
 RECORD_BYTES = 64 << 20
+JSON_VALUES = 10_000_000  # a journal lists every block of a checkpoint
 TENSORS = 1_000_000
 FILES = 100_000
 DIMENSIONS = 64
 FOLDER_DEPTH = 64
 CHECKPOINT_BYTES = 16 << 40
+
+
+def json_values_for(tensors: int) -> int:
+    """Of a header or a manifest: what its tensors account for, and a million more."""
+    return 1_000_000 + 20 * min(tensors, TENSORS)
 
 
 def require(amount: int, limit: int, what: str) -> None:

@@ -132,8 +132,9 @@ class _Cursor:
 def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
     """The manifest, and the mode and size of each block. Raises one of `fields.MALFORMED`."""
     end = data.index(b"\n")
-    limits.require(data.count(b'["', 0, end), 3 * limits.TENSORS, "the number of segments")
-    outline, cursor = parse_json(data[:end]), _Cursor(data, end + 1)
+    segments = data.count(b'["', 0, end)
+    limits.require(segments, 3 * limits.TENSORS, "the number of segments")
+    outline, cursor = parse_json(data[:end], limits.json_values_for(segments)), _Cursor(data, end + 1)
     if typed(outline["codec"], str) not in get_args(Codec):
         raise UnknownError(f"it uses the codec {outline['codec'][:40]!r}")
     files, removed = typed(outline["files"], dict), [typed(path, str) for path in outline["removed"]]

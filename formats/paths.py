@@ -1,11 +1,14 @@
 """Which relative paths may name a checkpoint's files."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from pulse_cli.formats import limits
 
 SINGLE_FILE = ""
 """The path of a checkpoint that is one file, and not a folder."""
+
+_SHOWN = 4096
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -17,14 +20,13 @@ def check_paths(paths: Sequence[str]) -> None:
     """Raise ValueError unless the paths are distinct files that all stay inside one folder."""
     if list(paths) == [SINGLE_FILE]:
         return
-    folders: set[str] = set()
     for path in paths:
-        parts = path.split("/")
+        parts = path.split("/", limits.FOLDER_DEPTH)
         path.encode(errors="surrogateescape")  # raises where no file system could spell it
         if "\0" in path or len(parts) > limits.FOLDER_DEPTH:
-            raise ValueError(f"{path!r} is not a usable path")
+            raise ValueError(f"{path[:_SHOWN]!r} is not a usable path")
         if any(part in ("", ".", "..") or is_bookkeeping(part) for part in parts):
-            raise ValueError(f"the path {path!r} leads outside the checkpoint")
-        folders.update("/".join(parts[:depth]) for depth in range(1, len(parts)))
-    if len(set(paths)) < len(paths) or folders.intersection(paths):
+            raise ValueError(f"the path {path[:_SHOWN]!r} leads outside the checkpoint")
+    as_folders = sorted(f"{path}/" for path in paths)
+    if any(later.startswith(earlier) for earlier, later in pairwise(as_folders)):
         raise ValueError("two files share a path")

@@ -1,8 +1,12 @@
 """Reads the structure of a pickle as inert data. Nothing is imported, called or constructed."""
 
 import pickletools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
+
+from pulse_cli.formats import limits
+from pulse_cli.formats.fields import typed
 
 _VALUES = {
     *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
@@ -11,9 +15,16 @@ _VALUES = {
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
 _TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_MAKING_OBJECTS = {
+    *(*_TUPLES, "TUPLE", "FROZENSET", "EMPTY_LIST", "EMPTY_SET", "EMPTY_DICT"),
+    *("GLOBAL", "STACK_GLOBAL", "REDUCE", "NEWOBJ", "NEWOBJ_EX", "BINPERSID"),
+}
+# Two bytes of a pickle can name any earlier object again, so no step may cost as much as an object is large.
+_LONGEST_NAME = 64
+_MOST_ATTRIBUTES = 64
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Node:
     """What would have been an object: the name of its class or function, and what it was given.
 
@@ -23,14 +34,13 @@ class Node:
     name: str
     args: Any = ()
     state: Any = None
-
-    def __post_init__(self) -> None:
-        self.items: list[tuple[Any, Any]] = []
+    items: list[tuple[Any, Any]] = field(default_factory=list)
 
     def get(self, key: str) -> Any:
         """An item, or else an attribute."""
         attributes = self.state.items if isinstance(self.state, Node) else []
-        return next((value for name, value in self.items + attributes if name == key), None)
+        pairs = islice(chain(self.items, attributes), _MOST_ATTRIBUTES)
+        return next((value for name, value in pairs if name == key), None)
 
 
 def outline(pickle: bytes) -> Any:
@@ -38,11 +48,15 @@ def outline(pickle: bytes) -> Any:
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[Any, Any] = {}
+    objects = 0
 
     def pop(count: int) -> list[Any]:
         return [stack.pop() for _ in range(count)][::-1]
 
-    for opcode, argument, _ in pickletools.genops(pickle):
+    for number, (opcode, argument, _) in enumerate(pickletools.genops(pickle)):
+        objects += opcode.name in _MAKING_OBJECTS
+        if number >= limits.PICKLE_OPCODES or objects + len(memo) > limits.PICKLE_OBJECTS:
+            raise ValueError("the pickle is past the limit")
         match name := opcode.name:
             case _ if name in _VALUES or name in _CONSTANTS:
                 stack.append(_CONSTANTS.get(name, argument))
@@ -68,7 +82,8 @@ def outline(pickle: bytes) -> Any:
                 values = pop(2 if name == "SETITEM" else len(stack) - marks.pop())
                 stack[-1].items += zip(values[::2], values[1::2], strict=True)
             case "GLOBAL" | "STACK_GLOBAL":
-                stack.append(Node(" ".join([str(argument)] if argument else pop(2)).split(" ")[-1]))
+                qualified = typed(argument or pop(2)[1], str)
+                stack.append(Node(qualified[-_LONGEST_NAME:].rpartition(" ")[2]))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
                 function, args, *_ = pop(3 if name == "NEWOBJ_EX" else 2)
                 stack.append(Node(function.name, args))

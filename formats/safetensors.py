@@ -5,6 +5,7 @@ The safetensors library gives tensors, and a lossless patch needs their offsets.
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from pulse_cli.formats import limits
 from pulse_cli.formats.fields import MALFORMED, natural, parse_json, typed
@@ -44,11 +45,16 @@ def read_layout(read: Read, size: int) -> list[Spec]:
     return layout
 
 
+def _parsed(text: bytes) -> dict[str, Any]:
+    tensors = text.count(b'"data_offsets"')
+    limits.require(tensors, limits.TENSORS, "the number of tensors")
+    return typed(parse_json(text, limits.json_values_for(tensors)), dict)
+
+
 def _entries(text: bytes) -> list[tuple[int, Spec]]:
-    limits.require(text.count(b'"data_offsets"'), limits.TENSORS, "the number of tensors")
     entries = []
     try:
-        for name, entry in typed(parse_json(text), dict).items():
+        for name, entry in _parsed(text).items():
             if name != _METADATA:
                 first, last = map(natural, entry["data_offsets"])
                 entries.append((first, checked_spec(name, entry["dtype"] or None, entry["shape"], last - first)))
@@ -84,5 +90,5 @@ def metadata_of(header: bytes) -> bytes:
     if header.startswith(_METADATA_START, _PREFIX):  # as usual; it spares parsing every tensor
         text = header[_PREFIX + len(_METADATA_START) :].decode().lstrip()
         return text[: json.JSONDecoder().raw_decode(text)[1]].encode()
-    metadata = typed(parse_json(header[_PREFIX:]), dict).get(_METADATA)
+    metadata = _parsed(header[_PREFIX:]).get(_METADATA)
     return b"" if metadata is None else json.dumps(metadata, separators=(",", ":")).encode()

@@ -14,6 +14,8 @@ MAGIC = b"PK\x03\x04"
 
 _LOCAL_HEADER = 30
 _DEEPEST = 32
+_LONGEST_NAME = 2048
+_DIRECTORY_ENTRY = b"PK\x01\x02"
 _DTYPES = {
     **{"BFloat16Storage": "BF16", "HalfStorage": "F16", "FloatStorage": "F32", "DoubleStorage": "F64"},
     **{"LongStorage": "I64", "IntStorage": "I32", "ShortStorage": "I16", "CharStorage": "I8"},
@@ -37,6 +39,8 @@ def read_layout(read: Read, size: int) -> list[Spec]:
 def read_distcp_layout(read: Read, size: int, items: list[Item]) -> list[Spec]:
     if any(item.offset + item.size > size for item in items):
         raise ValueError("it is truncated: .metadata names data past its end")
+    if sum(item.size for item in items) > size:
+        raise ValueError("the items that .metadata names overlap")
     zips = [item for item in items if item.size > len(MAGIC) and read(item.offset, len(MAGIC)) == MAGIC]
     return with_gaps((storage for item in zips for storage in _storages(read, item)), size)
 
@@ -93,6 +97,7 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
     """Name, dtype and shape of the first tensor of each storage, by the storage's key."""
     found: dict[str, tuple[str, str, Any]] = {}
     visited: set[int] = set()
+    expanded: set[int] = set()  # many nodes can share one long list of arguments
     wrappers: list[Node] = []  # kept alive, so that their ids stay theirs
 
     def visit(value: Any, path: list[str], depth: int) -> None:
@@ -106,13 +111,17 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
             wrappers.append(Node(value.args[0].name, value.args[2]))
             visit(wrappers[-1], path, depth + 1)
         elif value.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
-            _, kind, key, *_ = value.args[0].args
+            _, kind, key = value.args[0].args[:3]
             dtype = _DTYPES.get(value.args[6].name if value.name.endswith("3") else kind.name, "U8")
-            found.setdefault(typed(key, str), (".".join(path), dtype, value.args[2]))
+            if len(name := ".".join(path)) > _LONGEST_NAME:
+                raise ValueError("a tensor's name is past the limit")
+            found.setdefault(typed(key, str), (name, dtype, value.args[2]))
         else:
             for key, element in value.items:
                 visit(element, [*path, str(key)[:1024] if type(key) in (str, int) else "?"], depth + 1)
-            for element in [*value.args, value.state]:
+            arguments = [] if id(value.args) in expanded else value.args
+            expanded.add(id(value.args))
+            for element in [*arguments, value.state]:
                 visit(element, path, depth + 1)
 
     try:
@@ -138,4 +147,7 @@ class _Window(io.RawIOBase):
         if size > limits.MANIFEST_BYTES:
             raise ValueError("its directory is past the limit")
         self._at += size
-        return self._read(self._item.offset + self._at - size, size) if size else b""
+        data = self._read(self._item.offset + self._at - size, size) if size else b""
+        if data.count(_DIRECTORY_ENTRY) > limits.TENSORS:
+            raise ValueError("the number of its members is past the limit")
+        return data

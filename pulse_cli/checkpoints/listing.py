@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -41,27 +41,50 @@ class Selection:
         return (not self.include or matches(path, self.include)) and not matches(path, self.exclude)
 
 
+@dataclass
+class _Tree:
+    """A folder's own files, and those of its folders that hold any. Links may share one tree."""
+
+    files: list[str] = field(default_factory=list)
+    folders: dict[str, "_Tree"] = field(default_factory=dict)
+    count: int = 0  # of files, at any depth
+    height: int = 1
+
+    def paths(self, prefix: str = "") -> Iterator[str]:
+        yield from (prefix + name for name in self.files)
+        for name, tree in self.folders.items():
+            yield from tree.paths(f"{prefix}{name}/")
+
+
 def list_files(folder: Path) -> list[str]:
     """Everything but folders and pulse's own bookkeeping, by relative path. Links are followed."""
-    paths = []
-    for path in _walk(folder, "", ()):
-        paths.append(path)
-        limits.require(len(paths), limits.FILES, f"the number of files in {folder}")
-    return sorted(paths)
+    return sorted(_read_tree(folder, 1, {}).paths())
 
 
-def _walk(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+def _read_tree(folder: Path, depth: int, known: dict[str, _Tree | None]) -> _Tree:
+    """Each folder is read once, since 60 links can lead to it in a billion ways. None marks those being read."""
     real = os.path.realpath(folder)
-    if real in above:
+    tree = known.get(real)
+    if tree is None and real in known:
         raise InputError(f"{folder} is a link to a folder that holds it")
-    limits.require(len(above) + 1, limits.FOLDER_DEPTH, f"the depth of {folder}")
+    limits.require(depth + (tree.height - 1 if tree else 0), limits.FOLDER_DEPTH, f"the depth of {folder}")
+    if tree:
+        return tree
+
+    known[real], tree = None, _Tree()
     for path in folder.iterdir():
         if is_bookkeeping(path.name) or _awaits_a_switch(path):
             continue
-        if path.is_dir():
-            yield from _walk(path, f"{prefix}{path.name}/", (*above, real))
-        else:
-            yield prefix + path.name
+        if not path.is_dir():
+            tree.files.append(path.name)
+            tree.count += 1
+        elif (inner := _read_tree(path, depth + 1, known)).count:
+            tree.folders[path.name] = inner
+            tree.count += inner.count
+            tree.height = max(tree.height, inner.height + 1)
+        limits.require(tree.count, limits.FILES, f"the number of files in {folder}")
+    known[real] = tree
+    return tree
 
 
 def _awaits_a_switch(path: Path) -> bool:
