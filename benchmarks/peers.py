@@ -1,6 +1,7 @@
-"""Our own versions of the codecs that other systems use: per tensor, threaded, and with the same digests."""
+"""Our own versions of the codecs of other systems, with the same digests. A `Peer` is per tensor, and threaded."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -37,10 +38,13 @@ def _squeeze(*arrays: np.ndarray) -> bytes:
     return zstandard.ZstdCompressor(level=1).compress(arrays[0].data if len(arrays) == 1 else b"".join(arrays))
 
 
+def _narrowed(gaps: np.ndarray) -> np.ndarray:
+    return gaps.astype(np.uint16 if gaps.max(initial=0) < 2**16 else np.uint32)
+
+
 def _pack_gaps(old: np.ndarray, new: np.ndarray) -> bytes:
     where = np.flatnonzero(old != new)
-    gaps = np.diff(where, prepend=0)
-    gaps = gaps.astype(np.uint16 if gaps.max(initial=0) < 2**16 else np.uint32)
+    gaps = _narrowed(np.diff(where, prepend=0))
     return bytes([gaps.itemsize]) + _squeeze(gaps, new[where])
 
 
@@ -59,10 +63,39 @@ def _placed(old: np.ndarray, data: bytes, width: int, to_indices: Callable[[np.n
     return new
 
 
+class GapsAndXor:
+    """NeMo-RL's scheme: the gaps less one, and then the XOR of each changed weight, of all tensors in one frame."""
+
+    def encode(self, base: Tensors, target: Tensors) -> Coded:
+        shapes, gaps, flips = [], [], []
+        for name, old in base.items():
+            where = np.flatnonzero(old != target[name])
+            gaps.append(_narrowed(np.diff(where, prepend=-1) - 1))
+            flips.append(old[where] ^ target[name][where])
+            shapes.append((len(where), gaps[-1].itemsize))
+        return [(_squeeze(np.array(shapes, np.uint32), *gaps, *flips), _digest_of_all(target.values()))]
+
+    def decode(self, base: Tensors, coded: Coded) -> None:
+        ((frame, digest),) = coded
+        data = io.BytesIO(zstandard.decompress(frame))
+        shapes = np.frombuffer(data.read(8 * len(base)), np.uint32).reshape(-1, 2).tolist()
+        all_gaps = [np.frombuffer(data.read(count * width), f"<u{width}") for count, width in shapes]
+        rebuilt = [old.copy() for old in base.values()]
+        for new, gaps in zip(rebuilt, all_gaps, strict=True):
+            where = np.cumsum(gaps.astype(np.int64) + 1) - 1
+            new[where] ^= np.frombuffer(data.read(2 * len(where)), np.uint16)
+        assert _digest_of_all(rebuilt) == digest
+
+
+def _digest_of_all(tensors: Iterable[np.ndarray]) -> bytes:
+    return xxhash.xxh3_128_digest(b"".join(map(xxhash.xxh3_128_digest, tensors)))
+
+
 XOR = Peer(
     lambda old, new: _squeeze(old ^ new), lambda old, data: old ^ np.frombuffer(zstandard.decompress(data), np.uint16)
 )
 OURS = {
+    "NeMo-RL's gaps + XOR + zstd-1": GapsAndXor(),
     "XOR + zstd-1": XOR,
     "gaps + zstd-1": Peer(_pack_gaps, _unpack_gaps),
     "index + value": Peer(_pack_indices, lambda old, data: _placed(old, data, 4, np.asarray)),

@@ -73,7 +73,7 @@ def measure() -> str:
         ["**checkpoint against pulse**", *(f"{info.ratio:.0f}x" for info in infos.values())],
         *(
             [f"time of {tool} against `pulse diff`", *(f"{own[tool]:.1f}x" for own in seconds.values())]
-            for tool in codecs[5:]
+            for tool in seconds["typical"]
         ),
     ]
     drawing, names = report.figure(), [name for name in PAIRS if name != "distilgpt2"]
