@@ -13,6 +13,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Settings, Start
 from pulse_cli.formats.records import seal
+from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers, NextBuffer, is_merged, suggesting_reset
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.model import Model
@@ -77,7 +78,7 @@ def check_member(run: Run, settings: Settings, trainer: str) -> None:
         raise InputError(
             f"{run.url} has no trainer {trainer}",
             detail=f"its trainers are {', '.join(settings.trainers)}",
-            hint="`pulse loco-set --add` lets one join",
+            hint=f"{option('add')} of `loco-set` lets one join",
         )
 
 

@@ -190,5 +190,5 @@ def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> In
     return DamagedError(
         f"version {target.number} of {stream.url} cannot be rebuilt",
         detail=str(faults[0]) if faults else "a record before it is damaged, missing or not trusted",
-        hint="`pulse verify` lists the damage; `pulse push --anchor-every 1` gives readers a new start",
+        hint=f"`pulse verify` lists the damage; a push with {option('anchor_every', 1)} gives readers a new start",
     )

@@ -29,7 +29,7 @@ class PublishCallback(TrainerCallback):
         model, tokenizer = kwargs["model"], kwargs.get("processing_class")
         if hasattr(model, "peft_config") or args.deepspeed:
             raise InputError(
-                "PEFT and DeepSpeed models are not whole in memory", hint="save them, and use `pulse push --watch`"
+                "PEFT and DeepSpeed models are not whole in memory", hint="save them, and use `pulse_cli.watch`"
             )
         options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
         self._publisher = Publisher(self._url, **options | self._options)
