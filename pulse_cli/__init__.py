@@ -30,6 +30,7 @@ _PUBLIC = {
     "streams.mirror": "mirror follow_mirror MirrorResult",
     "stores.results": "PruneResult StoreCheck",
     "streams.signing": "keygen KeyFiles",
+    "folders.cache": "cache CacheInfo",
     "loco.init": "loco_init",
     "loco.settings": "loco_set",
     "loco.pull": "loco_pull LocoPullResult",
@@ -42,6 +43,7 @@ _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.sp
 if TYPE_CHECKING:
     from pulse_cli.analysis.figures import Stats as Stats
     from pulse_cli.analysis.stats import stats as stats
+    from pulse_cli.folders.cache import CacheInfo as CacheInfo, cache as cache
     from pulse_cli.formats.errors import (
         ConflictError as ConflictError,
         DamagedError as DamagedError,

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import pulse_cli
-from pulse_cli.commands import loco, patches, stats, streams, sync
+from pulse_cli.commands import cache, loco, patches, stats, streams, sync
 from pulse_cli.commands.output import Output, Terminated, reporting
 from pulse_cli.formats.errors import InputError
 
@@ -23,6 +23,7 @@ for command in (
     *(patches.diff, patches.apply, patches.inspect, patches.verify, stats.stats),
     *(sync.push, sync.pull, streams.log, streams.status, streams.prune, sync.mirror, streams.keygen),
     *(loco.loco_init, loco.loco_pull, loco.loco_push, loco.loco_merge, loco.loco_status, loco.loco_set),
+    cache.cache,
 ):
     app.command(command.__name__.replace("_", "-"))(command)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.folders.cache import cache_root
+from pulse_cli.folders.cache import UnwritableCacheError, cache_folder
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.patch import Patch
@@ -92,8 +92,10 @@ class Draft:
 def opened_cache(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[RunCache]:
     """Processes on one machine take turns. Without a usable cache, a temporary folder serves."""
     with contextlib.ExitStack() as stack:
-        folder = cache_root() / "runs" / run.id
-        if use_cache and disk.can_write_in(folder):
+        folder = None
+        with contextlib.suppress(UnwritableCacheError, OSError):
+            folder = cache_folder("runs", run.store, run.id) if use_cache else None
+        if folder:
             stack.enter_context(disk.locked(folder))
         else:
             folder = stack.enter_context(staging.workspace(Path(tempfile.gettempdir())))

@@ -23,7 +23,7 @@ NAMES = [command.callback.__name__.replace("_", "-") for command in app.register
 def test_every_command_has_an_example_and_json_errors(name):
     text = pulse(name, "--help").stdout
     assert all(part in text for part in (f"  pulse {name} ", "--json", "--quiet"))
-    assert pulse_json(name, code=2)["error"]["exit_code"] == 2
+    assert pulse_json(name, "--no-such-flag", code=2)["error"]["exit_code"] == 2
 
 
 def test_file_commands_import_nothing_slow(steps):
