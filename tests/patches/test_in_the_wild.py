@@ -109,7 +109,7 @@ def test_optimizer_state_is_pointed_out(states):
         as_safetensors(state, folder)
         torch.save({"state": {0: {"exp_avg": torch.randn(50_000)}}}, folder / "optimizer.pt")
 
-    assert "--exclude optimizer.pt" in patch_between(states, with_optimizer).notes[0]
+    assert "exclude='optimizer.pt'" in patch_between(states, with_optimizer).notes[0]
 
 
 def test_nothing_in_a_pickle_is_executed(states):
