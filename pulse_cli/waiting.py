@@ -4,6 +4,7 @@ import contextlib
 import errno
 import logging
 import random
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -42,9 +43,11 @@ _patience = ContextVar("patience", default=_UNLIMITED)
 
 @contextlib.contextmanager
 def patience(seconds: float | None, stop: threading.Event | None = None) -> Iterator[None]:
-    """All waits in the block end `seconds` from now, or once `stop` is set. Work under way goes on."""
+    """All waits in the block end `seconds` from now at the latest, or once `stop` is set. Work under way goes on."""
     outer = _patience.get()
-    own = outer if seconds is None else outer._replace(seconds=seconds, deadline=time.monotonic() + seconds)
+    own = outer
+    if seconds is not None and (outer.deadline is None or time.monotonic() + seconds < outer.deadline):
+        own = outer._replace(seconds=seconds, deadline=time.monotonic() + seconds)
     token = _patience.set(own._replace(stop=stop or outer.stop))
     try:
         yield
@@ -74,6 +77,22 @@ def time_given() -> float:
     return _patience.get().seconds or 0.0
 
 
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """SIGTERM and Ctrl-C take effect only after the block."""
+    caught: list[int] = []
+    is_main = threading.current_thread() is threading.main_thread()  # no other thread is ever interrupted
+    numbers = [number for number in (signal.SIGTERM, signal.SIGINT) if is_main and callable(signal.getsignal(number))]
+    handlers = {number: signal.signal(number, lambda which, _: caught.append(which)) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if caught:
+            signal.raise_signal(caught[0])
+
+
 def time_left() -> float | None:
     """Until the caller's deadline; None if there is none."""
     if _is_stopped():
@@ -96,7 +115,7 @@ def pauses(longest: float) -> Iterator[float]:
         pause = min(2 * pause, longest)
 
 
-def wait_until(is_over: Callable[[], bool], what: str) -> None:
+def wait_until(is_over: Callable[[], bool], what: str, level: int = logging.WARNING) -> None:
     """Raises TimedOutError, also if the caller is told to stop."""
     start, has_said = time.monotonic(), False
     for pause in pauses(0.05):
@@ -105,7 +124,7 @@ def wait_until(is_over: Callable[[], bool], what: str) -> None:
         if time_left() == 0:
             raise _gave_up(f"it waited for {what}")
         if not has_said and (has_said := time.monotonic() - start > _WORTH_SAYING):
-            log.warning("waiting for %s", what)
+            log.log(level, "waiting for %s", what)
         sleep(pause)
 
 
@@ -153,7 +172,8 @@ def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event
     """
     if interval <= 0:
         raise InputError("the interval must be more than zero")
-    stop, pause, has_connected, complaint = stop or threading.Event(), interval, False, ""
+    stop, pause, complaint = stop or threading.Event(), interval, ""
+    has_connected = is_fault = False
     while not stop.is_set():
         try:
             with patience(None, stop):
@@ -170,7 +190,10 @@ def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event
             has_connected |= not isinstance(error, StoreError)
             pause = back_off(pause, interval) if is_fault else interval
         else:
-            pause, has_connected, complaint = interval, True, ""
+            if is_fault:
+                log.info("the fault has passed")
+            pause, complaint = interval, ""
+            has_connected, is_fault = True, False
             if result is not None:
                 yield result
                 continue

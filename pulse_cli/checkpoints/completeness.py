@@ -51,9 +51,13 @@ def check_shards(checkpoint: Checkpoint, present: Collection[str]) -> None:
                 raise InputError(f"a shard of {checkpoint.label} is missing: {name}", hint=_hint())
 
 
+def may_hold_weights(path: str, size: int) -> bool:
+    is_large_and_unknown = size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES)
+    return path.endswith(WEIGHT_SUFFIXES) or is_large_and_unknown
+
+
 def check_has_weights(checkpoint: Checkpoint) -> None:
     for path, segment in checkpoint.segments():
-        is_large_and_unknown = segment.spec.size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES)
-        if segment.spec.is_tensor or path.endswith(WEIGHT_SUFFIXES) or is_large_and_unknown:
+        if segment.spec.is_tensor or may_hold_weights(path, segment.spec.size):
             return
     raise InputError(f"{checkpoint.label} holds no weights", detail=f"it has only {', '.join(checkpoint.files)[:200]}")

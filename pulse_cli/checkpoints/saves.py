@@ -23,10 +23,13 @@ class SaveReader:
     training_state: bool
     allow_missing: bool = False
 
+    @property
+    def selection(self) -> Selection:
+        return Selection(self.include, self.exclude + (() if self.training_state else TRAINING_STATE))
+
     def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
-        chosen = Selection(self.include, self.exclude)
-        selection = chosen if self.training_state else Selection(self.include, self.exclude + TRAINING_STATE)
+        chosen, selection = Selection(self.include, self.exclude), self.selection
         checkpoint = open_checkpoint(path, selection, allow_missing=self.allow_missing)
         present = list_files(Path(path)) if Path(path).is_dir() else []
         left_out = [name for name in present if name in chosen and name not in selection]

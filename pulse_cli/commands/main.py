@@ -2,7 +2,6 @@
 
 import gc
 import re
-import signal
 import sys
 import warnings
 from typing import Annotated
@@ -11,7 +10,8 @@ import typer
 
 import pulse_cli
 from pulse_cli.commands import cache, loco, patches, stats, streams, sync
-from pulse_cli.commands.output import Output, Terminated, reporting
+from pulse_cli.commands.output import Output, reporting
+from pulse_cli.commands.signals import INTERRUPTED, watchdog
 from pulse_cli.formats.errors import InputError
 
 # Plain help starts in half the time of rich's, and leaves the examples ready to copy.
@@ -56,12 +56,8 @@ def pulse(
         raise typer.Exit(InputError.exit_code)
 
 
-def _terminate(*_: object) -> None:
-    raise Terminated
-
-
 def run() -> None:
-    signal.signal(signal.SIGTERM, _terminate)
+    watchdog.start()
     gc.set_threshold(100_000)  # at the default, collections take a fifth of the start
     if not sys.warnoptions:  # what libraries tell their developers would make cron send mail
         warnings.simplefilter("ignore")
@@ -72,6 +68,8 @@ def run() -> None:
         app.registered_commands = named
     try:
         sys.exit(app(prog_name="pulse", standalone_mode=False))
+    except KeyboardInterrupt:  # before or after the command itself
+        sys.exit(INTERRUPTED)
     except Exception as error:
         # typer has moved its usage errors between modules, but they all have this method.
         if not (describe := getattr(error, "format_message", None)):

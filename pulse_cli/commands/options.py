@@ -1,7 +1,9 @@
 """Arguments and flags that mean the same in every command."""
 
+import inspect
 import json
 import re
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -55,6 +57,24 @@ def storage(pairs: list[str] | None) -> dict[str, Any]:
         except ValueError:
             inner[name] = text
     return options
+
+
+def keywords(function: Callable[..., object], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """A flag is the library's keyword argument of the same name. These are the given ones that `function` takes."""
+    parameters, found = inspect.signature(function).parameters, {}
+    for flag, value in flags.items():
+        name = _KEYWORDS.get(flag, flag)
+        is_taken = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
+        if is_taken and value is not None:
+            found[name] = _PARSERS[name](value) if name in _PARSERS else value
+    return found
+
+
+_KEYWORDS = {"storage_option": "storage_options", "mirror_option": "mirror_options", "engine": "engines"}
+_PARSERS: dict[str, Callable[[Any], object]] = {
+    **dict.fromkeys(("wait", "interval", "settle", "hook_timeout"), seconds),
+    **dict.fromkeys(("storage_options", "mirror_options"), storage),
+}
 
 
 def refuse_together(flag: str, **others: object) -> None:

@@ -1,3 +1,4 @@
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -5,8 +6,9 @@ from typer import Argument, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
-from pulse_cli.commands.output import reporting
+from pulse_cli.commands.output import Output, reporting
 from pulse_cli.commands.text import percent, plural, size
+from pulse_cli.formats.errors import InputError
 
 if TYPE_CHECKING:
     from pulse_cli import MirrorResult, PullResult, PushResult
@@ -26,6 +28,9 @@ def push(
     settle: Annotated[
         str, Option(metavar="DURATION", help="With --watch: how long a folder must be unchanged.")
     ] = "3s",
+    step_pattern: Annotated[
+        str | None, Option(metavar="REGEX", help="With --watch: the names of saves, with a group for the step.")
+    ] = None,
     cast: o.CastTo = None,
     keep: o.Keep = None,
     include: o.Include = None,
@@ -47,19 +52,13 @@ def push(
       pulse push ckpt/step-41 s3://bucket/policy --step 41
       pulse push ckpt ssh://hub/srv/policy --watch --cast bf16
     """
+    flags = dict(locals())
     with reporting(as_json, quiet, is_service=watch) as output:
-        shared: dict[str, Any] = {
-            **{"anchor_every": anchor_every, "rewind": rewind, "sign_key": sign_key, "cast": cast, "keep": keep or ()},
-            **{"include": include or (), "exclude": exclude or (), "training_state": training_state},
-            **{"storage_options": o.storage(storage_option), "threads": threads, "progress": output.progress},
-        }
         if watch:
             o.refuse_together("--watch", step=step, allow_missing=allow_missing)
-            shared |= {"interval": o.required_seconds(interval), "settle": o.required_seconds(settle)}
-            results = pulse_cli.watch(checkpoint, url, **shared)
-        else:
-            results = iter([pulse_cli.push(checkpoint, url, step=step, allow_missing=allow_missing, **shared)])
-        for result in results:
+        elif step_pattern is not None:
+            raise InputError("--step-pattern needs --watch")
+        for result in _results(pulse_cli.watch if watch else pulse_cli.push, (checkpoint, url), flags, output):
             output.result(result, partial(_push_lines, result))
             left_out = [f"left out {', '.join(result.left_out)}; --training-state sends such files too"]
             output.notes((left_out if result.left_out else []) + result.notes)
@@ -106,18 +105,11 @@ def pull(
       pulse pull s3://bucket/policy model
       pulse pull s3://bucket/policy model --follow --engine vllm=http://localhost:8000
     """
+    flags = dict(locals())
     with reporting(as_json, quiet, is_service=follow) as output:
-        shared: dict[str, Any] = {
-            **{"seed": seed, "in_place": in_place, "trust": trust or ()},
-            **{"on_update": on_update, "engines": engine or (), "hook_timeout": o.required_seconds(hook_timeout)},
-            **{"storage_options": o.storage(storage_option), "threads": threads, "progress": output.progress},
-        }
         if follow:
             o.refuse_together("--follow", step=step, version=version, wait=wait)
-            results = pulse_cli.follow(url, dest, interval=o.required_seconds(interval), **shared)
-        else:
-            results = iter([pulse_cli.pull(url, dest, step=step, version=version, wait=o.seconds(wait), **shared)])
-        for result in results:
+        for result in _results(pulse_cli.follow if follow else pulse_cli.pull, (url, dest), flags, output):
             output.result(result, partial(_pull_lines, result))
 
 
@@ -146,17 +138,19 @@ def mirror(
     Example:
       pulse mirror s3://bucket/policy gs://other/policy --follow
     """
+    flags = dict(locals())
     with reporting(as_json, quiet, is_service=follow) as output:
-        shared: dict[str, Any] = {"trust": trust or (), "progress": output.progress}
-        shared |= {"storage_options": o.storage(storage_option), "mirror_options": o.storage(mirror_option)}
-        if follow:
-            results = pulse_cli.follow_mirror(url, mirror_url, interval=o.required_seconds(interval), **shared)
-        else:
-            results = iter([pulse_cli.mirror(url, mirror_url, **shared)])
-        for result in results:
+        verb = pulse_cli.follow_mirror if follow else pulse_cli.mirror
+        for result in _results(verb, (url, mirror_url), flags, output):
             output.result(result, partial(_mirror_lines, result))
 
 
 def _mirror_lines(result: "MirrorResult") -> list[str]:
     copied = f"copied {plural(result.copied_versions, 'version')}, {size(result.copied_bytes)}"
     return [f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}"]
+
+
+def _results(verb: Callable[..., Any], places: tuple[str, str], flags: dict[str, Any], output: Output) -> Iterator[Any]:
+    """A service gives many, and any other verb one."""
+    outcome = verb(*places, progress=output.progress, **o.keywords(verb, flags))
+    return outcome if isinstance(outcome, Iterator) else iter([outcome])

@@ -12,6 +12,7 @@ from pulse_cli.engines.changes import staged_changes
 from pulse_cli.engines.client import Client
 from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.waiting import uninterrupted
 
 _UNKNOWN = "unknown"
 
@@ -36,9 +37,9 @@ class Engine(ABC):
                 if (found := self._version()) != label:
                     raise PulseError(f"it reports version {found} after loading {label}")
             finally:  # also after a pause whose answer was lost
-                tenacity.Retrying(stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_fixed(0.2), reraise=True)(
-                    self._resume
-                )
+                attempts, pause = tenacity.stop_after_attempt(3), tenacity.wait_fixed(0.2)
+                with uninterrupted():
+                    tenacity.Retrying(stop=attempts, wait=pause, reraise=True)(self._resume)
 
     def has_lapsed(self, update: Update) -> bool:
         try:

@@ -15,13 +15,16 @@ import xxhash
 
 from pulse_cli import disk, staging
 from pulse_cli.folders.pulled_folder import PulledFolder
-from pulse_cli.formats.errors import DamagedError, PulseError
+from pulse_cli.formats.errors import DamagedError, PulseError, TimedOutError
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.replicas.replica import Identity
+from pulse_cli.waiting import back_off, uninterrupted, wait_until
 
 log = logging.getLogger("pulse")
 
-_LONGEST_BACK_OFF = 60.0
+_FIRST_PAUSE = 0.5
+_WORTH_SAYING = 10.0  # seconds that a command has run
+_GRACE = 2.0  # seconds from SIGTERM to SIGKILL; pulse itself has less than five when it is told to end
 _STANDARD_ERROR = 2
 
 
@@ -68,23 +71,34 @@ class CommandHook:
             self.key, shell=True, env=environment, stdin=subprocess.DEVNULL, stdout=_STANDARD_ERROR, process_group=0
         )
         try:
-            if code := process.wait(self._timeout):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(min(self._timeout, _WORTH_SAYING))
+            if process.returncode is None and self._timeout > _WORTH_SAYING:
+                log.info("waiting for the %s command, for up to %g s", self.name, self._timeout)
+            if code := process.wait(max(self._timeout - _WORTH_SAYING, 0)):
                 raise PulseError(f"it exited with code {code}")
         except subprocess.TimeoutExpired:
             raise PulseError(f"it ran longer than {self._timeout:g} s") from None
         finally:
-            _stop(process)
+            if process.returncode is None:  # what a finished command has left running is its own affair
+                _stop(process)
 
     def has_lapsed(self, update: Update) -> bool:
         return False
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    for how in (signal.SIGTERM, signal.SIGKILL):
-        if process.poll() is None:
-            with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, how)
-                process.wait(5)
+    """The whole group, since a shell may end and leave its children."""
+    deadline = time.monotonic() + _GRACE
+    with uninterrupted(), contextlib.suppress(ProcessLookupError, PermissionError):  # the group is gone
+        os.killpg(process.pid, signal.SIGTERM)
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            process.poll()
+            os.killpg(process.pid, 0)
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(0.5)
 
 
 @dataclass(frozen=True)
@@ -133,8 +147,10 @@ class HookRunner:
             return ran, [f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error]
 
     def pause(self) -> None:
-        """Sleep until the hooks that failed may run again."""
-        time.sleep(max([0, *(at - time.monotonic() for _, at, _ in self._retries.values())]))
+        """Sleep until the hooks that failed may run again, or the caller's patience ends."""
+        due = max((at for _, at, _ in self._retries.values()), default=0.0)
+        with contextlib.suppress(TimedOutError):  # the hook's own failure is what to report
+            wait_until(lambda: time.monotonic() >= due, "the next try of a hook", logging.INFO)
 
     def _run_if_due(self, file: Path, hook: Hook, update: Update) -> bool:
         state = _read(file) or HookState(hook.name, None, None, False)
@@ -154,7 +170,7 @@ class HookRunner:
             hook.run(update)
             state = HookState(hook.name, update.identity, None, False)
         except PulseError as error:
-            pause = min(2 * pause, _LONGEST_BACK_OFF) if version == update.identity.id else 0.5
+            pause = back_off(pause if version == update.identity.id else 0.0, _FIRST_PAUSE)
             self._retries[file] = update.identity.id, time.monotonic() + pause, pause
             state = HookState(hook.name, state.succeeded, str(error), False)
             log.warning("%s failed for version %d: %s", hook.name, update.identity.number, error)

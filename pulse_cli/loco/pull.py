@@ -13,7 +13,7 @@ from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.waiting import NotYetError, wait_for
+from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.workers import Progress, Workers
 
 
@@ -45,7 +45,7 @@ def loco_pull(
     """
     workers = Workers(threads, progress)
     destination = PulledFolder(dest, workers, keep_previous=False)
-    with open_store(url, storage_options) as store:
+    with patience(wait), open_store(url, storage_options) as store:
         run, target = wait_for(partial(merged_round, store, round), wait)
         identity, downloaded = Identity(run.id, target.number, target.id, target.number), 0
         with destination.locked():

@@ -14,7 +14,7 @@ from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.waiting import poll, wait_for
+from pulse_cli.waiting import patience, poll, wait_for
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
@@ -58,11 +58,11 @@ def pull(
 ) -> PullResult:
     """Bring the folder `dest` to a version of a stream, by default the latest.
 
-    `wait` is how many seconds the stream, step or version may take to appear. A hook that keeps
-    failing raises PulseError, with the version on disk.
+    `wait` is how many seconds the stream, step or version may take to appear, and other processes to
+    let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
     """
     hooks = _hooks(on_update, engines, hook_timeout)
-    with opened_stream(url, storage_options, trust) as stream:
+    with patience(wait), opened_stream(url, storage_options, trust) as stream:
         puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
         fetched = wait_for(lambda: puller.update(step, version, is_waiting=wait is not None), wait)
         result = puller.conclude(fetched, _HOOK_ATTEMPTS)
@@ -100,9 +100,14 @@ def follow(
 
 
 @contextlib.contextmanager
-def hold(dest: StrPath) -> Iterator[Path]:
-    """The current version of a pulled folder, at a path that no pull changes or removes meanwhile."""
-    with PulledFolder(dest, Workers(1)).pinned() as (path, _):
+def hold(dest: StrPath, *, wait: float | None = None) -> Iterator[Path]:
+    """The current version of a pulled folder, at a path that no pull changes or removes meanwhile.
+
+    `wait` is how many seconds an update in place may take to end.
+    """
+    with contextlib.ExitStack() as stack:
+        with patience(wait):
+            path, _ = stack.enter_context(PulledFolder(dest, Workers(1)).pinned())
         yield path
 
 

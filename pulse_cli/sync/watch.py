@@ -1,18 +1,22 @@
 """Publishes the checkpoints that a trainer saves into one folder."""
 
+import contextlib
 import logging
-import re
 import threading
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from pulse_cli.checkpoints import casting
-from pulse_cli.checkpoints.listing import Globs, as_globs, list_files
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.hashing import fingerprint_of
+from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
-from pulse_cli.formats.errors import ConflictError, InputError
+from pulse_cli.checkpoints.series import Save, Series
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, SetupError
+from pulse_cli.formats.stream import Version
+from pulse_cli.formats.wording import option
 from pulse_cli.replicas.publisher import Publisher, PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.sync.push import opened_publisher
@@ -21,8 +25,6 @@ from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 
-_UNFINISHED = re.compile(r"^\.|^te?mp[-_.]|[-_.]te?mp$")
-
 
 def watch(
     folder: StrPath,
@@ -30,6 +32,7 @@ def watch(
     *,
     interval: float = 2.0,
     settle: float = 3.0,
+    step_pattern: str | None = None,
     stop: threading.Event | None = None,
     anchor_every: int | None = None,
     rewind: bool = False,
@@ -45,69 +48,174 @@ def watch(
 ) -> Iterator[PushResult]:
     """Push each subfolder once it is whole and has not changed for `settle` seconds.
 
-    The last number in its name is its step. Steps up to the head's are skipped; with `rewind`,
-    a folder that is saved while this runs is pushed whatever its step.
+    Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
+    are sent too. A restarted trainer's saves are pushed with `rewind`, and are otherwise warned of.
     """
-    root = Path(folder)
-    if root.is_file():
-        raise InputError(f"{root} is not a folder of checkpoints")
-    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
-    casting.check_cast(cast, reading.keep)
-    with opened_publisher(url, storage_options, anchor_every, sign_key, Workers(threads, progress)) as writer:
-        yield from poll(_Watcher(root, writer, reading, settle, rewind).push_next, interval, stop)
+    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
+    casting.check_cast(cast, reader.keep)
+    series = Series(Path(folder), reader, settle, step_pattern)
+    with opened_publisher(url, storage_options, anchor_every, sign_key, Workers(threads, progress)) as publisher:
+        yield from poll(_Watcher(series, reader, publisher, rewind).push_next, interval, stop)
 
 
 class _Watcher:
-    def __init__(self, root: Path, writer: Publisher, reading: SaveReader, settle: float, rewind: bool) -> None:
-        self._root, self._writer, self._reading, self._settle, self._rewind = (root, writer, reading, settle, rewind)
-        self._seen: dict[Path, tuple[object, float]] = {}
-        self._done: dict[Path, object] | None = None  # with rewind: folders that count as published, as they were
-        self._complaints: dict[Path, str] = {}
+    """Decides what each save is to the stream: its next step, more files for its head, a restart, or the past."""
+
+    def __init__(self, series: Series, reader: SaveReader, publisher: Publisher, rewind: bool) -> None:
+        self._series, self._reader, self._rewind = series, reader, rewind
+        self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
+        self._saves: list[Save] = []
+        self._judged: dict[Path, Save] = {}  # as each was when it was published, or passed over for good
+        self._overtaken: set[Path] = set()  # still unfinished when a later step was published
+        self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
+        self._under_way: Save | None = None  # a fault may have come after its commit
 
     def push_next(self) -> PushResult | None:
-        head = self._writer.stream.head()
-        folders = self._folders()
-        if not folders and self._complaints.get(self._root) is None:
-            self._complaints[self._root] = "empty"
-            log.warning("%s has no subfolder with a step in its name yet; waiting for one", self._root)
-        self._seen = {path: self._seen[path] for _, path in folders if path in self._seen}
-        due = [(step, path) for step, path in folders if not head or step > head.step]
-        if self._rewind:
-            if self._done is None:
-                self._done = {path: _state(path) for step, path in folders if (step, path) not in due}
-            due = [(step, path) for step, path in folders if self._done.get(path) != _state(path)]
-        # All are looked at before any is pushed, so that a backlog settles together.
-        for step, path in [(step, path) for step, path in due if self._has_settled(path)]:
+        head = self._stream.head()
+        self._saves = self._series.saves(head.step if head else None)
+        present = {save.path for save in self._saves}
+        self._judged = {path: save for path, save in self._judged.items() if path in present}
+        self._overtaken &= present
+        due = [save for save in self._saves if save.is_settled and self._is_news(save, head)]
+        if due and not head:
+            self._stream.check_is_free()  # no other save would fare better
+        for save in due:
             try:
-                target, left_out = self._reading.open(path)
-                result = replace(self._writer.publish(target, step, self._rewind).result(), left_out=left_out)
-            except (InputError, ConflictError) as error:  # unfinished, or deleted by the trainer
-                if self._complaints.get(path) != str(error):
-                    self._complaints[path] = str(error)
-                    log.warning("passing over %s for now: %s", path, error)
+                result = self._judge(save, head)
+            except SetupError:
+                raise
+            except (InputError, ConflictError, FileNotFoundError) as error:
+                if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
+                    self._series.pass_over(save.path, error if isinstance(error, InputError) else str(error))
+                else:
+                    self._series.pass_over(save.path, "it was deleted before it was published")
                 continue
-            if self._done is not None:
-                self._done[path] = self._seen[path][0]
-            return result
+            self._judged[save.path] = save
+            if result:
+                return result
         return None
 
-    def _folders(self) -> list[tuple[int, Path]]:
-        named = [(re.findall(r"[0-9]{1,18}", path.name), path) for path in self._root.glob("*")]
-        return sorted(
-            (int(numbers[-1]), path) for numbers, path in named
-            if numbers and path.is_dir() and not _UNFINISHED.search(path.name)
-        )  # fmt: skip
+    def _is_news(self, save: Save, head: Version | None) -> bool:
+        """Deleting a file never is."""
+        if not head or save.step > head.step or not (before := self._judged.get(save.path)):
+            return True
+        if is_news := not (save.files <= before.files if save.step == head.step else save.weights <= before.weights):
+            self._series.forget_reason(save.path)
+            del self._judged[save.path]
+        return is_news
 
-    def _has_settled(self, path: Path) -> bool:
-        state = _state(path)
-        if path not in self._seen or self._seen[path][0] != state:
-            self._seen[path] = state, time.monotonic()
+    def _judge(self, save: Save, head: Version | None) -> PushResult | None:
+        if not head or save.step > head.step:
+            return self._advance(save, head)
+        return self._amend(save, head) if save.step == head.step else self._go_back(save, head)
+
+    def _advance(self, save: Save, head: Version | None) -> PushResult | None:
+        if head and self._is_abandoned(save, head):
+            self._series.pass_over(save.path, f"it was saved before {self._stream.url} was rewound")
+            return None
+        result = self._push(save, *self._open(save), may_go_back=False)
+        earlier = [other for other in self._saves if other.step < save.step]
+        self._overtaken.update(other.path for other in earlier if other.path not in self._judged)
+        newest = max(self._saves, key=lambda other: (other.time, other.step))
+        if save is self._saves[-1] and newest is not save:
+            log.warning(
+                "%s has the highest step, but %s was saved later; if the trainer restarted, push that one with %s",
+                *(save.path, newest.path.name, option("rewind", True)),
+            )
+        return result
+
+    def _amend(self, save: Save, head: Version) -> PushResult | None:
+        """The head's own save is seen for the first time, has gained files, or was saved again."""
+        target, left_out = self._open(save)
+        source, found = self._source_of(head), fingerprint_of(target, self._workers)
+        if found.files == head.files:
+            if save == self._under_way:  # its result, and perhaps its anchor, are still owed
+                return self._push(save, target, left_out, may_go_back=False)
+            self._remember(save, head.weights)
+            return None
+        has_same_tensors = found.weights == head.weights and bool(target.tensors())
+        if (source and source.weights <= save.weights) or (has_same_tensors and target.size >= head.size):
+            log.info("%s has gained or changed files since it was published; sending them", save.path)
+            return self._push(save, target, left_out, may_go_back=True, instead_of=head)
+        if has_same_tensors:
+            self._remember(save, head.weights)
+            self._series.pass_over(save.path, f"step {head.step} is published with more files", logging.INFO)
+        elif save.time > (source.last_time if source else head.time):
+            return self._restart(save, head, target, left_out)
+        else:
+            reason = f"step {head.step} is published with other weights, and not all of these are newer"
+            self._series.pass_over(save.path, f"{reason}; a single push with {option('rewind', True)} sends them")
+        return None
+
+    def _go_back(self, save: Save, head: Version) -> PushResult | None:
+        if save.time <= self._time_of(head):
+            is_last = save is self._saves[-1] and not self._source_of(head)  # so nothing here is being served
+            level = logging.WARNING if is_last else logging.INFO
+            self._series.pass_over(save.path, f"{self._stream.url} is already at step {head.step}", level)
+            return None
+        target, left_out = self._open(save)
+        if save.path in self._overtaken:
+            self._overtaken.remove(save.path)
+            self._series.pass_over(save.path, f"it was finished only after step {head.step} was published")
+        elif self._was_published(save, target):
+            self._series.pass_over(save.path, f"it was written again, with the weights that step {save.step} had")
+        else:
+            return self._restart(save, head, target, left_out)
+        return None
+
+    def _restart(self, save: Save, head: Version, target: Checkpoint, left_out: list[str]) -> PushResult | None:
+        if not self._rewind:
+            reason = f"the trainer seems to have restarted, and {self._stream.url} stays at its old step {head.step}"
+            self._series.pass_over(save.path, f"{reason}; {option('rewind', True)} follows a restart")
+            return None
+        result = self._push(save, target, left_out, may_go_back=True, instead_of=head)
+        log.warning("the trainer has restarted: %s takes the place of step %d", save.path, head.step)
+        return result
+
+    def _open(self, save: Save) -> tuple[Checkpoint, list[str]]:
+        self._series.check_finished(save)
+        return self._reader.open(save.path)
+
+    def _push(
+        self, save: Save, target: Checkpoint, left_out: list[str], may_go_back: bool, instead_of: Version | None = None
+    ) -> PushResult:
+        if instead_of and self._stream.head() != instead_of:  # hashing takes a while
+            raise ConflictError(f"another push to {self._stream.url} came first")
+        self._under_way = save
+        result = self._publisher.publish(target, save.step, may_go_back).result_anyway()
+        self._remember(save, result.digest)
+        return replace(result, left_out=left_out)
+
+    def _remember(self, save: Save, digest: str) -> None:
+        self._source, self._under_way = (digest, save), None
+        self._overtaken.discard(save.path)
+        self._series.keep_to(save)
+        self._series.forget_reason(save.path)
+
+    def _source_of(self, head: Version) -> Save | None:
+        digest, save = self._source or (None, None)
+        return save if save and (digest, save.step) == (head.weights, head.step) else None
+
+    def _time_of(self, head: Version) -> float:
+        """When it was saved, or failing that, published."""
+        save = self._source_of(head) or next((save for save in self._saves if save.step == head.step), None)
+        return save.time if save and save.weights else head.time
+
+    def _is_abandoned(self, save: Save, head: Version) -> bool:
+        """After a rewind the later steps of the old run are still on the disk."""
+        if head.run_start == 1 or not save.weights:
             return False
-        return time.monotonic() - self._seen[path][1] >= self._settle
+        with contextlib.suppress(DamagedError):  # a rewind may have passed over it
+            given_up = self._stream.versions.get(head.run_start - 1)
+            if save.step <= given_up.step and save.time < given_up.time:
+                return True
+        return save.time < self._time_of(head)
 
-
-def _state(folder: Path) -> object:
-    try:
-        return [(name, (status := (folder / name).stat()).st_size, status.st_mtime_ns) for name in list_files(folder)]
-    except (OSError, InputError):
-        return None
+    def _was_published(self, save: Save, target: Checkpoint) -> bool:
+        """Copying or touching an old save makes it look new."""
+        try:
+            version = self._stream.select(step=save.step)
+        except InputError:
+            return False
+        found = fingerprint_of(target, self._workers)
+        return found.weights == version.weights if target.tensors() else found.files == version.files

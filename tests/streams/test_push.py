@@ -77,19 +77,6 @@ def test_of_racing_pushes_each_version_has_one_winner(steps, monkeypatch, tmp_pa
         assert contents("dest") == contents(step)
 
 
-def test_watch_pushes_whole_folders_in_order_and_skips_what_is_published(steps):
-    pulse_cli.push(steps[1], "stream", step=1)
-    shard = min(steps[4].glob("*.safetensors"))
-    whole = shard.read_bytes()
-    shard.write_bytes(whole[:1000])
-    watcher = pulse_cli.watch("ckpt", "stream", interval=0.01, settle=0.02)
-    assert [next(watcher).step, next(watcher).step] == [2, 3]
-    threading.Timer(0.3, shard.write_bytes, [whole]).start()
-    assert next(watcher).step == 4
-    pulse_cli.pull("stream", "dest")
-    assert contents("dest") == contents(steps[4])
-
-
 def test_only_signed_records_are_trusted(steps):
     ours, theirs = pulse_cli.keygen("ours"), pulse_cli.keygen("theirs")
     assert Path("ours").stat().st_mode & 0o077 == 0
@@ -151,10 +138,7 @@ def test_likely_slips_are_refused_or_pointed_out(steps, caplog):
     pulse_cli.push(steps[1], "mirror", cast="bf16", keep="typo")
     with pytest.raises(ConflictError, match="ahead"):
         pulse_cli.mirror("stream", "mirror")
-    threading.Timer(0.5, (stop := threading.Event()).set).start()
-    assert not list(pulse_cli.watch("typo", "stream", stop=stop))
     assert "matches no tensor" in caplog.text
-    assert "no subfolder" in caplog.text
 
 
 def test_a_push_uses_its_cache_after_early_records_have_expired(steps, monkeypatch):

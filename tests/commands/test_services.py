@@ -1,0 +1,195 @@
+"""Real processes that wait, meet faults, and are told to end."""
+
+import contextlib
+import inspect
+import json
+import os
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+import pulse_cli
+from pulse_cli import disk, waiting
+from pulse_cli.commands import options, sync
+from tests.support import runs
+from tests.support.cli import COMMAND, eventually, pulse, running
+from tests.support.files import contents
+from tests.support.proxy import proxy_to
+from tests.support.servers import http_server, static_files
+
+LIMIT = 20  # seconds to end, on a busy machine; each stall here lasts longer
+
+
+@pytest.fixture
+def traffic(steps):
+    pulse_cli.push(steps[0], "stream")
+    with http_server(static_files(Path.cwd())) as port, proxy_to(port) as traffic:
+        yield traffic
+
+
+@pytest.fixture
+def stall():
+    """A call that hangs until the test is over. `stall.began` says that it was made."""
+    began, is_over = threading.Event(), threading.Event()
+
+    def hang():
+        began.set()
+        is_over.wait(200)
+
+    hang.began = began
+    yield hang
+    is_over.set()
+
+
+def is_alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def test_a_signal_ends_a_stalled_download(steps, traffic, stall, monkeypatch):
+    monkeypatch.setenv("PULSE_STORE_TIMEOUT", "200")
+    traffic.fault = lambda _, path: stall() if "objects/" in path else None
+    url = f"{traffic.url}/stream"
+    with running("pull", url, "a", "--follow", "--json") as service, running("pull", url, "b", "--json") as command:
+        eventually(lambda: sum("objects/" in path for _, path, _ in traffic.requests) >= 2)
+        service.terminate()
+        command.terminate()
+        assert (service.wait(LIMIT), service.stdout.read(), service.stderr.read()) == (0, "", "")
+        assert (command.wait(LIMIT), json.loads(command.stdout.read())["error"]["kind"]) == (130, "interrupted")
+    traffic.fault = lambda *_: None
+    pulse_cli.pull(url, "a")
+    assert contents("a") == contents(steps[0])
+
+
+def test_a_signal_stops_a_hook_and_its_stubborn_child(steps):
+    pulse_cli.push(steps[0], "stream")
+    hook = """sh -c 'trap "" TERM; echo $$ > pid.new; mv pid.new pid; exec sleep 200' & wait"""
+    with running("pull", "stream", "dest", "--follow", "--on-update", hook) as process:
+        eventually(Path("pid").exists)
+        child = int(Path("pid").read_text())
+        try:
+            process.terminate()
+            process.terminate()
+            assert process.wait(LIMIT) == 0
+            eventually(lambda: not is_alive(child), LIMIT)
+        finally:
+            if is_alive(child):
+                os.kill(child, signal.SIGKILL)
+    assert not pulse_cli.status("stream", "dest").ready
+
+
+def test_a_signal_in_a_stalled_reload_leaves_the_engine_resumed(steps, stall):
+    from tests.support.engines import serving_engine
+
+    pulse_cli.push(steps[0], "stream")
+    with serving_engine() as engine:
+        engine.reload_weights = lambda weights_path: stall()
+        with running("pull", "stream", "dest", "--follow", "--engine", f"vllm={engine.url}") as process:
+            assert stall.began.wait(90)
+            assert engine.is_paused
+            process.terminate()
+            assert (process.wait(LIMIT), engine.is_paused) == (0, False)
+
+
+def test_a_signal_waits_for_an_uninterrupted_block():
+    done = []
+
+    def work():
+        with waiting.uninterrupted():
+            signal.raise_signal(signal.SIGINT)
+            done.append(True)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            work()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert done
+
+
+def test_an_outage_is_a_json_line_and_the_service_goes_on(steps, traffic, monkeypatch):
+    monkeypatch.setenv("PULSE_STORE_RETRIES", "0")
+    with running("pull", f"{traffic.url}/stream", "dest", "--follow", "--interval", "20ms", "--json") as process:
+        lines = map(json.loads, process.stdout)
+        assert next(lines)["version"] == 1
+        traffic.fault = lambda *_: 503
+        line = next(lines)
+        assert (line["ok"], line["retrying"], line["error"]["kind"]) == (False, True, "store")
+        pulse_cli.push(steps[1], "stream")
+        traffic.fault = lambda *_: None
+        assert next(line for line in lines if line["ok"])["version"] == 2
+        process.terminate()
+        assert process.wait(LIMIT) == 0
+        assert "note: the fault has passed" in process.stderr.read()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_service_outlives_a_full_disk_under_its_log(steps):
+    command = [*COMMAND, "push", "ckpt", "stream", "--watch", "--interval", "20ms", "--settle", "0"]
+    with Path("/dev/full").open("w") as full, subprocess.Popen(command, stdout=full) as process:
+        try:
+            eventually(lambda: Path("stream/versions/0000000005.json").exists() or process.poll() is not None)
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
+def test_a_lasting_fault_is_the_last_line(steps):
+    pulse_cli.keygen("key")
+    pulse_cli.push(steps[0], "stream", sign_key="key")
+    arguments = ["--watch", "--interval", "20ms", "--settle", "0", "--step-pattern", "-([0-9]+)", "--json"]
+    line = json.loads(pulse("push", "ckpt", "stream", *arguments, code=2).stdout)
+    assert "is signed" in line["error"]["message"]
+    assert "retrying" not in line
+
+
+def test_every_wait_says_what_for_and_ends_in_time(steps):
+    for dest in ("held", "locked", "hooked"):
+        pulse_cli.pull(pulse_cli.push(steps[0], "stream").url, dest, in_place=True, on_update="true")
+    pulse_cli.push(steps[1], "stream")
+    waits = {
+        ("held", "--in-place"): "warning: waiting for held",
+        ("locked",): "warning: waiting for locked",
+        ("hooked", "--on-update", "true"): "warning: waiting for hooked",
+        ("early", "--step", "9"): "note: stream has no step 9",
+    }
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(pulse_cli.hold("held"))
+        stack.enter_context(disk.locked(Path("locked/.pulse")))
+        stack.enter_context(disk.locked(Path("hooked/.pulse/hooks")))
+        processes = [stack.enter_context(running("pull", "stream", *flags, "--wait", "3s")) for flags in waits]
+        for process, (flags, said) in zip(processes, waits.items(), strict=True):
+            assert process.wait(60) == 7, flags
+            assert said in process.stderr.read().replace(f"{Path.cwd()}/", "")
+    assert contents("held") == contents(steps[0])
+
+
+def test_the_library_gives_up_on_a_lock_too(steps):
+    pulse_cli.pull(pulse_cli.push(steps[0], "stream").url, "dest")
+    with disk.locked(Path("dest/.pulse/current")), pytest.raises(pulse_cli.TimedOutError):
+        pulse_cli.hold("dest", wait=0.05).__enter__()
+    pulse_cli.loco_init(runs.save("model", runs.initial()), "run", trainers=["a"])
+    with disk.locked(Path("dest/.pulse")), pytest.raises(pulse_cli.TimedOutError):
+        pulse_cli.loco_pull("run", "dest", wait=0.05)
+
+
+def test_a_failing_hook_is_not_tried_again_past_the_deadline(steps):
+    pulse_cli.push(steps[0], "stream")
+    with pytest.raises(pulse_cli.PulseError, match="a hook failed"):
+        pulse_cli.pull("stream", "dest", on_update="echo >> runs; false", wait=0)
+    assert Path("runs").read_text().count("\n") < 3
+
+
+@pytest.mark.parametrize(
+    ("command", "verbs"),
+    [(sync.push, ("push", "watch")), (sync.pull, ("pull", "follow")), (sync.mirror, ("mirror", "follow_mirror"))],
+)
+def test_every_flag_reaches_the_library(command, verbs):
+    flags = {name for name, given in inspect.signature(command).parameters.items() if given.default is not given.empty}
+    for flag in flags - {"watch", "follow", "as_json", "quiet"}:
+        value = ["key=value"] if flag.endswith("_option") else "1"
+        assert any(options.keywords(getattr(pulse_cli, verb), {flag: value}) for verb in verbs), flag
