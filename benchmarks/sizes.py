@@ -3,6 +3,7 @@
 import filecmp
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pulse_cli
 from benchmarks import peers, report
@@ -39,27 +40,38 @@ def _zipnn(old: Path, new: Path) -> tuple[int, float]:
     return len(patch), seconds
 
 
-def measure() -> str:
-    infos, limits, sizes, seconds = {}, {}, {}, {}
-    for name in PAIRS:
-        base, target = pair(name)
-        with scratch() as folder:
-            start = time.perf_counter()
-            run(PULSE, "diff", base, target, "-o", folder / "patch", "--threads", THREADS)
-            own_seconds, infos[name] = time.perf_counter() - start, pulse_cli.inspect(folder / "patch")
-            pulse_cli.apply(base, folder / "patch", folder / "out")
-            assert_same(target, folder / "out")
-            plain = pulse_cli.diff(base, target, folder / "patch", codec="plain")
-            tools = _tools(base / "model.safetensors", target / "model.safetensors", folder)
-        old, new = tensors(base), tensors(target)
-        limits[name] = limit_bytes(old, new)
-        sizes[name] = {"pulse": infos[name].patch_bytes, "pulse, plain codec": plain.patch_bytes}
-        for peer_name, peer in peers.OURS.items():
-            peer.decode(old, coded := peer.encode(old, new))
-            sizes[name][f"{peer_name} (our version)"] = sum(len(data) for data, _ in coded)
-        sizes[name] |= {tool: size for tool, (size, _) in tools.items()}
-        seconds[name] = {tool: spent / own_seconds for tool, (_, spent) in tools.items()}
+class Figures(NamedTuple):
+    info: pulse_cli.PatchInfo
+    limit: float
+    sizes: dict[str, int]
+    times: dict[str, float]  # against that of `pulse diff`
 
+
+def figures_of(name: str) -> Figures:
+    base, target = pair(name)
+    with scratch() as folder:
+        start = time.perf_counter()
+        run(PULSE, "diff", base, target, "-o", folder / "patch", "--threads", THREADS)
+        own_seconds, info = time.perf_counter() - start, pulse_cli.inspect(folder / "patch")
+        pulse_cli.apply(base, folder / "patch", folder / "out")
+        assert_same(target, folder / "out")
+        plain = pulse_cli.diff(base, target, folder / "patch", codec="plain")
+        tools = _tools(base / "model.safetensors", target / "model.safetensors", folder)
+    old, new = tensors(base), tensors(target)
+    sizes = {"pulse": info.patch_bytes, "pulse, plain codec": plain.patch_bytes}
+    for peer_name, peer in peers.OURS.items():
+        peer.decode(old, coded := peer.encode(old, new))
+        sizes[f"{peer_name} (our version)"] = sum(len(data) for data, _ in coded)
+    sizes |= {tool: size for tool, (size, _) in tools.items()}
+    times = {tool: spent / own_seconds for tool, (_, spent) in tools.items()}
+    return Figures(info, limit_bytes(old, new), sizes, times)
+
+
+def measure() -> str:
+    figures = {name: figures_of(name) for name in PAIRS}
+    infos = {name: own.info for name, own in figures.items()}
+    limits = {name: own.limit for name, own in figures.items()}
+    sizes = {name: own.sizes for name, own in figures.items()}
     codecs = list(sizes["typical"])
     rows = [
         ["weights changed", *(f"{info.density:.2%}" for info in infos.values())],
@@ -72,8 +84,8 @@ def measure() -> str:
         ],
         ["**checkpoint against pulse**", *(f"{info.ratio:.0f}x" for info in infos.values())],
         *(
-            [f"time of {tool} against `pulse diff`", *(f"{own[tool]:.1f}x" for own in seconds.values())]
-            for tool in seconds["typical"]
+            [f"time of {tool} against `pulse diff`", *(f"{own.times[tool]:.1f}x" for own in figures.values())]
+            for tool in figures["typical"].times
         ),
     ]
     drawing, names = report.figure(), [name for name in PAIRS if name != "distilgpt2"]
