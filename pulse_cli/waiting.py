@@ -161,6 +161,13 @@ def may_pass(fault: BaseException) -> bool:
     return isinstance(fault, NotYetError | StoreError | DamagedError | NoSpaceError)
 
 
+def _gist(fault: Exception) -> str:
+    """What stays the same while a fault lasts; its details hold temporary names, ports and counts."""
+    if isinstance(fault, OSError | NoSpaceError):
+        return f"{type(fault).__name__} {getattr(fault, 'errno', '')}"
+    return fault.message if isinstance(fault, OutageError) else str(fault)
+
+
 def back_off(last_pause: float, interval: float) -> float:
     return max(min(2 * last_pause, _LONGEST_BACK_OFF), interval)
 
@@ -185,7 +192,7 @@ def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event
             if not may_pass(error) or (is_refusal and not has_connected):
                 raise
             is_fault = not isinstance(error, NotYetError)
-            if complaint != (complaint := str(error)):
+            if complaint != (complaint := _gist(error)):
                 log.warning("%s; trying again", error, extra={"fault": error if is_fault else None})
             has_connected |= not isinstance(error, StoreError)
             pause = back_off(pause, interval) if is_fault else interval

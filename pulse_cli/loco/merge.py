@@ -21,7 +21,7 @@ from pulse_cli.replicas.publisher import Publisher
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream
 from pulse_cli.sync.push import opened_publisher
-from pulse_cli.waiting import NotYetError, wait_for
+from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
@@ -73,7 +73,7 @@ def loco_merge(
     if publish is None and (sign_key or publish_options):
         raise InputError(f"{option('sign_key')} and {option('publish_options')} need {option('publish')}")
     workers = Workers(threads, progress)
-    with contextlib.ExitStack() as stack:
+    with patience(wait), contextlib.ExitStack() as stack:
         run = stack.enter_context(opened_run(url, storage_options))
         writer = None
         if publish is not None:

@@ -12,7 +12,7 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 import urllib3
 
-from pulse_cli.formats.errors import InputError, OutageError, StoreError
+from pulse_cli.formats.errors import InputError, OutageError, SetupError, StoreError
 from pulse_cli.stores.backend import Backend, error_for_status, timeout
 
 _READ_SIZE = 1 << 18
@@ -100,4 +100,4 @@ def _without_login(url: SplitResult) -> SplitResult:
 
 
 def _read_only() -> NoReturn:
-    raise InputError("an HTTP URL is for reading only", hint="write to the folder or bucket behind it")
+    raise SetupError("an HTTP URL is for reading only", hint="write to the folder or bucket behind it")

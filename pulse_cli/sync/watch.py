@@ -205,11 +205,12 @@ class _Watcher:
         """After a rewind the later steps of the old run are still on the disk."""
         if head.run_start == 1 or not save.weights:
             return False
-        with contextlib.suppress(DamagedError):  # a rewind may have passed over it
-            given_up = self._stream.versions.get(head.run_start - 1)
-            if save.step <= given_up.step and save.time < given_up.time:
+        with contextlib.suppress(DamagedError):  # old records may have expired, or be why it was rewound
+            if save.time < min(self._time_of(head), self._stream.versions.get(head.run_start).time):
                 return True
-        return save.time < self._time_of(head)
+            given_up = self._stream.versions.get(head.run_start - 1)
+            return save.step <= given_up.step and save.time < given_up.time  # rolled back by hand
+        return False
 
     def _was_published(self, save: Save, target: Checkpoint) -> bool:
         """Copying or touching an old save makes it look new."""

@@ -1,6 +1,8 @@
 """Real processes that wait, meet faults, and are told to end."""
 
 import contextlib
+import errno
+import http.server
 import inspect
 import json
 import os
@@ -14,6 +16,7 @@ import pytest
 import pulse_cli
 from pulse_cli import disk, waiting
 from pulse_cli.commands import options, sync
+from pulse_cli.formats.errors import OutageError
 from tests.support import runs
 from tests.support.cli import COMMAND, eventually, pulse, running
 from tests.support.files import contents
@@ -81,17 +84,30 @@ def test_a_signal_stops_a_hook_and_its_stubborn_child(steps):
     assert not pulse_cli.status("stream", "dest").ready
 
 
-def test_a_signal_in_a_stalled_reload_leaves_the_engine_resumed(steps, stall):
-    from tests.support.engines import serving_engine
+@pytest.mark.parametrize(("flags", "code", "kinds"), [(["--follow"], 0, []), ([], 130, ["interrupted"])])
+def test_a_signal_resumes_an_engine_and_does_not_wait_for_its_answer(steps, stall, flags, code, kinds):
+    routes = []
+
+    class Busy(http.server.BaseHTTPRequestHandler):
+        def respond(self):
+            routes.append(self.path.partition("?")[0])
+            if self.path in ("/collective_rpc", "/resume"):
+                stall()
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(200)
+            self.end_headers()
+
+        do_GET = do_POST = respond
 
     pulse_cli.push(steps[0], "stream")
-    with serving_engine() as engine:
-        engine.reload_weights = lambda weights_path: stall()
-        with running("pull", "stream", "dest", "--follow", "--engine", f"vllm={engine.url}") as process:
-            assert stall.began.wait(90)
-            assert engine.is_paused
-            process.terminate()
-            assert (process.wait(LIMIT), engine.is_paused) == (0, False)
+    with (
+        http_server(Busy) as port,
+        running("pull", "stream", "dest", *flags, "--json", "--engine", f"vllm=http://127.0.0.1:{port}") as process,
+    ):
+        assert stall.began.wait(90)
+        process.terminate()
+        assert (process.wait(LIMIT), routes[-3:]) == (code, ["/pause", "/collective_rpc", "/resume"])
+        assert [json.loads(line)["error"]["kind"] for line in process.stdout] == kinds
 
 
 def test_a_signal_waits_for_an_uninterrupted_block():
@@ -125,6 +141,19 @@ def test_an_outage_is_a_json_line_and_the_service_goes_on(steps, traffic, monkey
         process.terminate()
         assert process.wait(LIMIT) == 0
         assert "note: the fault has passed" in process.stderr.read()
+
+
+def test_a_fault_that_lasts_is_told_once(caplog):
+    faults = [OSError(errno.ENOSPC, "full", f"temporary-{number}") for number in range(3)]
+    faults += [OutageError("cannot reach it", detail=f"request {number}") for number in range(3)]
+
+    def attempt():
+        if faults:
+            raise faults.pop()
+        return "done"
+
+    assert next(waiting.poll(attempt, 0.001, None)) == "done"
+    assert caplog.text.count("trying again") == 2
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")

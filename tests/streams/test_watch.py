@@ -17,6 +17,7 @@ from pulse_cli.formats.errors import OutageError
 from pulse_cli.stores.store import Store
 from tests.support.cli import eventually
 from tests.support.files import contents
+from tests.support.servers import http_server, static_files
 
 
 def save(name, seed, shards=1):
@@ -159,8 +160,9 @@ def test_late_files_are_sent(watching, is_running):
     watcher = watcher if is_running else watching()
     assert (watcher.pushed(), watcher.said()) == ([5], "")
     assert is_served(folder)
-    following = save("step-6", 6)
-    assert watcher.pushed() == [6]
+    following = save("step-7", 7)
+    save("step-6", 6)  # saves that overlap may end out of order, and a late file is no rewind
+    assert watcher.pushed() == [6, 7]
     assert is_served(following)
 
 
@@ -297,6 +299,8 @@ def test_it_ends_on_a_fault_that_no_later_save_would_mend():
     pulse_cli.push(save("step-1", 1), "signed", step=1, sign_key="key")
     model = Simulation().save(Path("model"))
     save("step-2", 2)
-    for url, message in (("signed", "is signed"), (model, "holds a model")):
-        with pytest.raises(InputError, match=message):
-            next(pulse_cli.watch("saves", url, interval=0.01, settle=0))
+    with http_server(static_files(Path.cwd())) as port:
+        slips = {"signed": "is signed", model: "holds a model", f"http://127.0.0.1:{port}/new": "reading only"}
+        for url, message in slips.items():
+            with pytest.raises(InputError, match=message):
+                next(pulse_cli.watch("saves", url, interval=0.01, settle=0))
