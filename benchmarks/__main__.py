@@ -10,6 +10,7 @@ NAMES = [
     "codec",
     "processes",
     "streams",
+    "round_trips",
     "in_memory",
     "sparsity",
     "loco_shards",

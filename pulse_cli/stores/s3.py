@@ -12,14 +12,15 @@ from typing import Any
 
 import botocore.exceptions
 import s3fs
+from botocore.handlers import add_expect_header
+from botocore.utils import determine_content_length
 from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import CHUNK, Backend, DeniedError, Renewable, error_for_status, size_of, timeout
 
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
-# These come with status 400. So does an expired token in answer to HEAD, which has no body to name it.
-_STALE_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "400")
+_STALE_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # these come with status 400
 _NO_KEYS = (
     botocore.exceptions.NoCredentialsError,
     botocore.exceptions.PartialCredentialsError,
@@ -44,8 +45,8 @@ class S3Backend(Backend):
             "response_checksum_validation": "when_required",
         }
         own = {"config_kwargs": config | options.get("config_kwargs", {}), "fixed_upload_size": True}
-        self._client = Renewable(lambda: _filesystem({**options, **own}))
         logging.getLogger("s3fs").setLevel(logging.ERROR)
+        self._client = Renewable(lambda: _filesystem({**options, **own}))
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         body = self._call("get_object", key, **({"Range": f"bytes={offset}-"} if offset else {}))["Body"]
@@ -97,7 +98,17 @@ class S3Backend(Backend):
 def _filesystem(options: Mapping[str, Any]) -> Any:
     filesystem = s3fs.S3FileSystem(**{**options, "skip_instance_cache": True, "use_listings_cache": False})
     filesystem.retries = 1
+    with _translated():
+        events = filesystem.connect().meta.events
+    events.unregister("before-call.s3", add_expect_header)
+    events.register("before-call.s3", _ask_first_if_large)
     return filesystem
+
+
+def _ask_first_if_large(model: Any, params: dict[str, Any], **_: Any) -> None:
+    """botocore spends a round trip on leave to send any body. A large one needs that, or a refusal breaks the pipe."""
+    if (determine_content_length(params.get("body")) or 0) > CHUNK:
+        add_expect_header(model, params)
 
 
 @contextlib.contextmanager
@@ -118,6 +129,8 @@ def _translated() -> Iterator[None]:
         if code == "NoSuchBucket":
             raise StoreError("the bucket does not exist") from None
         metadata = answer.response.get("ResponseMetadata", {})
-        status = 503 if code in _PASSING else 403 if code in _STALE_KEYS else metadata.get("HTTPStatusCode", 500)
+        status = 503 if code in _PASSING else metadata.get("HTTPStatusCode", 500)
+        if code in _STALE_KEYS or (status == 400 and answer.operation_name == "HeadObject"):  # HEAD gives no reason
+            status = 403
         retry_after = metadata.get("HTTPHeaders", {}).get("retry-after")
         raise error_for_status(status, f"{code}: {message}", retry_after) from None

@@ -81,14 +81,15 @@ def program(name, stand_in):
     return found
 
 
-@pytest.fixture(scope="session")
-def s3_port(tmp_path_factory):
+@contextlib.contextmanager
+def s3_server(folder):
+    """Its port. It has a bucket named `bucket`, and takes the keys in the environment."""
     import s3fs
 
     port = free_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
     if minio := program("minio", "moto"):
-        command = [minio, "server", tmp_path_factory.mktemp("minio"), "--address", f"127.0.0.1:{port}"]
+        command = [minio, "server", folder, "--address", f"127.0.0.1:{port}"]
     login = {
         "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
         "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
@@ -101,6 +102,12 @@ def s3_port(tmp_path_factory):
                 return True
 
         eventually(has_bucket)
+        yield port
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with s3_server(tmp_path_factory.mktemp("minio")) as port:
         yield port
 
 
@@ -120,7 +127,7 @@ def make_ssh_home(home, port, host="127.0.0.1"):
         key.write_private_key(folder / name)
         key.write_public_key(folder / f"{name}.pub")
         (folder / name).chmod(0o600)
-    (folder / "known_hosts").write_text(f"[{host}]:{port} {(folder / 'host.pub').read_text()}")
+    (folder / "known_hosts").write_text(f"{host} {(folder / 'host.pub').read_text()}")
     login = f"HostName {host}\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {folder}/key\n"
     login += f"UserKnownHostsFile {folder}/known_hosts\n"
     (folder / "config").write_text(f"Host hub\n{login}Host behind\n{login}ProxyJump hub\n")
@@ -133,14 +140,20 @@ def make_ssh_home(home, port, host="127.0.0.1"):
     return folder
 
 
-@pytest.fixture(scope="session")
-def ssh_home(tmp_path_factory):
-    home, port = tmp_path_factory.mktemp("home"), free_port()
+@contextlib.contextmanager
+def ssh_server(home):
+    port = free_port()
     folder = make_ssh_home(home, port)
     command = [sys.executable, Path(__file__).with_name("sftp_stand_in.py"), folder, port]
     if sshd := program("sshd", "asyncssh"):
         command = [sshd, "-D", "-f", folder / "sshd_config"]
     with serving(command, port):
+        yield port
+
+
+@pytest.fixture(scope="session")
+def ssh_home(tmp_path_factory):
+    with ssh_server(home := tmp_path_factory.mktemp("home")):
         yield home
 
 
