@@ -12,6 +12,7 @@ NAMES = [
     "streams",
     "round_trips",
     "in_memory",
+    "memory",
     "sparsity",
     "loco_shards",
     "loco_speed",

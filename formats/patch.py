@@ -51,7 +51,7 @@ class Patch:
     """An open patch whose structure has been checked; and its checksum, unless the caller has a better one."""
 
     def __init__(self, read: Read, size: int, label: str, *, checksum: bool = True) -> None:
-        self._read, self.size, self.label = read, size, label
+        self.read, self.size, self.label = read, size, label
         table, payloads_end, self.format = read_table(PATCH, read, size, label, checksum=checksum)
         try:
             self.manifest, modes, sizes = manifests.unpack(table)
@@ -74,8 +74,8 @@ class Patch:
         if stored.max(initial=0) > _LARGEST_PAYLOAD or FIRST_PAYLOAD + stored.sum() != payloads_end:
             raise ValueError("the sizes of the blocks do not add up")
         self.modes = modes[origins].astype(np.uint8).tobytes()
-        self._offsets = (FIRST_PAYLOAD + np.cumsum(stored) - stored)[origins]
-        self._sizes, self._stored = stored[origins], stored
+        self.offsets = (FIRST_PAYLOAD + np.cumsum(stored) - stored)[origins]
+        self.sizes, self._stored = stored[origins], stored
 
         self.blocks: list[range] = []  # the block numbers of each entry of the manifest
         first = 0
@@ -91,4 +91,4 @@ class Patch:
         return int(self._stored[blocks.start : blocks.stop].sum())
 
     def payload(self, block: int) -> bytes:
-        return self._read(self._offsets.item(block), self._sizes.item(block))
+        return self.read(self.offsets.item(block), self.sizes.item(block))

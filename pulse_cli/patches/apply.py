@@ -2,6 +2,7 @@ import contextlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from pulse_cli import staging
@@ -11,8 +12,9 @@ from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
+from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.in_place import Editor, resumed_journal
-from pulse_cli.patches.locations import Location, local_path, opened_patch
+from pulse_cli.patches.locations import Location, local_path, patch_opener
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.workers import Progress, Workers
@@ -63,23 +65,28 @@ def apply(
         old = open_checkpoint(base, selection, allow_missing=allow_missing)
         if out is not None:
             staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
-        chain = [stack.enter_context(opened_patch(location, storage_options)) for location in locations]
+        chain = Chain([stack.enter_context(patch_opener(location, storage_options)) for location in locations])
         sink: staging.Sink[Checkpoint, None]
         if out is None:
-            sink = Editor(journal, old, {path for patch in chain for path in patch.manifest.removed}, workers)
+            sink = Editor(journal, old, chain.removed, workers)  # which is complete before anything is staged
         else:
-            sink = _Output(Path(out), stack.enter_context(staging.workspace(Path(out).parent)), force, workers)
+            sink = _Output(Path(out), stack, force, workers)
         needed = rebuild(old, chain, sink, workers)
+        manifest = chain.open(len(chain) - 1).manifest
         sink.commit()
 
-    manifest = chain[-1].manifest
     size = sum(entry.spec.size for _, entry in manifest.entries())
     return ApplyResult(os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed)
 
 
 class _Output:
-    def __init__(self, out: Path, workspace: Path, force: bool, workers: Workers) -> None:
-        self._out, self._staged, self._force, self._workers = out, workspace / "out", force, workers
+    def __init__(self, out: Path, stack: contextlib.ExitStack, force: bool, workers: Workers) -> None:
+        self._out, self._stack, self._force, self._workers = out, stack, force, workers
+
+    @cached_property
+    def _staged(self) -> Path:
+        """Made only once every patch has been opened, so that a bad one leaves no folder behind."""
+        return self._stack.enter_context(staging.workspace(self._out.parent)) / "out"
 
     def stage(self, target: Checkpoint, /) -> None:
         write_checkpoint(target, self._staged, self._workers)

@@ -4,7 +4,8 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,11 +31,18 @@ def open_patch_file(path: Path, label: str) -> Patch:
 
 @contextlib.contextmanager
 def opened_patch(location: Location, storage_options: StorageOptions | None = None) -> Iterator[Patch]:
+    with patch_opener(location, storage_options) as opener:
+        yield opener()
+
+
+@contextlib.contextmanager
+def patch_opener(location: Location, storage_options: StorageOptions | None = None) -> Iterator[Callable[[], Patch]]:
+    """Gets the patch's bytes, and gives a call that opens them any number of times."""
     path = local_path(location)
     if path and (path.is_dir() or not path.exists()):
         raise InputError(f"{path} is a folder, where a patch is needed" if path.exists() else f"{path} does not exist")
     if path and path.is_file():
-        yield open_patch_file(path, str(path))
+        yield partial(open_patch_file, path, str(path))
         return
 
     with tempfile.TemporaryFile() as spool:  # the manifest comes last, so a pipe is read whole first
@@ -49,7 +57,7 @@ def opened_patch(location: Location, storage_options: StorageOptions | None = No
             shutil.copyfileobj(location, spool)
         spool.flush()
         label = redacted(os.fspath(location)) if isinstance(location, str | os.PathLike) else "the piped patch"
-        yield Patch(lambda offset, size: os.pread(spool.fileno(), size, offset), spool.tell(), label)
+        yield partial(Patch, lambda offset, size: os.pread(spool.fileno(), size, offset), spool.tell(), label)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,5 @@
 """Runs patches over a base, and finds out whose fault it is when the result is wrong."""
 
-from collections.abc import Sequence
-
 from pulse_cli.checkpoints.casting import rounded
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import scan, tagged
@@ -9,45 +7,46 @@ from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
-from pulse_cli.patches.views import Catalog, chained, patched
+from pulse_cli.patches.chain import Chain
+from pulse_cli.patches.views import Catalog, patched
 from pulse_cli.staging import Stage
 from pulse_cli.workers import Workers
 
 
-def rebuild(base: Checkpoint, patches: Sequence[Patch], sink: Stage[Checkpoint], workers: Workers) -> int:
-    """Stage the last target, and give the number of patches that it needed.
+def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], workers: Workers) -> int:
+    """Stage the last target, and give the number of patches that it needed. Each is opened before that.
 
     At first the base is taken on trust, since a right result proves it right, and hashing it would cost a whole pass.
     """
-    base = _as_the_patches_see_it(base, patches)
+    base = _as_the_patch_sees_it(base, chain.open(0))
     try:
-        _check_overwritten_sources(base, patches[0], workers)
-        sink.stage(chained(base, patches))
-        return sum(map(_changes_anything, patches))
+        _check_overwritten_sources(base, chain.open(0), workers)
+        sink.stage(chain.over(base))
+        return sum(link.changes_anything for link in chain.links.values())
     except (DecodeError, WrongBaseError):
         base.check_unchanged()
 
     base = tagged(base, workers)
-    catalog = Catalog(base)
-    done = next((count for count in range(len(patches), 0, -1) if catalog.has_target_of(patches[count - 1])), 0)
-    target = chained(patched(base, patches[done - 1], reuse=True) if done else base, patches[done:])
+    done = _done_already(base, chain)
+    target = chain.over(patched(base, chain.open(done - 1), reuse=True) if done else base, done)
     try:
         sink.stage(target)
     except DecodeError as error:
         base.check_unchanged()
-        labels = ", ".join(patch.label for patch in patches)
+        labels = ", ".join(link.label for link in chain.links.values())
         raise DamagedError(f"{labels}: the base is right, but the result is not", detail=str(error)) from None
-    return len(patches) - done
+    return len(chain) - done
 
 
-def _changes_anything(patch: Patch) -> bool:
-    manifest = patch.manifest
-    return manifest.base != manifest.target.weights or any(entry.changed for _, entry in manifest.entries())
+def _done_already(base: Checkpoint, chain: Chain) -> int:
+    """How many of the patches lead up to weights that the base has."""
+    catalog = Catalog(base)
+    return max((number + 1 for number in range(len(chain)) if catalog.has_target_of(chain.open(number))), default=0)
 
 
-def _as_the_patches_see_it(base: Checkpoint, patches: Sequence[Patch]) -> Checkpoint:
+def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
     """A patch between BF16 views also applies to the FP32 weights behind its base."""
-    sources = [entry.source.spec for _, entry in patches[0].manifest.entries() if entry.source]
+    sources = [entry.source.spec for _, entry in patch.manifest.entries() if entry.source]
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}
     return base.mapped(lambda s: rounded(s) if s.spec.dtype == "F32" and s.spec.name in halved else s)

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.stores.urls import StorageOptions
@@ -26,7 +27,7 @@ def verify_patch(
     with opened_patch(location, storage_options) as patch:
         needed = 1
         if base is not None:
-            needed = rebuild(open_checkpoint(base), [patch], _Nowhere(workers), workers)
+            needed = rebuild(open_checkpoint(base), Chain.of(patch), _Nowhere(workers), workers)
         return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)
 
 

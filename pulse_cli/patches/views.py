@@ -3,40 +3,52 @@
 A view of a view is a chain: each block goes through all its patches while it is in the cache.
 """
 
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+
+import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal
-from pulse_cli.checkpoints.contents import Content, Overlay, Resized, Zeros
+from pulse_cli.checkpoints.contents import Content, Overlay, Zeros
 from pulse_cli.formats.blocks import Mode, decode_block
 from pulse_cli.formats.errors import WrongBaseError
-from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.layout import BLOCK, Spec, block_count
 from pulse_cli.formats.manifest import Entry, Source
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import Bytes, WordFormat, word_format
+from pulse_cli.patches.layers import INNER, NOTHING, Layers
 
 
 class Patched(Overlay):
-    """An inner content under layers of patches. A layer is a patch and the number of its first block."""
+    """An inner content under the layers of patches. `tops` has the number of each block's top layer."""
 
-    def __init__(self, below: Content, patch: Patch, first_block: int, words: WordFormat) -> None:
-        self.size, self._words = below.size, words
-        self.inner: Content = below.inner if isinstance(below, Patched) else below
-        self._layers: list[tuple[Patch, int]] = [*(below._layers if isinstance(below, Patched) else [])]
-        self._layers.append((patch, first_block))
+    def __init__(self, inner: Content, size: int, words: WordFormat, layers: Layers, tops: "array[int]") -> None:
+        self.inner, self.size, self._words, self.layers, self.tops = inner, size, words, layers, tops
 
     def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
-        needed, data = [], buffer
-        for patch, first in reversed(self._layers):
-            if (mode := patch.modes[first + index]) != Mode.UNCHANGED:
-                needed.append((mode, patch, first + index))
-            if mode == Mode.DENSE:
-                break
+        def room(length: int) -> Bytes:
+            return buffer if length == len(buffer) else np.empty(length, np.uint8)
+
+        start, layers = self.layers.up_to(self.tops[index])
+        if start == NOTHING:
+            data = buffer[:0]
+        elif below is None:
+            data = self.inner.block(index, room(min(BLOCK, self.inner.size - index * BLOCK)))
         else:
-            data = self.inner.block(index, buffer) if below is None else below
-        for mode, patch, number in reversed(needed):
-            data = decode_block(mode, patch.payload(number), data, self._words, buffer)
+            data = below
+        for mode, length, payload in layers:
+            base = data if mode == Mode.DENSE else _fitted(data, length)
+            data = decode_block(mode, payload(), base, self._words, room(length))
+        return _fitted(data, len(buffer))
+
+
+def _fitted(data: Bytes, length: int) -> Bytes:
+    """A patch that resizes a segment sees its source cut short, or filled up with zeros."""
+    if len(data) == length:
         return data
+    fitted = np.zeros(length, np.uint8)
+    fitted[: len(data)] = data[:length]
+    return fitted
 
 
 class Catalog:
@@ -71,33 +83,61 @@ class Catalog:
 
 
 def patched(base: Checkpoint, patch: Patch, *, reuse: bool = False) -> Checkpoint:
-    """Raises WrongBaseError. With `reuse`, a segment that is its own result is not patched again."""
-    catalog = Catalog(base)
+    """It keeps no reference to the patch's manifest. Raises WrongBaseError.
+
+    With `reuse`, a segment that is its own result is not patched again.
+    """
+    sources = _sources(base, patch, reuse)
+    layers = next((source.layers for source in sources if isinstance(source, Patched)), None) or Layers()
+    tops = _add_layers(layers, patch, sources)
     files: dict[str, list[Segment]] = {path: [] for path in patch.manifest.files}
-    missing: list[Source] = []
-    for (path, entry), blocks in zip(patch.manifest.entries(), patch.blocks, strict=True):
-        if entry.literal is not None:
-            files[path].append(literal(entry.literal))
-            continue
-        content: Content = Zeros(entry.spec.size)
-        if reuse and (done := catalog.find_result(path, entry)):
-            files[path].append(Segment(entry.spec, done.content, entry.tag))
-            continue
-        if entry.source and (found := catalog.find(entry.source)):
-            content = found.content if found.spec.size == entry.spec.size else Resized(found.content, entry.spec.size)
-        elif entry.source:
-            missing.append(entry.source)
-        content = Patched(content, patch, blocks.start, word_format(entry.spec.dtype))
-        files[path].append(Segment(entry.spec, content, entry.tag))
-    if missing:
-        raise _wrong_base(base, patch, missing)
+    for (path, entry), blocks, source in zip(patch.manifest.entries(), patch.blocks, sources, strict=True):
+        if not isinstance(source, Segment):
+            inner = source.inner if isinstance(source, Patched) and source.layers is layers else source
+            words = word_format(entry.spec.dtype)
+            content = Patched(inner, entry.spec.size, words, layers, tops[blocks.start : blocks.stop])
+            files[path].append(Segment(entry.spec, content, entry.tag))
+        else:
+            files[path].append(source)
     return Checkpoint(f"the target of {patch.label}", files, base.inputs, patch.manifest.target)
 
 
-def chained(base: Checkpoint, patches: Iterable[Patch]) -> Checkpoint:
-    for patch in patches:
-        base = patched(base, patch)
-    return base
+def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segment]:
+    """For each entry, the content that it is decoded from; or its segment, if there is nothing to decode."""
+    catalog = Catalog(base)
+    sources: list[Content | Segment] = []
+    missing: list[Source] = []
+    for path, entry in patch.manifest.entries():
+        if entry.literal is not None:
+            sources.append(literal(entry.literal))
+        elif reuse and (done := catalog.find_result(path, entry)):
+            sources.append(Segment(entry.spec, done.content, entry.tag))
+        elif not entry.source:
+            sources.append(Zeros(entry.spec.size))
+        elif found := catalog.find(entry.source):
+            sources.append(found.content)
+        else:
+            missing.append(entry.source)
+    if missing:
+        raise _wrong_base(base, patch, missing)
+    return sources
+
+
+def _add_layers(layers: Layers, patch: Patch, sources: list[Content | Segment]) -> "array[int]":
+    """Gives the top layer of each of the patch's blocks."""
+    below, lengths, cut = array("q", [NOTHING]) * len(patch.modes), array("q", [BLOCK]) * len(patch.modes), []
+    for (_, entry), blocks, source in zip(patch.manifest.entries(), patch.blocks, sources, strict=True):
+        if isinstance(source, Segment) or not blocks:
+            continue
+        kept = min(len(blocks), block_count(source.size))
+        if isinstance(source, Patched) and source.layers is layers:
+            below[blocks.start : blocks.start + kept] = source.tops[:kept]
+        else:
+            below[blocks.start : blocks.start + kept] = array("q", [INNER]) * kept
+        lengths[blocks[-1]] = (entry.spec.size - 1) % BLOCK + 1
+        if entry.spec.size < source.size:
+            cut.append(blocks[-1])
+    return array("q", layers.add(patch, np.asarray(below), np.asarray(lengths), cut).tobytes())
 
 
 def _wrong_base(base: Checkpoint, patch: Patch, missing: list[Source]) -> WrongBaseError:

@@ -5,15 +5,17 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import DamagedError, InputError, WrongBaseError
+from pulse_cli.formats.layout import Read
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
+from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.patches.views import chained
 from pulse_cli.replicas.replica import NOTHING, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
@@ -135,10 +137,10 @@ class Follower:
         with fetched.timing("download"):
             if route.start is None and self._stage_as_it_arrives(route, downloads, fetched.version):
                 return
-            patches = self._download(route, downloads)
+            chain = self._download(route, downloads)
         with fetched.timing("apply"):
-            if patches:
-                rebuild(base, patches, self._replica, self._workers)
+            if chain:
+                rebuild(base, chain, self._replica, self._workers)
             else:
                 self._replica.stage(replace(base, expected=fetched.version.fingerprint))
 
@@ -154,24 +156,26 @@ class Follower:
             contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
             downloads.started(objects) as transfer,
         ):
-            patches = [Patch(transfer.reader(stored), stored.size, stored.key, checksum=False) for stored in objects]
-            arriving = chained(NOTHING, patches)
+            openers = [partial(Patch, transfer.reader(one), one.size, one.key, checksum=False) for one in objects]
+            arriving = Chain(openers).over(NOTHING)
             if arriving.expected == target.fingerprint:
                 self._replica.stage(replace(arriving, last_check=transfer.check))
                 return True
         return False
 
-    def _download(self, route: Route, downloads: Downloads) -> list[Patch]:
-        store, patches = self._stream.store, []
+    def _download(self, route: Route, downloads: Downloads) -> Chain:
         readers = downloads.fetch([stored for stored, _ in route.hops])
-        for (stored, version), read in zip(route.hops, readers, strict=True):
-            try:
-                patches.append(Patch(read, stored.size, store.label(stored.key)))
-            except DamagedError:
-                raise BrokenObjectError(store, stored, "is malformed") from None
-            if patches[-1].manifest.target != version.fingerprint:
-                raise BrokenObjectError(store, stored, "is not what its record says")
-        return patches
+        return Chain([partial(self._open, *hop, read) for hop, read in zip(route.hops, readers, strict=True)])
+
+    def _open(self, stored: StoredObject, version: Version, read: Read) -> Patch:
+        store = self._stream.store
+        try:
+            patch = Patch(read, stored.size, store.label(stored.key))
+        except DamagedError:
+            raise BrokenObjectError(store, stored, "is malformed") from None
+        if patch.manifest.target != version.fingerprint:
+            raise BrokenObjectError(store, stored, "is not what its record says")
+        return patch
 
 
 def _ancestors(versions: list[Version], held: Receipt | None) -> list[str]:

@@ -8,6 +8,7 @@ from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.replicas.replica import NOTHING, Receipt
 from pulse_cli.stores.downloads import Downloads
@@ -77,5 +78,5 @@ class _Rebuilder:
         if is_applicable:
             with self._copy.locked():
                 base = self._copy.checkpoint() if patch.manifest.base else None
-                rebuild(base or NOTHING, [patch], self._copy, self._workers)
+                rebuild(base or NOTHING, Chain.of(patch), self._copy, self._workers)
                 self._copy.commit(Receipt.of(version))

@@ -14,6 +14,7 @@ from pulse_cli.checkpoints.casting import check_cast
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.patch import Patch
+from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.patches.updates import folded
@@ -82,7 +83,7 @@ class Broadcaster:
                 spool.flush()
                 replica.committed, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
-                rebuild(replica.committed, [patch], replica, self._workers)
+                rebuild(replica.committed, Chain.of(patch), replica, self._workers)
                 self._base, received = replica.committed, replica.staged or NOTHING
                 load = Load(model, received, self._workers.threads)
         load.commit()
