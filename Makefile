@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py $(wildcard kernels/c/*)
 
-.PHONY: demo test benchmark
+.PHONY: demo test test-floors benchmark
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh examples/demo.sh
@@ -12,6 +12,10 @@ test: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
+# The lowest versions that pyproject.toml allows, with the tests that need no torch.
+test-floors: .venv-floors/ready
+	.venv-floors/bin/pytest tests/stores tests/streams tests/commands
+
 benchmark: .venv/ready
 	.venv/bin/pip install -q -c constraints.txt zipnn
 	PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH" .venv/bin/python -m benchmarks
@@ -19,6 +23,13 @@ benchmark: .venv/ready
 .venv-demo/ready: $(SOURCES)
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install -q -e .
+	touch $@
+
+.venv-floors/ready: $(SOURCES)
+	$(PYTHON) -m venv .venv-floors
+	.venv-floors/bin/pip install -q uv
+	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct -e '.[s3,gcs,ssh,plot]'
+	.venv-floors/bin/uv pip install -q --python .venv-floors pytest hypothesis gcp-storage-emulator
 	touch $@
 
 .venv/ready: $(SOURCES) constraints.txt requirements-dev.txt

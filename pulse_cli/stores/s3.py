@@ -90,8 +90,7 @@ class S3Backend(Backend):
             arguments["Key"] = self._prefix + key
         seconds = timeout(len(arguments.get("Body", b"")))
         with self._client.use() as filesystem, _translated():
-            if filesystem.requester_pays:  # older releases of s3fs leave it out
-                arguments["RequestPayer"] = "requester"
+            arguments |= filesystem.req_kw  # who pays; older releases of s3fs leave it out
             return filesystem.call_s3(method, Bucket=self._bucket, timeout=seconds, **arguments)
 
 

@@ -140,9 +140,12 @@ def test_progress_shows_bytes_before_a_part_is_whole(tmp_path):
         if progress[1]:
             shown.set()
 
-    with http_server(Trickle) as port, open_store(f"http://127.0.0.1:{port}") as store:
-        with Downloads(store, Path("downloads"), report).started([stored]) as transfer:
-            transfer.check()
+    with (
+        http_server(Trickle) as port,
+        open_store(f"http://127.0.0.1:{port}") as store,
+        Downloads(store, Path("downloads"), report).started([stored]) as transfer,
+    ):
+        transfer.check()
     assert reports[:2] == [("download", 0, len(data)), ("download", 1000, len(data))]
     assert reports[-1] == ("download", len(data), len(data))
 
