@@ -95,7 +95,7 @@ XOR = Peer(
     lambda old, new: _squeeze(old ^ new), lambda old, data: old ^ np.frombuffer(zstandard.decompress(data), np.uint16)
 )
 OURS = {
-    "NeMo-RL's gaps + XOR + zstd-1": GapsAndXor(),
+    "NeMo-RL": GapsAndXor(),
     "XOR + zstd-1": XOR,
     "gaps + zstd-1": Peer(_pack_gaps, _unpack_gaps),
     "index + value": Peer(_pack_indices, lambda old, data: _placed(old, data, 4, np.asarray)),
