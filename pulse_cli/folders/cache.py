@@ -111,6 +111,8 @@ def cache_folder(purpose: str, store: Store, name: str | None = None) -> Path:
         disk.ensure_folder(folder)
         _mark_as_used(folder, _Label(_without_login(place)))
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # its user meets that too, and a service outlives it
+            return folder
         if error.errno not in _LASTING:
             raise
         hint = "set PULSE_CACHE_DIR to a folder that can be written"

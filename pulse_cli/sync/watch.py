@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import threading
+from collections import deque
 from collections.abc import Iterator
+from concurrent import futures
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,13 +19,15 @@ from pulse_cli.checkpoints.series import Save, Series
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
-from pulse_cli.replicas.publisher import Publisher, PushResult
+from pulse_cli.replicas.publisher import Published, Publisher, PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
+
+_ANCHOR_WAIT = 1.0  # seconds, before the folder is looked at again
 
 
 def watch(
@@ -55,7 +59,9 @@ def watch(
     casting.check_cast(cast, reader.keep)
     series = Series(Path(folder), reader, settle, step_pattern)
     with opened_publisher(url, storage_options, anchor_every, sign_key, Workers(threads, progress)) as publisher:
-        yield from poll(_Watcher(series, reader, publisher, rewind).push_next, interval, stop)
+        watcher = _Watcher(series, reader, publisher, rewind)
+        yield from poll(watcher.next_result, interval, stop)
+        yield from (published.committed for published in watcher.unreported)
 
 
 class _Watcher:
@@ -64,13 +70,23 @@ class _Watcher:
     def __init__(self, series: Series, reader: SaveReader, publisher: Publisher, rewind: bool) -> None:
         self._series, self._reader, self._rewind = series, reader, rewind
         self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
+        self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
         self._judged: dict[Path, Save] = {}  # as each was when it was published, or passed over for good
         self._overtaken: set[Path] = set()  # still unfinished when a later step was published
         self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
         self._under_way: Save | None = None  # a fault may have come after its commit
 
-    def push_next(self) -> PushResult | None:
+    def next_result(self) -> PushResult | None:
+        """Results come in order, each once its anchor is done. Later saves are pushed meanwhile."""
+        while not (self.unreported and self.unreported[0].anchor.done()):
+            if published := self._push_next():
+                self.unreported.append(published)
+            elif not self.unreported or not futures.wait([self.unreported[0].anchor], _ANCHOR_WAIT).done:
+                return None
+        return self.unreported.popleft().result_anyway()
+
+    def _push_next(self) -> Published | None:
         head = self._stream.head()
         self._saves = self._series.saves(head.step if head else None)
         present = {save.path for save in self._saves}
@@ -104,12 +120,12 @@ class _Watcher:
             del self._judged[save.path]
         return is_news
 
-    def _judge(self, save: Save, head: Version | None) -> PushResult | None:
+    def _judge(self, save: Save, head: Version | None) -> Published | None:
         if not head or save.step > head.step:
             return self._advance(save, head)
         return self._amend(save, head) if save.step == head.step else self._go_back(save, head)
 
-    def _advance(self, save: Save, head: Version | None) -> PushResult | None:
+    def _advance(self, save: Save, head: Version | None) -> Published | None:
         if head and self._is_abandoned(save, head):
             self._series.pass_over(save.path, f"it was saved before {self._stream.url} was rewound")
             return None
@@ -124,7 +140,7 @@ class _Watcher:
             )
         return result
 
-    def _amend(self, save: Save, head: Version) -> PushResult | None:
+    def _amend(self, save: Save, head: Version) -> Published | None:
         """The head's own save is seen for the first time, has gained files, or was saved again."""
         target, left_out = self._open(save)
         source, found = self._source_of(head), fingerprint_of(target, self._workers)
@@ -147,7 +163,7 @@ class _Watcher:
             self._series.pass_over(save.path, f"{reason}; a single push with {option('rewind', True)} sends them")
         return None
 
-    def _go_back(self, save: Save, head: Version) -> PushResult | None:
+    def _go_back(self, save: Save, head: Version) -> Published | None:
         if save.time <= self._time_of(head):
             is_last = save is self._saves[-1] and not self._source_of(head)  # so nothing here is being served
             level = logging.WARNING if is_last else logging.INFO
@@ -163,7 +179,7 @@ class _Watcher:
             return self._restart(save, head, target, left_out)
         return None
 
-    def _restart(self, save: Save, head: Version, target: Checkpoint, left_out: list[str]) -> PushResult | None:
+    def _restart(self, save: Save, head: Version, target: Checkpoint, left_out: list[str]) -> Published | None:
         if not self._rewind:
             reason = f"the trainer seems to have restarted, and {self._stream.url} stays at its old step {head.step}"
             self._series.pass_over(save.path, f"{reason}; {option('rewind', True)} follows a restart")
@@ -178,13 +194,13 @@ class _Watcher:
 
     def _push(
         self, save: Save, target: Checkpoint, left_out: list[str], may_go_back: bool, instead_of: Version | None = None
-    ) -> PushResult:
+    ) -> Published:
         if instead_of and self._stream.head() != instead_of:  # hashing takes a while
             raise ConflictError(f"another push to {self._stream.url} came first")
         self._under_way = save
-        result = self._publisher.publish(target, save.step, may_go_back).result_anyway()
+        result, anchor = self._publisher.publish(target, save.step, may_go_back)
         self._remember(save, result.digest)
-        return replace(result, left_out=left_out)
+        return Published(replace(result, left_out=left_out), anchor)
 
     def _remember(self, save: Save, digest: str) -> None:
         self._source, self._under_way = (digest, save), None

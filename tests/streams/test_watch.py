@@ -304,3 +304,29 @@ def test_it_ends_on_a_fault_that_no_later_save_would_mend():
         for url, message in slips.items():
             with pytest.raises(InputError, match=message):
                 next(pulse_cli.watch("saves", url, interval=0.01, settle=0))
+
+
+def test_a_slow_anchor_does_not_hold_up_the_next_save(steps, monkeypatch):
+    put = Store.put
+
+    def slow(store, key, data):
+        if "0003-anchor" in key:
+            eventually(Path("stream/versions/0000000005.json").exists)
+        put(store, key, data)
+
+    monkeypatch.setattr(Store, "put", slow)
+    watcher = pulse_cli.watch("ckpt", "stream", interval=0.01, settle=0, anchor_every=2)
+    results = [next(watcher) for _ in steps]
+    assert [(result.step, bool(result.anchor_bytes)) for result in results] == [(n, n % 2 == 0) for n in range(5)]
+
+
+def test_a_disk_that_is_full_from_the_start_is_outlived(steps, monkeypatch):
+    perform, faults = disk.perform, [OSError(errno.ENOSPC, "full")] * 3
+
+    def full_at_first(*operation):
+        if faults:
+            raise faults.pop()
+        perform(*operation)
+
+    monkeypatch.setattr(disk, "perform", full_at_first)
+    assert next(pulse_cli.watch("ckpt", "stream", interval=0.01, settle=0)).step == 0
