@@ -1,6 +1,7 @@
 """The one type for changes to a run of words: new values, which can be written any number of times."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,6 +68,17 @@ class Delta(NamedTuple):
         if not self.needs_base:
             return Delta.whole(values)
         return Delta(_NO_INDICES, values, self._marks(words) | later._marks(words))
+
+    def split(self, sizes: Sequence[int]) -> list["Delta"]:
+        """The deltas of runs of these sizes, which lie end to end in this one's. It must have no marks."""
+        if len(sizes) == 1:
+            return [self]
+        starts = np.cumsum([0, *sizes])
+        if self.is_whole:
+            return [Delta.whole(values) for values in np.split(self.values, starts[1:-1])]
+        cuts = self.indices.searchsorted(starts)
+        indices = self.indices - np.repeat(starts[:-1], np.diff(cuts))
+        return [Delta(indices[first:last], self.values[first:last]) for first, last in pairwise(cuts.tolist())]
 
     def mask(self, start: int, count: int) -> NDArray[np.bool_]:
         """The marks of some words, from a multiple of 8 on."""

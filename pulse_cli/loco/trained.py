@@ -9,7 +9,7 @@ from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, WrongBaseError
-from pulse_cli.formats.layout import BLOCK
+from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.wording import option
@@ -95,27 +95,29 @@ def _read(content: Content, start: int, out: np.ndarray) -> None:
 
 
 def _sources(label: str, saved: dict[str, Segment], model: Model, start: Start) -> dict[str, str]:
+    sources = check_fits(label, {name: segment.spec for name, segment in saved.items()}, model, start)
+    tensors = {name: saved[source] for name, source in sources.items()}
+    strangers = (name for name in saved if name not in tensors and not _is_copy(saved[name], tensors))
+    _raise_any(label, [f"{name} is not in the run" for name in strangers])
+    return sources
+
+
+def check_fits(label: str, saved: dict[str, Spec], model: Model, start: Start) -> dict[str, str]:
     """The name of the saved tensor for each of the run's. Tied weights may be saved once or twice."""
     sources = {name: name for name in model.specs if name in saved}
     for names in start.twins:
         if twin := next((name for name in names if name in sources), None):
             sources = dict.fromkeys(names, twin) | sources
-    tensors = {name: saved[source] for name, source in sources.items()}
+    specs = {name: saved[source] for name, source in sources.items()}
 
-    problems = [f"{name} is missing" for name in model.specs if name not in tensors]
+    problems = [f"{name} is missing" for name in model.specs if name not in specs]
     problems += [
-        f"{name} is {list(segment.spec.shape)}, not {list(model.specs[name].shape)}"
-        for name, segment in tensors.items()
-        if segment.spec.shape != model.specs[name].shape
+        f"{name} is {list(spec.shape)}, not {list(model.specs[name].shape)}"
+        for name, spec in specs.items()
+        if spec.shape != model.specs[name].shape
     ]
-    if not problems:
-        strangers = (name for name in saved if name not in tensors and not _is_copy(saved[name], tensors))
-        problems = [f"{name} is not in the run" for name in strangers]
-    if problems:
-        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
-        raise WrongBaseError(f"{label} is not the run's model", detail="; ".join(problems[:3]) + more)
-
-    for name, (spec, *_) in tensors.items():
+    _raise_any(label, problems)
+    for name, spec in specs.items():
         if spec.dtype not in ("F32", TRAINER_DTYPES[start.trainer_dtype]):
             raise InputError(
                 f"{label} is too coarse for a run of {start.trainer_dtype} trainers",
@@ -123,6 +125,12 @@ def _sources(label: str, saved: dict[str, Segment], model: Model, start: Start) 
                 hint=f"save the FP32 master weights; BF16 trainers need a run with {option('trainer_dtype', 'bf16')}",
             )
     return sources
+
+
+def _raise_any(label: str, problems: list[str]) -> None:
+    if problems:
+        more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
+        raise WrongBaseError(f"{label} is not the run's model", detail="; ".join(problems[:3]) + more)
 
 
 def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:

@@ -21,7 +21,7 @@ from pulse_cli.patches.updates import folded
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture, with_captured
-from pulse_cli.torch.loading import Load
+from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.workers import Workers
 
@@ -48,12 +48,13 @@ class Broadcaster:
             raise InputError("bucket_bytes must be 1 or more")
         self._group, self._src, self._bucket_bytes, self._workers = group, src, bucket_bytes, Workers(threads)
         self._capture = Capture(cast, as_globs(keep), self._workers.threads)
+        self._loader = Loader(self._workers.threads)
         self._base = self._latest = NOTHING
 
     def send(self, weights: Weights) -> int:
         """Gives the bytes that were broadcast. The other ranks of a sharded trainer call it too, and get 0."""
         if dist.get_rank() != self._src:
-            Capture.assist(weights)
+            self._capture.assist(weights)
             return 0
         base = self._base if self._all_hold_the_base() else None
         with contextlib.ExitStack() as stack:
@@ -85,7 +86,7 @@ class Broadcaster:
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
                 rebuild(replica.committed, Chain.of(patch), replica, self._workers)
                 self._base, received = replica.committed, replica.staged or NOTHING
-                load = Load(model, received, self._workers.threads)
+                load = self._loader.plan(model, received)
         load.commit()
         self._base = folded(received)
         return size

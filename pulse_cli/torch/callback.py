@@ -27,10 +27,6 @@ class PublishCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         model, tokenizer = kwargs["model"], kwargs.get("processing_class")
-        if hasattr(model, "peft_config") or args.deepspeed:
-            raise InputError(
-                "PEFT and DeepSpeed models are not whole in memory", hint="save them, and use `pulse_cli.watch`"
-            )
         options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
         self._publisher = Publisher(self._url, **options | self._options)
         self._publish(model, state, rewind=self._rewind or state.global_step > 0)

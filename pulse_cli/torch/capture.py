@@ -1,20 +1,24 @@
 """Takes a model's weights out of the training loop. Only what changed leaves the device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 import torch
-from torch.distributed.tensor import DTensor
 
 from pulse_cli.checkpoints.casting import is_kept
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safetensors_file
 from pulse_cli.checkpoints.contents import Memory
-from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.checkpoints.sensitive import quantisation_scales
+from pulse_cli.formats.layout import Spec
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated
-from pulse_cli.torch.tensors import Named, Weights, gathered, named_tensors
+from pulse_cli.torch.layouts import Layout, Layouts, Part
+from pulse_cli.torch.lora import check_lora
+from pulse_cli.torch.pretrained import declared_fp32
+from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
+from pulse_cli.torch.wrappers import transformers_model
 from pulse_cli.workers import call_all
 
 WEIGHTS_FILE = "model.safetensors"
@@ -26,43 +30,72 @@ Captured = dict[Spec, Delta]
 class Capture:
     """It keeps a mirror of what it last saw: beside each tensor, or on the host for a sharded one."""
 
-    def __init__(self, cast: str | None, keep: Sequence[str], threads: int) -> None:
-        self._cast, self._keep, self._threads = cast, keep, threads
-        self._mirrors: dict[Spec, torch.Tensor] = {}
+    def __init__(self, cast: str | None, keep: Sequence[str], threads: int, lora: str = "merged") -> None:
+        check_lora(lora)
+        self._cast, self._keep, self._threads, self._lora = cast, keep, threads, lora
+        self._layouts = Layouts()
+        self._mirrors: dict[tuple[Spec, ...], torch.Tensor] = {}
 
     def reset(self) -> None:
         """The next capture will be whole. Call it whenever one is lost."""
         self._mirrors = {}
 
     def take(self, weights: Weights) -> Captured:
-        captured, on_host = {}, {}
-        for named in named_tensors(weights):
-            spec, finish = self._start(named)
-            if named.tensor.is_cpu and named.tensor.is_contiguous() and not isinstance(named.tensor, DTensor):
-                on_host[spec] = finish
-            else:  # on the caller's stream, and with one temporary copy at a time
-                captured[spec] = finish()
-        captured |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
-        self._mirrors = {spec: self._mirrors[spec] for spec in captured}
+        layout = self._layouts.for_saving(weights, self._lora)
+        is_spared = self._spared(weights, layout)
+        deltas, on_host = {}, {}
+        for whole in layout.parts():
+            for part, specs in self._by_dtype(whole, is_spared):
+                finish = self._start(part, specs)
+                if part.is_live and part.tensor.is_cpu and part.tensor.is_contiguous():
+                    on_host[specs] = finish
+                else:  # on the caller's stream, and with one temporary copy at a time
+                    deltas[specs] = finish()
+        deltas |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
+        self._mirrors = {specs: self._mirrors[specs] for specs in deltas}
+        captured: Captured = {}
+        for specs, delta in deltas.items():
+            captured |= zip(specs, delta.split([spec.elements for spec in specs]), strict=True)
         return captured
 
-    @staticmethod
-    def assist(weights: Weights) -> None:
+    def assist(self, weights: Weights) -> None:
         """What the ranks that keep nothing do meanwhile."""
-        for named in named_tensors(weights):
-            gathered(named.tensor)
+        layout = self._layouts.for_saving(weights, self._lora)
+        for group in layout.groups:
+            for place in group.held.values():
+                layout.tensors[place].whole()
 
-    def _start(self, named: Named) -> tuple[Spec, Callable[[], Delta]]:
-        spec, whole = named.spec, gathered(named.tensor)
-        is_cast = self._cast and spec.dtype == "F32" and not any(is_kept(name, self._keep) for name in named.names)
-        spec = tensor(spec.name, "BF16", spec.shape) if is_cast else spec
-        source = devices.bits_of(whole.cpu() if isinstance(named.tensor, DTensor) else whole).contiguous().view(-1)
+    def _spared(self, weights: Weights, layout: Layout) -> Callable[[str], bool]:
+        """Whether the cast leaves the tensor of this name, held or saved, as it is."""
+        model = transformers_model(weights) if self._lora == "merged" else None
+        is_declared = declared_fp32(model, layout.tensors) if model else lambda name: False
+        held = {name for named in layout.tensors for name in named.names}
+        scales = quantisation_scales(spec_of(n.names[0], n.tensor.dtype, n.shape) for n in layout.tensors)
+        return lambda name: is_kept(name, self._keep) or name in scales or (name in held and is_declared(name))
 
-        mirror = self._mirrors.get(spec)
-        if mirror is None or mirror.device != source.device or not spec.size:
-            mirror = self._mirrors[spec] = devices.bf16_bits(source) if is_cast else source.clone()
-            return spec, partial(devices.whole_delta, mirror)
-        return spec, devices.prepared_catch_up(mirror, source)
+    def _by_dtype(self, part: Part, is_spared: Callable[[str], bool]) -> Iterator[tuple[Part, tuple[Spec, ...]]]:
+        """A part is compared in one go, unless `keep` names only some of its pieces."""
+        may_cast = self._cast and part.tensor.dtype == torch.float32
+        may_cast = may_cast and not any(is_spared(name) for named in part.held for name in named.names)
+        specs = []
+        for piece in part.pieces:
+            is_cast = may_cast and not any(is_kept(name, self._keep) for name in piece.names)
+            specs.append(spec_of(piece.names[0], torch.bfloat16 if is_cast else piece.dtype, piece.shape))
+        if len({spec.dtype for spec in specs}) == 1:
+            yield part, tuple(specs)
+        else:
+            for piece, spec in zip(part.pieces, specs, strict=True):
+                yield part._replace(tensor=piece.cut_from(part.tensor)), (spec,)
+
+    def _start(self, part: Part, specs: tuple[Spec, ...]) -> Callable[[], Delta]:
+        is_cast = torch_dtype(specs[0]) != part.tensor.dtype
+        whole = part.tensor.cpu() if any(named.is_sharded for named in part.held) else part.tensor
+        source = devices.bits_of(whole).contiguous().view(-1)
+        mirror = self._mirrors.get(specs)
+        if mirror is None or mirror.device != source.device or not len(source):
+            mirror = self._mirrors[specs] = devices.bf16_bits(source) if is_cast else source.clone()
+            return partial(devices.whole_delta, mirror)
+        return devices.prepared_catch_up(mirror, source)
 
 
 def merged(earlier: Captured, later: Captured) -> Captured:
@@ -72,9 +105,11 @@ def merged(earlier: Captured, later: Captured) -> Captured:
     }
 
 
-def with_captured(previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:
+def with_captured(
+    previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes], path: str = WEIGHTS_FILE
+) -> Checkpoint:
     """The checkpoint of a capture, given that of the capture before."""
-    below = {segment.spec: segment.content for segment in previous.files.get(WEIGHTS_FILE, [])}
+    below = {segment.spec: segment.content for segment in previous.files.get(path, [])}
 
     def segment(spec: Spec, delta: Delta) -> Segment:
         if not delta.needs_base or not spec.size:
@@ -84,5 +119,5 @@ def with_captured(previous: Checkpoint, captured: Captured, side_files: Mapping[
         return Segment(spec, content if delta.is_empty else Updated(content, delta))
 
     files = {name: [literal(data)] for name, data in side_files.items()}
-    files[WEIGHTS_FILE] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
+    files[path] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
     return Checkpoint("the model", dict(sorted(files.items())))

@@ -1,39 +1,66 @@
 """Brings a model to the weights of a checkpoint. All that is slow or can fail comes before the first write."""
 
 import contextlib
-from collections.abc import Collection
-from typing import Any
+import logging
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import torch
 from torch.distributed.fsdp import FSDPModule
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import blocks_of
+from pulse_cli.checkpoints.contents import Memory, blocks_of
 from pulse_cli.checkpoints.names import pairing_key, saved_names, unwrapped
 from pulse_cli.formats.errors import InputError, WrongBaseError
-from pulse_cli.torch.tensors import Named, Weights, local_part, named_tensors
-from pulse_cli.torch.writes import planned_write
+from pulse_cli.torch.casts import rounds
+from pulse_cli.torch.conversions import Group, Piece
+from pulse_cli.torch.layouts import Layout, Layouts
+from pulse_cli.torch.tensors import Named, Weights, is_partitioned, local_part, spec_of, to_tensor
+from pulse_cli.torch.writes import Write, planned_write
 from pulse_cli.workers import call_all
+
+log = logging.getLogger("pulse")
+
+
+class Loader:
+    """It compares with what the model really holds, so it mends any drift, and needs no known version."""
+
+    def __init__(self, threads: int) -> None:
+        self.layouts, self._threads, self._has_warned = Layouts(), threads, False
+
+    def plan(self, weights: Weights, checkpoint: Checkpoint) -> "Load":
+        """The load refers to the checkpoint, and to the base beneath that: neither may be folded before the commit."""
+        segments = [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
+        layout = self.layouts.that_fits(weights, [segment.spec.name for segment in segments])
+        sources, unused = _paired(layout.pieces, segments)
+        sharded: list[FSDPModule] = []
+        if isinstance(weights, torch.nn.Module):
+            sharded = [module for module in weights.modules() if isinstance(module, FSDPModule)]
+            _check_is_whole(weights, layout.tensors, unused)
+        self._check_casts(layout.pieces, sources)
+        in_order = iter(sources)
+        writes = [
+            planned_write(target, segment)
+            for group in layout.groups
+            for target, segment in _targets(layout, group, [next(in_order) for _ in group.pieces])
+        ]
+        return Load([write for write in writes if write], sharded, self._threads)
+
+    def _check_casts(self, pieces: list[Piece], sources: list[Segment]) -> None:
+        rounded = [
+            (source.spec, piece.dtype)
+            for piece, source in zip(pieces, sources, strict=True)
+            if rounds(source, piece.dtype)
+        ]
+        if rounded and not self._has_warned:
+            self._has_warned, (spec, dtype) = True, rounded[0]
+            message = "loading rounds %d tensors, so this is not the published model; first %s, from %s to %s"
+            log.warning(message, len(rounded), spec.name, spec.dtype, dtype)
 
 
 class Load:
-    """It compares with what the model really holds, so it mends any drift, and needs no known version.
-
-    It refers to the checkpoint, and to the base beneath that: neither may be folded before the commit.
-    """
-
-    def __init__(self, weights: Weights, checkpoint: Checkpoint, threads: int) -> None:
-        tensors, sources, unused = _paired(weights, checkpoint)
-        self._threads = threads
-        _check_fit(tensors, sources)
-        self._sharded: list[FSDPModule] = []
-        if isinstance(weights, torch.nn.Module):
-            self._sharded = [module for module in weights.modules() if isinstance(module, FSDPModule)]
-            _check_is_whole(weights, tensors, unused)
-        pairs = zip(tensors, sources, strict=True)
-        writes = (planned_write(named.tensor, _the_same(named, candidates)) for named, candidates in pairs)
-        self._writes = [write for write in writes if write]
+    def __init__(self, writes: list[Write], sharded: list[FSDPModule], threads: int) -> None:
+        self._writes, self._sharded, self._threads = writes, sharded, threads
 
     def commit(self) -> None:
         """All the writes, or, if one fails or is interrupted, none."""
@@ -54,40 +81,31 @@ class Load:
             module.reshard()
 
 
-class _KeepingViews(torch.overrides.TorchFunctionMode):
-    """Slices stay views, through which the model can be written. `_check_is_whole` refuses any that do not."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0] if func in (torch.Tensor.contiguous, torch.Tensor.clone) else func(*args, **(kwargs or {}))
-
-
-def _paired(weights: Weights, checkpoint: Checkpoint) -> tuple[list[Named], list[list[Segment]], set[str]]:
-    """The model's tensors, the segments that are for each, and the names of those that are for none."""
-    segments = [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
+def _paired(pieces: list[Piece], segments: list[Segment]) -> tuple[list[Segment], set[str]]:
+    """The segment for each piece, and the names of those that are for none."""
     saved = saved_names({segment.spec.name for segment in segments})
-    tensors = _targets(weights, set(map(unwrapped, saved)))
-    key = pairing_key(saved.values(), [name for named in tensors for name in named.names])
+    key = pairing_key(saved.values(), [name for piece in pieces for name in piece.names])
     by_key: dict[str, list[Segment]] = {}
     for segment in segments:
         by_key.setdefault(key(saved[segment.spec.name]), []).append(segment)
-    sources = [[segment for name in named.names for segment in by_key.pop(key(name), [])] for named in tensors]
-    return tensors, sources, set(by_key)
+    found = [[segment for name in piece.names for segment in by_key.pop(key(name), [])] for piece in pieces]
+    _check_fit(pieces, found)
+    return list(map(_the_same, pieces, found)), set(by_key)
 
 
-def _targets(weights: Weights, saved: Collection[str]) -> list[Named]:
-    """transformers saves some models, such as mixtures of experts, as slices of the tensors that it holds."""
-    tensors = named_tensors(weights)
-    if hasattr(weights, "save_pretrained") and not all(
-        any(unwrapped(name) in saved for name in t.names) for t in tensors
-    ):
-        with contextlib.suppress(ImportError):
-            from transformers.core_model_loading import revert_weight_conversion
-
-            model: Any = weights
-            with _KeepingViews():
-                state = revert_weight_conversion(model, model.state_dict())
-            return named_tensors(state)
-    return tensors
+def _targets(layout: Layout, group: Group, segments: list[Segment]) -> Iterator[tuple[torch.Tensor, Segment]]:
+    """Pieces are written where they lie in the model. Only if that cannot be are they put together first."""
+    held = layout.tensors[min(group.held.values())]
+    if is_partitioned(held.tensor):
+        raise InputError(f"cannot write to {held.names[0]} in place: ZeRO-3 has partitioned it")
+    is_same = [piece.shape for piece in group.pieces] == [held.shape]
+    if group.tiles and (is_same or (held.is_plain and held.tensor.is_contiguous())):
+        yield from zip((piece.cut_from(held.tensor) for piece in group.pieces), segments, strict=True)
+        return
+    saved = [to_tensor(segment).to(piece.dtype) for piece, segment in zip(group.pieces, segments, strict=True)]
+    for named, value in layout.reassembled(group, saved):
+        content = Memory(value.reshape(-1).view(torch.uint8).numpy())
+        yield named.tensor, Segment(spec_of(named.names[0], value.dtype, named.shape), content)
 
 
 def _check_is_whole(model: torch.nn.Module, tensors: list[Named], unused: Collection[str]) -> None:
@@ -106,12 +124,12 @@ def _check_is_whole(model: torch.nn.Module, tensors: list[Named], unused: Collec
         )
 
 
-def _check_fit(tensors: list[Named], sources: list[list[Segment]]) -> None:
-    pairs = zip(tensors, sources, strict=True)
-    if unfit := [n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {tuple(n.tensor.shape)}]:
+def _check_fit(pieces: list[Piece], sources: list[list[Segment]]) -> None:
+    pairs = zip(pieces, sources, strict=True)
+    if unfit := [n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {n.shape}]:
         raise WrongBaseError(
             "these weights are for another model",
-            detail=f"{len(unfit)} of its {len(tensors)} tensors are missing or of another shape, first {unfit[0]}",
+            detail=f"{len(unfit)} of its {len(pieces)} tensors are missing or of another shape, first {unfit[0]}",
         )
 
 
@@ -120,8 +138,8 @@ def _have_the_same_bits(first: Segment, second: Segment) -> bool:
     return first.spec.size == second.spec.size and all(map(np.array_equal, *blocks))
 
 
-def _the_same(named: Named, candidates: list[Segment]) -> Segment:
+def _the_same(piece: Piece, candidates: list[Segment]) -> Segment:
     first, *others = candidates
     if not all(_have_the_same_bits(first, other) for other in others):
-        raise WrongBaseError(f"the model has one tensor for {', '.join(named.names)}, and these weights have several")
+        raise WrongBaseError(f"the model has one tensor for {', '.join(piece.names)}, and these weights have several")
     return first

@@ -25,12 +25,13 @@ from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.pull import merged_round
 from pulse_cli.loco.push import LateError, LocoPushResult, Push, opened_buffers, redeliver
-from pulse_cli.loco.trained import Trained
+from pulse_cli.loco.trained import Trained, check_fits
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.torch.capture import WEIGHTS_FILE
-from pulse_cli.torch.loading import Load
-from pulse_cli.torch.tensors import Named, gathered, named_tensors
+from pulse_cli.torch.layouts import Layout
+from pulse_cli.torch.loading import Loader
+from pulse_cli.torch.tensors import Named, spec_of
 from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers
 
@@ -69,6 +70,7 @@ class LoCo:
         self._trainer, self._every, self._state, self._wait = trainer, every, state, wait
         self._reset, self._options, self._workers = reset_buffer, storage_options, Workers(threads)
         self._is_leader, self._steps = group is None or dist.get_rank(group) == 0, 0
+        self._loader = Loader(self._workers.threads)
         self.round = 0  # the last merged round that the model was loaded from
         self.last_push: LocoPushResult | None = None
 
@@ -77,6 +79,9 @@ class LoCo:
             self._store = stack.enter_context(open_store(self._url, self._options))
             self._run, _ = wait_for(partial(merged_round, self._store, None), self._wait)
             self._buffers = stack.enter_context(opened_buffers(self._run, self._trainer, self._state, self._options))
+            with opened_cache(self._run, self._workers) as cache:
+                self._names = list(cache.model.specs)
+                self._check_fits(cache.model)
             self._load(self._as_leader(self._resume))
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
             self._stack = stack.pop_all()
@@ -87,7 +92,11 @@ class LoCo:
 
     def sync(self) -> None:
         """End the round now. After a failure, calling it again finishes the job."""
-        tensors = [Named(named.names, self._whole(named.tensor)) for named in named_tensors(self._model)]
+        tensors = []
+        for part in self._layout().parts():
+            if self._is_leader:
+                whole = part.tensor if part.is_live else part.tensor.cpu()
+                tensors += [Named(piece.names, piece.cut_from(whole)) for piece in part.pieces]
         self._load(self._as_leader(partial(self._push, tensors)))
 
     def _push(self, tensors: list[Named]) -> int:
@@ -116,11 +125,18 @@ class LoCo:
             raise PulseError("the first rank of this trainer failed", detail=news[0])
         return news[0]
 
-    def _whole(self, value: torch.Tensor) -> torch.Tensor:
-        if not isinstance(value, DTensor):
-            return value
-        whole = gathered(value)
-        return whole.cpu() if self._is_leader else value
+    def _layout(self) -> Layout:
+        return self._loader.layouts.that_fits(self._model, self._names)
+
+    def _check_fits(self, model: Model) -> None:
+        """On entry, and not once the local steps are spent."""
+        saved = {
+            name: spec_of(name, piece.dtype, piece.shape)
+            for piece in self._layout().pieces
+            for name in piece.names
+            if name in model.specs
+        }
+        check_fits("the model", saved, model, self._run.start)
 
     def _resume(self) -> int:
         last = self._buffers.current(reset=self._reset)
@@ -142,7 +158,7 @@ class LoCo:
         number = self._as_leader(partial(self._await_round, at_least))
         with opened_cache(self._run, self._workers) as cache:
             weights = global_weights(cache, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype])
-            Load(self._model, weights, self._workers.threads).commit()
+            self._loader.plan(self._model, weights).commit()
         self.round, self._steps = number, 0
 
 
@@ -161,7 +177,9 @@ class _TrainedInMemory(Trained):
         segments = []
         for named in tensors:
             names = [name for name in named.names if name in model.specs] or named.names[:1]
-            segments += [Segment(named.spec._replace(name=name), _TensorContent(named.tensor)) for name in names]
+            segments += [
+                Segment(spec_of(name, named.tensor.dtype, named.shape), _TensorContent(named.tensor)) for name in names
+            ]
         for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # other threads are about to read them
         checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})

@@ -20,7 +20,8 @@ from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.torch.capture import Capture, with_captured
+from pulse_cli.torch.capture import WEIGHTS_FILE, Capture, with_captured
+from pulse_cli.torch.lora import ADAPTER_FILE, adapter_files
 from pulse_cli.torch.outbox import Outbox, Parcel
 from pulse_cli.torch.side_files import SideFiles, read_side_files, with_own_config
 from pulse_cli.torch.tensors import Weights
@@ -46,6 +47,7 @@ class Publisher:
         files: SideFiles = (),
         cast: str | None = "bf16",
         keep: Globs = (),
+        lora: str = "merged",
         anchor_every: int | None = None,
         sign_key: StrPath | None = None,
         max_pending: int = 2,
@@ -57,10 +59,11 @@ class Publisher:
         check_cast(cast, as_globs(keep))
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
-        self._cast, self._rank = cast, rank
+        self._cast, self._rank, self._lora = cast, rank, lora
+        self._path = ADAPTER_FILE if lora == "adapter" else WEIGHTS_FILE
         self._given, self._files = read_side_files(files), dict[str, bytes]()
         workers = Workers(threads)
-        self._capture = Capture(cast, as_globs(keep), workers.threads)
+        self._capture = Capture(cast, as_globs(keep), workers.threads, lora)
         self._base, self._latest = MemoryReplica("the published weights", workers), NOTHING  # the last capture
         with contextlib.ExitStack() as stack:
             writer = StreamWriter(stack.enter_context(opened_stream(url, storage_options)), anchor_every, sign_key)
@@ -91,18 +94,18 @@ class Publisher:
         if self._is_closed:
             raise InputError("this publisher is closed")
         if dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank:
-            Capture.assist(weights)
+            self._capture.assist(weights)
             return None
         with self._lock:
             try:
                 self._outbox.make_room()
             except Exception:
-                Capture.assist(weights)  # the other ranks are waiting for this one
+                self._capture.assist(weights)  # the other ranks are waiting for this one
                 self._recover_from_damage()
                 raise
             try:
                 captured = self._capture.take(weights)
-                self._files = self._files or with_own_config(weights, self._given, self._cast)
+                self._files = self._files or self._side_files(weights)
                 return self._outbox.put(Parcel(captured, step, rewind))
             except BaseException:
                 self._capture.reset()
@@ -121,9 +124,15 @@ class Publisher:
         with self._resources:
             self.flush()
 
+    def _side_files(self, weights: Weights) -> dict[str, bytes]:
+        if self._lora == "adapter":
+            return adapter_files(weights) | self._given
+        return with_own_config(weights, self._given, self._cast)
+
     def _send(self, parcel: Parcel) -> Published:
         if parcel.captured is not None:
-            self._latest, parcel.captured = with_captured(self._latest, parcel.captured, self._files), None
+            self._latest = with_captured(self._latest, parcel.captured, self._files, self._path)
+            parcel.captured = None
         target = replace(self._latest, last_check=self._check_undamaged)
         published = self._publisher.publish(target, parcel.step, parcel.rewind)
         if self._base.committed.files is target.files:

@@ -17,7 +17,9 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.torch.capture import WEIGHTS_FILE
+from pulse_cli.torch.lora import has_adapters
 from pulse_cli.torch.tensors import Weights
+from pulse_cli.torch.wrappers import transformers_model
 
 SideFiles = StrPath | Mapping[str, bytes | StrPath] | Iterable[Any] | Any
 """A file, a folder, files by name, anything with `save_pretrained`, or a list of these."""
@@ -50,11 +52,14 @@ def _read(given: SideFiles) -> dict[str, bytes]:
 def with_own_config(weights: Weights, files: dict[str, bytes], cast: str | None) -> dict[str, bytes]:
     """A transformers model brings its config, unless one is given. Either way it states the published dtype."""
     modules = weights.modules() if isinstance(weights, torch.nn.Module) else ()
-    model: Any = next((m for m in modules if hasattr(vars(m).get("config"), "save_pretrained")), None)
+    model = transformers_model(weights) or next(filter(None, map(transformers_model, modules)), None)
     if model is not None and "config.json" not in files:
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = next(model.parameters()).dtype
+        if has_adapters(weights) and getattr(config, "tie_word_embeddings", False):  # `modules_to_save` unties them
+            ends = model.get_input_embeddings(), model.get_output_embeddings()
+            config.tie_word_embeddings = None in ends or ends[0].weight is ends[1].weight
         files = read_side_files(config) | files
         if generation := getattr(model, "generation_config", None):
             files.setdefault("generation_config.json", generation.to_json_string().encode())

@@ -13,7 +13,7 @@ from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.torch.loading import Load
+from pulse_cli.torch.loading import Load, Loader
 from pulse_cli.torch.tensors import Weights, from_bits, local_part, to_tensor
 from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers
@@ -73,6 +73,7 @@ class Subscriber:
         self._store, self._workers = open_store(url, storage_options), Workers(threads)
         self._replica = MemoryReplica("this subscriber", self._workers)
         self._follower = Follower(Stream(self._store, trust), self._replica, self._workers)
+        self._loader = Loader(self._workers.threads)
         self._prepared: Prepared | None = None
         self._loaded: object = None  # the storages that hold the replica's weights
 
@@ -128,7 +129,7 @@ class Subscriber:
         fetched = wait_for(lambda: self._follower.stage(step, version, is_waiting=wait is not None), wait, interval=0.5)
         news, storages, load = self._replica.staged, None if model is None else _storages(model), None
         if model is not None and (news or mend_drift or storages != self._loaded):
-            load = Load(model, news or self._replica.committed, self._workers.threads)
+            load = self._loader.plan(model, news or self._replica.committed)
 
         def done() -> None:
             self._follower.commit(fetched)

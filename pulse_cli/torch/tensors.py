@@ -1,6 +1,6 @@
 """A model's tensors under the names and dtypes of a checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec, tensor
 
 Weights = torch.nn.Module | Mapping[str, Any]
+State = dict[str, torch.Tensor]
 
 DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
@@ -26,32 +27,72 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
 class Named(NamedTuple):
-    """A tensor that is tied has several names. It is saved under the first."""
+    """A tensor as the model holds it, which may be only this rank's part. A tied one has several names."""
 
     names: list[str]
     tensor: torch.Tensor
+    compute: Callable[[], torch.Tensor] | None = None  # where an adapter adds to it
 
     @property
-    def spec(self) -> Spec:
-        return tensor(self.names[0], _NAMES[self.tensor.dtype], tuple(self.tensor.shape))
+    def shape(self) -> tuple[int, ...]:
+        return tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+
+    @property
+    def is_sharded(self) -> bool:
+        return isinstance(self.tensor, DTensor) or is_partitioned(self.tensor)
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.is_sharded and self.compute is None
+
+    def whole(self) -> torch.Tensor:
+        """If it is sharded, every rank must ask for it."""
+        return self.compute() if self.compute else gathered(self.tensor)
+
+
+def spec_of(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
+    return tensor(name, _NAMES[dtype], shape)
 
 
 def named_tensors(weights: Weights) -> list[Named]:
     """Parameters and persistent buffers, each once."""
-    state = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+    if not isinstance(weights, torch.nn.Module | Mapping):
+        raise InputError(f"weights must be a module or a state dict, not {type(weights).__name__}")
+    if not isinstance(weights, torch.nn.Module):
+        return tensors_of(weights, {})
+    state = weights.state_dict()
+    if any(map(is_partitioned, weights.parameters())):  # only the parameters themselves know their other parts
+        state = weights.state_dict(keep_vars=True)
+    return tensors_of(state, {})
+
+
+def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Callable[[], torch.Tensor]]) -> list[Named]:
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}  # not extra state
     saved = saved_names(tensors)
     found: dict[object, Named] = {}
     for name, value in tensors.items():
+        if type(value).__name__ == "ShardedTensor":
+            raise InputError(f"cannot use {name}", detail="it is a shard of FSDP1", hint="use FSDP2")
         if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
             raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
-        own = local_part(value.detach())
-        # By the storage object and not its address, which is 0 for every empty shard.
-        identity = own.untyped_storage(), own.storage_offset(), own.stride(), value.shape, value.dtype
-        found.setdefault(identity, Named([], value.detach())).names.append(saved[name])
+        value = value if is_partitioned(value) else value.detach()
+        found.setdefault(_identity(value), Named([], value, computed.get(name))).names.append(saved[name])
     if not found:
         raise InputError("there are no tensors in this model or state dict")
     return list(found.values())
+
+
+def _identity(value: torch.Tensor) -> object:
+    if is_partitioned(value):
+        return id(value)
+    own = local_part(value)
+    # By the storage object and not its address, which is 0 for every empty shard.
+    return own.untyped_storage(), own.storage_offset(), own.stride(), value.shape, value.dtype
+
+
+def is_partitioned(value: torch.Tensor) -> bool:
+    """By DeepSpeed's ZeRO-3."""
+    return hasattr(value, "ds_id")
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
@@ -60,6 +101,12 @@ def local_part(value: torch.Tensor) -> torch.Tensor:
 
 def gathered(value: torch.Tensor) -> torch.Tensor:
     """One whole tensor. If it is sharded, every rank must ask for it."""
+    if is_partitioned(value):
+        from deepspeed import zero
+
+        with zero.GatheredParameters([value]):
+            return value.detach().clone()
+    value = value.detach()
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
@@ -70,8 +117,8 @@ def torch_dtype(spec: Spec) -> torch.dtype:
 
 
 def from_bits(bits: np.ndarray, spec: Spec) -> torch.Tensor:
-    """A flat tensor on the same memory."""
-    dtype = torch_dtype(spec)
+    """A flat tensor, on the same memory if that is writable."""
+    dtype, bits = torch_dtype(spec), bits if bits.flags.writeable else bits.copy()  # torch has no read-only tensors
     return torch.from_numpy(bits.view(np.uint8)).view(dtype) if bits.size else torch.empty(0, dtype=dtype)
 
 

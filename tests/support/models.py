@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import torch
 
 
@@ -29,3 +31,27 @@ def bits(model, cast=False):
         name: value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
         for name, value in values.items()
     }
+
+
+def tiny_moe(seed=0, dtype=torch.float32):
+    """It holds its experts fused, and saves them one by one."""
+    from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = Qwen3MoeConfig(vocab_size=300, num_experts=8, num_experts_per_tok=2, **sizes)
+    return AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+@torch.no_grad()
+def logits(model):
+    return bits({"logits": model.eval()(input_ids=torch.arange(3, 35)[None]).logits})
+
+
+def saved_bits(folder):
+    """The dtype, shape and bytes of each tensor in a folder's safetensors files."""
+    from safetensors.torch import load_file
+
+    state = {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
+    assert state
+    return {name: (state[name].dtype, state[name].shape, data) for name, data in bits(state).items()}

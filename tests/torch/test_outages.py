@@ -151,8 +151,8 @@ def test_damage_to_the_hosts_copy_is_never_published():
 
 
 def test_an_idle_sync_can_leave_the_weights_unread(monkeypatch):
-    loads, load = [], subscriber.Load
-    monkeypatch.setattr(subscriber, "Load", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], subscriber.Loader.plan
+    monkeypatch.setattr(subscriber.Loader, "plan", lambda *given: loads.append(1) or load(*given))
     trainer, served, other = tiny_llama(), tiny_llama(1, torch.bfloat16), tiny_llama(2, torch.bfloat16)
     with Publisher("stream") as publisher, Subscriber("stream") as reader:
         for _ in range(2):

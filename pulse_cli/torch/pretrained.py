@@ -1,0 +1,90 @@
+"""What transformers does to a model's tensors when it saves them, and what it declares about them."""
+
+import contextlib
+import copy
+import importlib.util
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from pulse_cli.torch.conversions import Conversion, without_data
+from pulse_cli.torch.tensors import Named, State
+
+
+def conversions(model: Any, tensors: Sequence[Named]) -> Iterator[Conversion]:
+    """The model's own first. That depends on the checkpoint that it was loaded from, so others may differ."""
+    if importlib.util.find_spec("transformers.core_model_loading") is None:
+        yield partial(_unconverted, model)
+        return
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    yield partial(_converted, model, tensors, getattr(model, "_weight_conversions", None))
+    yield partial(_converted, model, tensors, None)
+    yield partial(_converted, model, tensors, get_model_conversion_mapping(model, add_legacy=False))
+
+
+def _unconverted(model: Any, state: State) -> State:
+    if getattr(model, "_checkpoint_conversion_mapping", None):
+        raise ValueError("it renames its tensors, which needs transformers 5")
+    return state
+
+
+def _converted(model: Any, tensors: Sequence[Named], mapping: object, state: State) -> State:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # Conversions ask the model for shapes, which under ZeRO-3 or PEFT it would not give.
+    stand_in: Any = object.__new__(type(model))
+    by_name = {name: named for named in tensors for name in named.names}
+    vars(stand_in).update(vars(model), _weight_conversions=mapping)
+    vars(stand_in)["get_parameter"] = lambda name: without_data(by_name[name])
+    converted: State = revert_weight_conversion(stand_in, state)
+    return converted
+
+
+def saved_places(model: Any, tensors: Sequence[Named]) -> dict[str, int]:
+    """The names that the model saves, one for each tensor but those that it leaves out."""
+    from transformers.modeling_utils import _get_tied_weight_keys
+
+    quantizer = getattr(model, "hf_quantizer", None)
+    if quantizer and not type(quantizer).get_state_dict_and_metadata.__qualname__.startswith("HfQuantizer."):
+        raise ValueError("its quantiser saves other tensors than it holds")
+    ignored, duplicates = set(model._keys_to_ignore_on_save or ()), _get_tied_weight_keys(model)
+    places = {}
+    for place, named in enumerate(tensors):
+        if names := [name for name in named.names if name not in ignored]:
+            originals = [name for name in names if len(names) == 1 or not _matches(name, duplicates)]
+            places[originals[0] if originals else max(names)] = place
+    return places
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+def declared_fp32(model: Any, tensors: Sequence[Named]) -> Callable[[str], bool]:
+    """Whether the tensor that is held under a name stays FP32 in a model of half precision."""
+    modules = [module for module in model.modules() if hasattr(module, "_keep_in_fp32_modules")]
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    globs = {glob for module in modules for name in lists for glob in getattr(module, name, None) or ()}
+    patterns = [glob.replace("*", ".*") for glob in globs]
+    # Some models only build a tensor as FP32, such as Mamba's A_log. A weight or bias in FP32 is a trainer's doing.
+    is_half = any(named.tensor.dtype in (torch.bfloat16, torch.float16) for named in tensors)
+    return lambda name: _matches(name, patterns) or (is_half and not name.endswith((".weight", ".bias", "_proj")))
+
+
+def shapes_of_a_whole(model: Any) -> dict[str, tuple[int, ...]]:
+    """Those of a new model with the same config. Empty where that says nothing about this one."""
+    if getattr(model.config, "quantization_config", None) is None:
+        with (
+            contextlib.suppress(Exception),  # a subclass may need more than its config
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            torch.device("meta"),
+        ):
+            state = type(model)(copy.deepcopy(model.config)).state_dict()
+            return {name: tuple(value.shape) for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return {}

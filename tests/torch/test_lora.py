@@ -1,0 +1,108 @@
+import copy
+from pathlib import Path
+
+import pytest
+import torch
+from peft import IA3Config, LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import pulse_cli
+from pulse_cli import InputError
+from pulse_cli.torch import Publisher, Subscriber
+from tests.support.models import bits, logits, saved_bits, tiny_llama, tiny_moe
+
+PROJECTIONS = ["q_proj", "down_proj"]
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+ADAPTERS = {
+    "lora": (tiny_llama, LoraConfig(target_modules="all-linear", use_rslora=True)),
+    "dora": (tiny_llama, LoraConfig(target_modules=PROJECTIONS, use_dora=True)),
+    "own head": (tiny_llama, LoraConfig(target_modules=PROJECTIONS, modules_to_save=["lm_head"])),
+    "ia3": (tiny_llama, IA3Config(target_modules=PROJECTIONS, feedforward_modules=["down_proj"])),
+    "experts": (tiny_moe, LoraConfig(target_modules=["q_proj"], target_parameters=EXPERTS)),
+    "embedding": (tiny_moe, LoraConfig(target_modules=["embed_tokens"])),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+@torch.no_grad()
+def trained(model):
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight += 0.02 * torch.randn_like(weight)
+    return model
+
+
+def adapted(name, dtype=torch.bfloat16):
+    build, config = ADAPTERS[name]
+    return get_peft_model(build(dtype=dtype), copy.deepcopy(config))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_the_merged_model_is_what_peft_would_give_and_the_trainer_is_untouched(name, dtype):
+    model = adapted(name, dtype)
+    with Publisher("stream", cast=None) as publisher:
+        for _ in range(2):
+            before = bits(trained(model))
+            with torch.autocast("cpu"):
+                publisher.publish(model)
+            assert bits(model) == before
+    (merged := model.merge_and_unload().eval()).save_pretrained("saved")
+    pulse_cli.pull("stream", "dest")
+    assert saved_bits("dest") == saved_bits("saved")
+    assert logits(AutoModelForCausalLM.from_pretrained("dest")) == logits(merged)
+
+
+@pytest.mark.parametrize("name", ["dora", "own head", "experts"])
+def test_the_adapter_alone_is_the_folder_that_peft_saves(name):
+    model, served = adapted(name), adapted(name)
+    with Publisher("stream", lora="adapter", cast=None) as publisher, Subscriber("stream") as subscriber:
+        for _ in range(2):
+            publisher.publish(trained(model)).result()
+            subscriber.sync(served)
+            assert logits(served) == logits(model)
+    model.save_pretrained("saved")
+    pulse_cli.pull("stream", "dest")
+    assert saved_bits("dest") == saved_bits("saved")
+    assert Path("dest/adapter_config.json").read_bytes() == Path("saved/adapter_config.json").read_bytes()
+    assert logits(PeftModel.from_pretrained(ADAPTERS[name][0](dtype=torch.bfloat16), "dest")) == logits(model)
+
+
+def test_an_adapter_that_transformers_added_is_merged_too():
+    (model := tiny_llama()).add_adapter(copy.deepcopy(ADAPTERS["lora"][1]))
+    twin = adapted("lora", torch.float32)
+    twin.get_base_model().load_state_dict(trained(model).state_dict())
+    with Publisher("stream", cast=None) as publisher:
+        publisher.publish(model)
+    Subscriber("stream").sync(served := tiny_llama(1))
+    assert bits(served) == bits(twin.merge_and_unload())
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoraConfig(target_modules=["lm_head"]),
+        LoraConfig(target_modules=PROJECTIONS, alora_invocation_tokens=[1], task_type="CAUSAL_LM"),
+        "quantised",
+    ],
+    ids=["tied", "activated", "quantised"],
+)
+def test_what_cannot_be_merged_exactly_is_refused_with_the_way_out(config):
+    model = get_peft_model(tiny_llama(), LoraConfig(target_modules=PROJECTIONS) if config == "quantised" else config)
+    if config == "quantised":
+        model.get_base_model().model.layers[0].mlp.down_proj.base_layer.to(torch.float8_e4m3fn)
+    with Publisher("stream") as publisher, pytest.raises(InputError, match="cannot merge") as refusal:
+        publisher.publish(model)
+    assert "lora='adapter'" in refusal.value.hint
+    with Publisher("stream", lora="adapter", cast=None) as publisher:
+        publisher.publish(model)
+    model.save_pretrained("saved")
+    pulse_cli.pull("stream", "dest")
+    assert saved_bits("dest") == saved_bits("saved")
+
+
+@pytest.mark.parametrize("lora", ["merged", "adapter"])
+def test_a_learned_prompt_is_refused(lora):
+    model = get_peft_model(tiny_llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    with Publisher("stream", lora=lora) as publisher, pytest.raises(InputError, match="learned prompt"):
+        publisher.publish(model)
