@@ -38,7 +38,7 @@ _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST,
 _AN_HOUR, _A_DAY = 3600, 86400
 
 
-class UnwritableCacheError(SetupError):
+class UnwritableCacheError(PulseError):
     pass
 
 

@@ -120,7 +120,7 @@ def test_a_cache_that_cannot_work_names_its_variable(steps, monkeypatch):
         pulse_cli.push(steps[0], "stream")
     monkeypatch.delenv("PULSE_CACHE_SIZE")
     monkeypatch.setenv("PULSE_CACHE_DIR", str(steps[0] / "config.json/cache"))
-    with pytest.raises(pulse_cli.InputError, match="cannot write to the cache") as raised:
+    with pytest.raises(pulse_cli.PulseError, match="cannot write to the cache") as raised:
         pulse_cli.push(steps[0], "stream")
     assert "PULSE_CACHE_DIR" in raised.value.hint
     pulse_cli.loco_init(runs.save("model", runs.initial()), "run", trainers="a,b")
