@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import load_file
 
 import pulse_cli
 from examples.simulated import Simulation
+from pulse_cli.checkpoints.reading import open_checkpoint
+from pulse_cli.formats.layout import block_count
 from tests.support import runs
 from tests.support.faults import MODES, survives_every_fault
 from tests.support.files import contents
@@ -18,7 +21,7 @@ pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="the simulated
 
 
 @pytest.fixture(params=MODES)
-def survive(request, tmp_path, monkeypatch, record_property):
+def survive(request, tmp_path, monkeypatch, record_property, small_pieces):
     """All that is at stake lies under `world`."""
     (world := tmp_path / "world").mkdir()
     monkeypatch.setenv("PULSE_CACHE_DIR", str(world / "cache"))
@@ -63,10 +66,28 @@ def observing():
         yield "observer/dest"
 
 
-def serves(*versions, **options):
+def serves(*versions):
     with observing() as dest:
-        pulse_cli.pull("world/stream", dest, **options)
+        pulse_cli.pull("world/stream", dest)
         holds(dest, *versions)
+
+
+@contextlib.contextmanager
+def or_is_not_there(what):
+    try:
+        yield
+    except pulse_cli.InputError as error:
+        assert f"there is no {what}" in error.message
+
+
+def test_the_models_here_have_several_blocks_parts_and_pages(small_pieces, old_and_new, rounds):
+    for folder in old_and_new:
+        pulse_cli.push(folder, "stream")
+    assert len(list(Path("stream").glob("objects/*anchor*"))) > 2
+    assert len(list(Path("stream").glob("objects/*patch*"))) > 1
+    assert len(list(Path("calm").glob("snapshots/0000000000-*-weights-*"))) == 3
+    assert len(list(Path("calm").glob("shards/0000000002-*"))) > 1
+    assert all(block_count(tensor.spec.size) > 1 for tensor in open_checkpoint(folder).tensors().values())
 
 
 def test_apply(survive, old_and_new):
@@ -91,6 +112,21 @@ def test_apply_in_place(survive, old_and_new):
     )
 
 
+def test_first_push(survive, old_and_new):
+    old, new = old_and_new
+
+    def check():
+        with or_is_not_there("stream"):
+            serves(old)
+
+    def check_done():
+        """The next push starts from the copy that this one has kept."""
+        assert pulse_cli.push(new, "world/stream", step=1).version == 2
+        serves(new)
+
+    survive(lambda: pulse_cli.push(old, "world/stream", step=0), check, check_done)
+
+
 def test_push(survive, old_and_new):
     old, new = old_and_new
     pulse_cli.push(old, "world/stream", step=0)
@@ -102,13 +138,18 @@ def test_push(survive, old_and_new):
     survive(lambda: pulse_cli.push(new, "world/stream", step=1, anchor_every=1), lambda: serves(old, new), check_done)
 
 
+def lose_anchor():
+    """So that a recovery cannot start afresh."""
+    next(Path("stream").glob("objects/*anchor*")).unlink()
+
+
 @pytest.mark.parametrize("in_place", [False, True])
 def test_pull(survive, old_and_new, in_place):
     old, new = old_and_new
     pulse_cli.push(old, "stream")
     pulse_cli.pull("stream", "world/dest")
     pulse_cli.push(new, "stream")
-    next(Path("stream").glob("objects/*anchor*")).unlink()  # so recovery cannot start afresh
+    lose_anchor()
     survive(
         lambda: pulse_cli.pull("stream", "world/dest", in_place=in_place),
         lambda: (holds_or_fails_to_load if in_place else holds)("world/dest", old, new),
@@ -116,9 +157,53 @@ def test_pull(survive, old_and_new, in_place):
     )
 
 
-def test_prune(survive, steps):
-    for step in steps:
-        pulse_cli.push(step, "world/stream", anchor_every=3)
+def test_adopting_a_copy(survive, old_and_new):
+    old, new = old_and_new
+    for folder in old_and_new:
+        pulse_cli.push(folder, "stream")
+    shutil.copytree(old, "world/dest")
+    lose_anchor()
+
+    def check_done():
+        holds("world/dest", new)
+        assert pulse_cli.status("stream", "world/dest").ready
+
+    survive(
+        lambda: pulse_cli.pull("stream", "world/dest", seed="world/dest", in_place=True),
+        lambda: holds_or_fails_to_load("world/dest", old, new),
+        check_done,
+    )
+
+
+@pytest.mark.parametrize("is_pruned", [False, True])
+def test_mirror(survive, old_and_new, is_pruned):
+    """A new mirror of a whole stream, and one that has to skip what its source has pruned."""
+    old, new = old_and_new
+    pulse_cli.push(old, "source")
+    if is_pruned:
+        pulse_cli.mirror("source", "world/stream")
+        for folder in (new, old):
+            pulse_cli.push(folder, "source", anchor_every=0)
+    head = pulse_cli.push(new, "source", anchor_every=1).version
+    if is_pruned:
+        assert pulse_cli.prune("source", keep_last=1, grace=0).first_kept == head
+
+    def check():
+        with or_is_not_there("stream"):
+            serves(old, new)
+
+    def check_done():
+        serves(new)
+        assert pulse_cli.verify("world/stream").head == head
+        assert contents("world/stream/anchors") == contents("source/anchors")
+
+    survive(lambda: pulse_cli.mirror("source", "world/stream"), check, check_done)
+
+
+def test_prune(survive):
+    simulation = Simulation(width=32)
+    for _ in range(5):
+        pulse_cli.push(simulation.step().save(Path("model"), shards=2), "world/stream", anchor_every=3)
 
     def check_done():
         assert pulse_cli.verify("world/stream").first_kept == 4
@@ -131,9 +216,15 @@ def test_prune(survive, steps):
 
 
 @pytest.fixture
-def rounds():
+def model():
+    """Three pages, and a tensor that is cut between two of them."""
+    return runs.initial(shapes={"a": (1100,), "b": (20, 25), "c": (600,)})
+
+
+@pytest.fixture
+def rounds(small_pieces, model):
     """A run after round 1, the checkpoints of rounds 2 and 3, and the weights that they must give."""
-    pulse_cli.loco_init(runs.save("model", runs.initial()), "calm", trainers="a", snapshot_every=2)
+    pulse_cli.loco_init(runs.save("model", model), "calm", trainers="a", snapshot_every=2, gate=False)
     expected = {}
     for number in (1, 2, 3):
         with observing():
@@ -153,6 +244,29 @@ def push_round(number):
 def run_is_at(*weights):
     with observing() as dest:
         assert runs.bits(runs.pulled("world/run", dest=dest)) in weights
+
+
+def test_loco_init(survive, model):
+    def check():
+        with or_is_not_there("LoCo run"):
+            run_is_at(runs.bits(model))
+
+    runs.save("model", model)
+    survive(lambda: pulse_cli.loco_init("model", "world/run", trainers="a"), check, lambda: run_is_at(runs.bits(model)))
+
+
+def test_loco_pull(survive, rounds):
+    """From the cached state of round 1, which it replaces with that of round 2."""
+    pulse_cli.loco_pull("calm", "world/dest", round=1)
+
+    def dest_is_at(*weights):
+        assert runs.bits(load_file("world/dest/model.safetensors")) in weights
+
+    survive(
+        lambda: pulse_cli.loco_pull("calm", "world/dest", round=2),
+        lambda: dest_is_at(rounds[1], rounds[2]),
+        lambda: dest_is_at(rounds[2]),
+    )
 
 
 def test_loco_push(survive, rounds):

@@ -14,9 +14,9 @@ def save(folder, tensors):
     return Path(folder)
 
 
-def initial(seed=0):
+def initial(seed=0, shapes=None):
     draws = np.random.default_rng(seed)
-    shapes = {"embed.weight": (50, 40), "layer.weight": (40, 40), "layer.bias": (3,)}
+    shapes = shapes or {"embed.weight": (50, 40), "layer.weight": (40, 40), "layer.bias": (3,)}
     floats = {name: 0.02 * draws.standard_normal(shape, np.float32) for name, shape in shapes.items()}
     return floats | {"steps": np.array([7])}
 
