@@ -10,7 +10,7 @@ from pulse_cli.formats.pages import PAGE
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats, Halves, widened
+from pulse_cli.kernels.loco_reference import Halves, widened
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BF16, DecodeError, Positions
 
@@ -21,9 +21,10 @@ _LARGEST_BLOCK = 8 * PAGE
 _marked = Scratch()
 
 
-def encode_page(visible: Halves, positions: Positions, values: Floats, value_bits: int) -> bytes:
+def encode_page(visible: Halves, sent: Delta, value_bits: int) -> bytes:
     """`visible` is bf16(theta), whose exponents predict the positions as they do in a patch."""
-    if not len(positions):
+    positions, values = sent.indices, sent.values
+    if sent.is_empty:
         return b""
     marked = _marked.take(visible.nbytes).view(np.uint16)
     marked[:] = visible

@@ -167,15 +167,15 @@ class NextBuffer:
         with suggesting_reset():
             buffer[:] = old.get("buffer", number).values if old else 0
             if old and self.returned_round:
-                positions, values = old.get_sent(number)
-                buffer[positions] += values
+                late = old.get_sent(number)
+                buffer[late.indices] += late.values
             elif old and self.dropped_round:
-                late_squares = _squares(old.get_sent(number)[1])
+                late_squares = _squares(old.get_sent(number).values)
         sent, digest = self._trained.gate(number, self._gate, theta.values, buffer)
         self._files.put("buffer", number, Page.of(buffer))
-        self._files.put_sent(number, sent.positions, sent.values)
+        self._files.put_sent(number, sent.delta)
         block = encode_page(*sent, self._settings.value_bits)
-        return _GatedPage(block, digest, len(sent.positions), _squares(buffer), late_squares)
+        return _GatedPage(block, digest, len(sent.delta.indices), _squares(buffer), late_squares)
 
     def _files_of(self, number: int, id: str) -> PageFiles:
         return PageFiles(self._buffers.store, "buffers", number, id, self._trained.model.pages)

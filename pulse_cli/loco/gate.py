@@ -5,17 +5,16 @@ from typing import NamedTuple
 import numpy as np
 
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import Positions
 
 _STRETCH = 1 << 18  # weights whose dense results stay in the processor's cache
 
 
 class Sent(NamedTuple):
     visible: Halves  # bf16(theta), valid until this thread's next page
-    positions: Positions
-    values: Floats
+    delta: Delta
 
 
 class PageGate:
@@ -25,20 +24,17 @@ class PageGate:
 
     def split(self, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
         """What is not sent goes into `buffer`. None if an update is not finite."""
-        visible, positions, values = self.visible.take(theta.nbytes // 2).view(np.uint16), [], []
+        visible, pieces = self.visible.take(theta.nbytes // 2).view(np.uint16), []
         for start in range(0, len(theta), _STRETCH):
             stretch = slice(start, start + _STRETCH)
             before = visible[stretch]
             after = self._after.take(before.nbytes).view(np.uint16)
-            sent = self._sent.take(2 * before.nbytes).view(np.float32)
-            if not kernel().gate(
-                self.settings, theta[stretch], trained[stretch], buffer[stretch], Gated(sent, before, after)
-            ):
+            out = Gated(self._sent.take(2 * before.nbytes).view(np.float32), before, after)
+            if not kernel().gate(self.settings, theta[stretch], trained[stretch], buffer[stretch], out):
                 return None
             found = kernel().differences(before.view(np.uint8), after.view(np.uint8), 2)
-            positions.append(found + np.uint32(start))
-            values.append(sent.take(found))
-        return Sent(visible, np.concatenate(positions), np.concatenate(values))
+            pieces.append(Delta(found + np.uint32(start), out.sent.take(found)))
+        return Sent(visible, Delta.joined(pieces))
 
 
 def visible_bits(theta: Floats, scratch: Scratch) -> Halves:

@@ -1,13 +1,13 @@
 import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, WrongBaseError
-from pulse_cli.formats.loco import Round
+from pulse_cli.formats.loco import Delivery
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers
 from pulse_cli.loco.cache import opened_cache
@@ -73,29 +73,28 @@ def loco_merge(
     if publish is None and (sign_key or publish_options):
         raise InputError(f"{option('sign_key')} and {option('publish_options')} need {option('publish')}")
     workers = Workers(threads, progress)
-    with patience(wait), contextlib.ExitStack() as stack:
-        run = stack.enter_context(opened_run(url, storage_options))
-        writer = None
+    with patience(wait), opened_run(url, storage_options) as run, contextlib.ExitStack() as stack:
+        publisher = None
         if publish is not None:
             options = storage_options if publish_options is None else publish_options
-            writer = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers))
+            publisher = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers))
         before = run.head().number
         merger = _Merger(run, before + 1 if round is None else round, workers, dry_run)
         if round is not None:
             run.check_is_open_or_merged(round)
 
-        if writer:
+        if publisher:
             with contextlib.suppress(OutageError):  # an outage there must not hold up the trainers
-                _next_to_publish(run, writer.stream, before)
+                _next_to_publish(run, publisher.stream, before)
         published = []
-        if writer and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
-            published += _publish(run, writer, before)
+        if publisher and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
+            published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
             merger.deliver(checkpoints, include, exclude)
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
-        if writer and not dry_run:
+        if publisher and not dry_run:
             try:
-                published += _publish(run, writer, before)
+                published += _publish(run, publisher, before)
             except PulseError as error:
                 error.message = f"round {run.head().number} is merged, but not published: {error.message}"
                 raise
@@ -139,7 +138,7 @@ class _Merger:
     def attempt(self) -> MergeResult:
         open_round = self._open_round()
         if open_round.number > self.number:
-            return self._merged(self._run.round(self.number), "already_merged")
+            return self._already_merged()
         if self._dry_run:
             return self._foreseen(open_round)
         merged = None
@@ -148,12 +147,12 @@ class _Merger:
                 if self._run.head().number < self.number:  # or it was merged while we waited for our turn
                     merged = take_outer_step(cache, open_round)
             if not merged and self._run.head().number >= self.number:
-                return self._merged(self._run.round(self.number), "already_merged")
+                return self._already_merged()
         if not merged:
             open_round.check_can_close()
         for trainer, reason in open_round.refused.items():
             log.warning("%s is refused: %s", trainer, reason)
-        return self._merged(merged, "merged") if merged else self._foreseen(open_round)
+        return self._result("merged", merged.contributors, merged.left_out) if merged else self._foreseen(open_round)
 
     def _open_round(self) -> OpenRound:
         open_round = read_open_round(self._run)
@@ -165,32 +164,21 @@ class _Merger:
     def _foreseen(self, open_round: OpenRound) -> MergeResult:
         awaited = [name for name in open_round.awaited if name not in self._promised]
         is_ready = open_round.may_close() or (bool(self._promised) and not awaited)
-        return MergeResult(
-            url=self._run.url,
-            status="ready" if is_ready else "waiting",
-            round=self.number,
-            contributors=sorted({*open_round.delivered, *self._promised}),
-            left_out={
-                name: why
-                for name, why in open_round.left_out.items()
-                if name in open_round.refused or (is_ready and name in awaited)
-            },
-            waiting_for=[] if is_ready else awaited,
-            shard_bytes=sum(delivery.shard.size for delivery in open_round.delivered.values()),
-            dense_bytes=4 * self._run.start.elements * len(open_round.delivered),
-        )
+        missed = [*open_round.refused, *awaited] if is_ready else open_round.refused
+        left_out = {name: reason for name, reason in open_round.left_out.items() if name in missed}
+        result = self._result("ready" if is_ready else "waiting", open_round.delivered.values(), left_out)
+        contributors = sorted({*open_round.delivered, *self._promised})
+        return replace(result, contributors=contributors, waiting_for=[] if is_ready else awaited)
 
-    def _merged(self, merged: Round, status: str) -> MergeResult:
-        return MergeResult(
-            url=self._run.url,
-            status=status,
-            round=merged.number,
-            contributors=[delivery.trainer for delivery in merged.contributors],
-            left_out=merged.left_out,
-            waiting_for=[],
-            shard_bytes=sum(delivery.shard.size for delivery in merged.contributors),
-            dense_bytes=4 * self._run.start.elements * len(merged.contributors),
-        )
+    def _already_merged(self) -> MergeResult:
+        merged = self._run.round(self.number)
+        return self._result("already_merged", merged.contributors, merged.left_out)
+
+    def _result(self, status: str, deliveries: Collection[Delivery], left_out: dict[str, str]) -> MergeResult:
+        trainers = [delivery.trainer for delivery in deliveries]
+        shard_bytes = sum(delivery.shard.size for delivery in deliveries)
+        dense_bytes = 4 * self._run.start.elements * len(deliveries)
+        return MergeResult(self._run.url, status, self.number, trainers, left_out, [], shard_bytes, dense_bytes)
 
 
 def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
@@ -202,14 +190,14 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
     return max(latest.step + 1 if latest else first, run.horizons.first_kept())
 
 
-def _publish(run: Run, writer: Publisher, first: int) -> list[int]:
+def _publish(run: Run, publisher: Publisher, first: int) -> list[int]:
     published: list[int] = []
-    while (number := _next_to_publish(run, writer.stream, first)) <= run.head().number:
+    while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:
-            with opened_cache(run, writer.workers) as cache:
-                if writer.publish(global_weights(cache, run.round(number), "BF16"), number).result().pushed:
+            with opened_cache(run, publisher.workers) as cache:
+                if publisher.publish(global_weights(cache, run.round(number), "BF16"), number).result().pushed:
                     published.append(number)
         except ConflictError:  # harmless if another merge came first
-            if _next_to_publish(run, writer.stream, first) == number:
+            if _next_to_publish(run, publisher.stream, first) == number:
                 raise
     return published

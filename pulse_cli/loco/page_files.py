@@ -9,8 +9,9 @@ import numpy as np
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.layout import Spec, tensor
 from pulse_cli.formats.pages import PAGE, Piece, check_page, page_body, page_digest, page_header
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats
-from pulse_cli.kernels.words import Bytes, DecodeError, Positions
+from pulse_cli.kernels.words import Bytes, DecodeError
 from pulse_cli.stores.objects import discard
 from pulse_cli.stores.store import Store
 
@@ -51,13 +52,13 @@ class PageFiles:
         self.put("weights", number, weights)
         self.put("momentum", number, velocity)
 
-    def put_sent(self, number: int, positions: Positions, values: Floats) -> None:
-        body = np.concatenate([positions.view(np.uint8), values.view(np.uint8)])
+    def put_sent(self, number: int, sent: Delta) -> None:
+        body = np.concatenate([sent.indices.view(np.uint8), sent.values.view(np.uint8)])
         self._put(self._key("sent", number), _sent_specs(len(body)), body, page_digest(body))
 
-    def get_sent(self, number: int) -> tuple[Positions, Floats]:
+    def get_sent(self, number: int) -> Delta:
         positions, values = np.split(self._get(self._key("sent", number), _sent_specs)[0], 2)
-        return positions.view(np.uint32), values.view(np.float32)
+        return Delta(positions.view(np.uint32), values.view(np.float32))
 
     def discard(self) -> None:
         """Delete what was put."""

@@ -26,13 +26,8 @@ def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneRes
     sizes = {f"{folder}/{name}": size for folder, names in listings.items() for name, size in names.items()}
     if not dry_run and first_kept:
         run.horizons.advance(first_kept)
-    return delete(
-        run.store,
-        {key: size for key, size in sorted(sizes.items()) if is_doomed(key)},
-        first_kept,
-        head.number,
-        dry_run,
-    )
+    doomed = {key: size for key, size in sorted(sizes.items()) if is_doomed(key)}
+    return delete(run.store, doomed, first_kept, head.number, dry_run)
 
 
 def _is_doomed(template: str, needed: set[tuple[int, str]], first_kept: int, head: int, key: str) -> bool:

@@ -17,6 +17,7 @@ from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.kernels import devices
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.loco.cache import opened_cache
@@ -32,7 +33,7 @@ from pulse_cli.torch.capture import WEIGHTS_FILE
 from pulse_cli.torch.layouts import Layout
 from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Named, spec_of
-from pulse_cli.waiting import wait_for
+from pulse_cli.waiting import patience, wait_for
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
@@ -102,7 +103,8 @@ class LoCo:
     def _push(self, tensors: list[Named]) -> int:
         try:
             push = Push(self._buffers, self.round + 1, partial(_TrainedInMemory, tensors), self._workers)
-            self.last_push = push.run(reset=self._reset)
+            with patience(self._wait):
+                self.last_push = push.run(reset=self._reset)
         except LateError as error:
             log.warning("%s", error)
         self._reset = False
@@ -156,7 +158,7 @@ class LoCo:
 
     def _load(self, at_least: int) -> None:
         number = self._as_leader(partial(self._await_round, at_least))
-        with opened_cache(self._run, self._workers) as cache:
+        with patience(self._wait), opened_cache(self._run, self._workers) as cache:
             weights = global_weights(cache, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype])
             self._loader.plan(self._model, weights).commit()
         self.round, self._steps = number, 0
@@ -194,4 +196,4 @@ class _TrainedInMemory(Trained):
         if not all(map(devices.uses_triton, parts)):
             return super()._split(number, gate, theta, trained, buffer)
         sent = devices.gate(gate.settings, theta, parts, buffer)
-        return sent and Sent(visible_bits(theta, gate.visible), sent[0].astype(np.uint32), sent[1])
+        return sent and Sent(visible_bits(theta, gate.visible), Delta(sent[0].astype(np.uint32), sent[1]))

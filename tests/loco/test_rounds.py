@@ -11,9 +11,14 @@ from safetensors.numpy import load_file, save_file
 from safetensors.torch import load_file as load_torch, save_file as save_torch
 
 import pulse_cli
-from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError
+from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError, disk
+from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.kernels.choice import available
 from pulse_cli.loco.buffers import NextBuffer
+from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.loco.run import opened_run
+from pulse_cli.workers import Workers
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, initial, play, pulled, save, trained
 
@@ -256,6 +261,34 @@ def test_missing_momentum_is_replayed_or_an_error_and_never_zero():
     with pytest.raises(DamagedError, match="momentum"):
         pulled("pruned", dest="other")
     assert bits(pulled("run", 3, "other")) == expected
+
+
+def test_weights_whose_pages_are_lost_after_they_were_verified_come_by_the_next_route():
+    start(trainers="a")
+    play("run", 1, "a")
+    pulse_cli.loco_merge("run")
+    expected = pulled("run")["embed.weight"].tobytes()
+    with opened_run("run", None) as run, opened_cache(run, Workers()) as cache:
+        weights = global_weights(cache, run.head(), "F32")
+        flip(only(Path(os.environ["PULSE_CACHE_DIR"]).rglob("*-weights-*")))
+        assert read_all(weights.tensors()["embed.weight"].content) == expected
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda: pulse_cli.loco_pull("run", "dest", wait=0.2),
+        lambda: pulse_cli.loco_merge("run", wait=0.2),
+        lambda: pulse_cli.loco_merge("run", {"a": "a1"}, round=1, wait=0.2),
+        lambda: pulse_cli.loco_merge("run", publish="stream", wait=0.2),
+    ],
+)
+def test_the_wait_for_another_process_on_this_machine_ends_in_time_and_says_why(command):
+    start(trainers="a")
+    play("run", 1, "a")
+    cache = only(Path(os.environ["PULSE_CACHE_DIR"]).rglob("round.json")).parent
+    with disk.locked(cache), pytest.raises(TimedOutError, match="another process is using"):
+        command()
 
 
 def test_a_bf16_trainer_that_does_not_move_sends_nothing():
