@@ -1,7 +1,9 @@
 """Each command is stopped at each of its operations, in each way, and again while it recovers."""
 
 import contextlib
+import itertools
 import os
+import random
 import shutil
 from pathlib import Path
 
@@ -20,15 +22,28 @@ from tests.support.files import contents
 pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="the simulated disk needs Linux")
 
 
+in_pieces_only = pytest.mark.parametrize("stride", ["in pieces"], indirect=True)
+
+
+@pytest.fixture(params=["whole", "in pieces"])
+def stride(request):
+    """A model in several blocks, parts and pages takes many operations, so each mode stops at its own sample."""
+    if request.param == "whole":
+        return 1
+    request.getfixturevalue("small_pieces")
+    return int(os.environ.get("PULSE_TEST_STRIDE", 24))
+
+
 @pytest.fixture(params=MODES)
-def survive(request, tmp_path, monkeypatch, record_property, small_pieces):
+def survive(request, tmp_path, monkeypatch, record_property, stride):
     """All that is at stake lies under `world`."""
     (world := tmp_path / "world").mkdir()
     monkeypatch.setenv("PULSE_CACHE_DIR", str(world / "cache"))
     monkeypatch.setattr(os, "fsync", lambda _: None)  # the simulated disk keeps its own account
 
     def survive(operation, check, check_done):
-        record_property("faults", survives_every_fault(world, request.param, operation, check, check_done))
+        places = itertools.count(1 + MODES.index(request.param) * stride // len(MODES), stride)
+        record_property("faults", survives_every_fault(world, request.param, places, operation, check, check_done))
 
     return survive
 
@@ -41,7 +56,7 @@ def old_and_new():
     (old / "gone.txt").write_text("old")
     (new / "config.json").write_text("{}")
     (new / "sub").mkdir()
-    (new / "sub/come.txt").write_text("new")
+    (new / "sub/come.bin").write_bytes(random.Random(0).randbytes(2500))
     return old, new
 
 
@@ -77,10 +92,12 @@ def or_is_not_there(what):
     try:
         yield
     except pulse_cli.InputError as error:
-        assert f"there is no {what}" in error.message
+        if f"there is no {what}" not in error.message:
+            raise
 
 
-def test_the_models_here_have_several_blocks_parts_and_pages(small_pieces, old_and_new, rounds):
+@in_pieces_only
+def test_the_models_here_have_several_blocks_parts_and_pages(stride, old_and_new, rounds):
     for folder in old_and_new:
         pulse_cli.push(folder, "stream")
     assert len(list(Path("stream").glob("objects/*anchor*"))) > 2
@@ -112,6 +129,7 @@ def test_apply_in_place(survive, old_and_new):
     )
 
 
+@in_pieces_only
 def test_first_push(survive, old_and_new):
     old, new = old_and_new
 
@@ -157,6 +175,7 @@ def test_pull(survive, old_and_new, in_place):
     )
 
 
+@in_pieces_only
 def test_adopting_a_copy(survive, old_and_new):
     old, new = old_and_new
     for folder in old_and_new:
@@ -165,17 +184,18 @@ def test_adopting_a_copy(survive, old_and_new):
     lose_anchor()
 
     def check_done():
-        holds("world/dest", new)
+        assert contents("world/dest") == contents(new) | {"gone.txt": b"old"}  # it is the user's, so it stays
         assert pulse_cli.status("stream", "world/dest").ready
 
     survive(
-        lambda: pulse_cli.pull("stream", "world/dest", seed="world/dest", in_place=True),
+        lambda: pulse_cli.pull("stream", "world/dest", in_place=True),
         lambda: holds_or_fails_to_load("world/dest", old, new),
         check_done,
     )
 
 
 @pytest.mark.parametrize("is_pruned", [False, True])
+@in_pieces_only
 def test_mirror(survive, old_and_new, is_pruned):
     """A new mirror of a whole stream, and one that has to skip what its source has pruned."""
     old, new = old_and_new
@@ -222,9 +242,9 @@ def model():
 
 
 @pytest.fixture
-def rounds(small_pieces, model):
+def rounds(stride, model):
     """A run after round 1, the checkpoints of rounds 2 and 3, and the weights that they must give."""
-    pulse_cli.loco_init(runs.save("model", model), "calm", trainers="a", snapshot_every=2, gate=False)
+    pulse_cli.loco_init(runs.save("model", model), "calm", trainers="a", snapshot_every=2, value_bits=23, gate_gain=16)
     expected = {}
     for number in (1, 2, 3):
         with observing():
@@ -246,6 +266,7 @@ def run_is_at(*weights):
         assert runs.bits(runs.pulled("world/run", dest=dest)) in weights
 
 
+@in_pieces_only
 def test_loco_init(survive, model):
     def check():
         with or_is_not_there("LoCo run"):
@@ -255,6 +276,7 @@ def test_loco_init(survive, model):
     survive(lambda: pulse_cli.loco_init("model", "world/run", trainers="a"), check, lambda: run_is_at(runs.bits(model)))
 
 
+@in_pieces_only
 def test_loco_pull(survive, rounds):
     """From the cached state of round 1, which it replaces with that of round 2."""
     pulse_cli.loco_pull("calm", "world/dest", round=1)

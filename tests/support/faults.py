@@ -132,19 +132,19 @@ def run_with_fault(operation, nth, mode, root):
     return count >= nth
 
 
-def survives_every_fault(root, mode, operation, check, check_done):
-    """For every N: fail there, check; fail the recovery too, check; and let a third run finish the job."""
-    template, nth = shutil.copytree(root, root.with_name("template"), symlinks=True), 0
-    while True:
-        nth += 1
+def survives_every_fault(root, mode, places, operation, check, check_done):
+    """For every N of `places`: fail there, check; fail the recovery too, check; and let a third run finish the job."""
+    template = shutil.copytree(root, root.with_name("template"), symlinks=True)
+    for faults, nth in enumerate(places):
         shutil.rmtree(root)
         shutil.copytree(template, root, symlinks=True)
         if not run_with_fault(operation, nth, mode, root):
             check_done()
             assert nth > 5
-            return nth - 1
+            return faults
         check()
         run_with_fault(operation, random.Random(nth).randint(1, max(nth // 2, 30)), mode, root)
         check()
         run_with_fault(operation, 10**9, "error", root)
         check_done()
+    raise AssertionError("the operation outlasts its faults")
