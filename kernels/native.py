@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
@@ -61,6 +61,12 @@ class NativeKernel(Kernel):
 
     def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
         _native.round_to_bf16(self._isa, floats, out)
+
+    def raise_maxima(self, halves: Halves, start: int, columns: int, maxima: Halves) -> None:
+        _native.raise_maxima(self._isa, halves, start, columns, maxima)
+
+    def quantise(self, halves: Halves, start: int, columns: int, multipliers: Floats, out: Bytes) -> None:
+        _native.quantise(self._isa, halves, start, columns, multipliers, out)
 
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         return _native.gate(self._isa, settings, theta, trained, buffer, *out)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pulse_cli.kernels import loco_reference, sparse_reference
+from pulse_cli.kernels import fp8_reference, loco_reference, sparse_reference
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, OuterStep
+from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
 _UNPACKED_MARKS = 1 << 20
@@ -82,6 +82,14 @@ class Kernel:
 
     def round_to_bf16(self, floats: Bytes, out: Bytes) -> None:
         out.view("<u2")[:] = loco_reference.bf16_bits(floats.view("<f4"))
+
+    def raise_maxima(self, halves: Halves, start: int, columns: int, maxima: Halves) -> None:
+        """Raise each tile's value to the largest finite magnitude that a run of a BF16 matrix has in it."""
+        fp8_reference.raise_maxima(halves, start, columns, maxima)
+
+    def quantise(self, halves: Halves, start: int, columns: int, multipliers: Floats, out: Bytes) -> None:
+        """The run times its tiles' multipliers as E4M3: to nearest, ties to even. What is not finite becomes NaN."""
+        fp8_reference.quantise(halves, start, columns, multipliers, out)
 
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         """Split a trainer's update into what is sent and what stays in `buffer`. False if any is not finite."""

@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the C kernels need a little-endian machine"
@@ -95,6 +96,32 @@ typedef struct {
 bool gate(isa, gate_settings, size_t count, const void *theta, const void *trained, void *buffer, void *sent,
           void *before, void *after);
 bool outer_step(isa, step_settings, shard_list, size_t count, void *theta, void *momentum);
+
+/* `count` elements of a BF16 matrix in row order, from element `start` on. */
+typedef struct {
+    const loose_u16 *halves;
+    size_t count, start, columns;
+} matrix_run;
+
+enum { FP8_TILE = 128 };
+
+INLINE size_t fp8_tiles(size_t length) { return (length + FP8_TILE - 1) / FP8_TILE; }
+
+/* `maxima` and `multipliers` have a value for each tile, up to the last row that the run touches. */
+void raise_maxima(isa, matrix_run, void *maxima);
+void quantise(isa, matrix_run, const void *multipliers, u8 *out);
+
+INLINE u32 bits_of(float value) {
+    u32 bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(u32 bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
 
 INLINE u32 load_word(const u8 *words, size_t index, unsigned width) {
     if (width == 1) return words[index];

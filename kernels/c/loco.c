@@ -2,21 +2,7 @@
  *
  * Every operation rounds to FP32 on its own and in the written order, so all machines agree.
  */
-#include <string.h>
-
 #include "kernels.h"
-
-INLINE u32 bits_of(float value) {
-    u32 bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
-INLINE float float_of(u32 bits) {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
-}
 
 INLINE u32 is_finite(u32 bits) { return (bits & 0x7F800000) != 0x7F800000; }
 

@@ -108,6 +108,34 @@ static PyObject *py_round_to_bf16(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static bool is_run(matrix_run *run, const Py_buffer *halves, Py_ssize_t start, Py_ssize_t columns, size_t tiles) {
+    if (start < 0 || columns < 1 || halves->len < 2 || halves->len % 2) return false;
+    *run = (matrix_run){halves->buf, halves->len / 2, start, columns};
+    return fp8_tiles((run->start + run->count - 1) / run->columns + 1) <= tiles / fp8_tiles(run->columns);
+}
+
+static PyObject *py_raise_maxima(PyObject *self, PyObject *args) {
+    BUFFER halves = {0}, maxima = {0};
+    Py_ssize_t start, columns;
+    matrix_run run;
+    int level;
+    if (!PyArg_ParseTuple(args, "iy*nnw*", &level, &halves, &start, &columns, &maxima)) return NULL;
+    REQUIRE(is_isa(level) && is_run(&run, &halves, start, columns, maxima.len / 2));
+    WITHOUT_GIL(raise_maxima(level, run, maxima.buf));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_quantise(PyObject *self, PyObject *args) {
+    BUFFER halves = {0}, multipliers = {0}, out = {0};
+    Py_ssize_t start, columns;
+    matrix_run run;
+    int level;
+    if (!PyArg_ParseTuple(args, "iy*nny*w*", &level, &halves, &start, &columns, &multipliers, &out)) return NULL;
+    REQUIRE(is_isa(level) && is_run(&run, &halves, start, columns, multipliers.len / 4) && halves.len == 2 * out.len);
+    WITHOUT_GIL(quantise(level, run, multipliers.buf, out.buf));
+    Py_RETURN_NONE;
+}
+
 static PyObject *py_gate(PyObject *self, PyObject *args) {
     BUFFER theta = {0}, trained = {0}, buffer = {0}, sent = {0}, before = {0}, after = {0};
     gate_settings s;
@@ -148,6 +176,8 @@ static PyMethodDef methods[] = {
     {"split_planes", py_split_planes, METH_VARARGS, NULL},
     {"join_planes", py_join_planes, METH_VARARGS, NULL},
     {"round_to_bf16", py_round_to_bf16, METH_VARARGS, NULL},
+    {"raise_maxima", py_raise_maxima, METH_VARARGS, NULL},
+    {"quantise", py_quantise, METH_VARARGS, NULL},
     {"gate", py_gate, METH_VARARGS, NULL},
     {"outer_step", py_outer_step, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
