@@ -16,6 +16,8 @@ from pulse_cli.formats.paths import check_paths
 
 Column = NDArray[np.int64]
 
+FP8_VIEW = "fp8-e4m3-128x128"
+
 _ROW_KINDS = {"literal", "header", "new", "same", "from"}
 
 
@@ -52,6 +54,7 @@ class Manifest:
     target: Fingerprint
     files: dict[str, list[Entry]]
     removed: list[str]  # files of the base that the target lacks
+    view: str | None = None  # how to make the sources from unquantised weights; a reader may ignore it
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
         return ((path, entry) for path, entries in self.files.items() for entry in entries)
@@ -66,6 +69,8 @@ def pack(manifest: Manifest, modes: list[int], sizes: list[int]) -> bytes:
         "removed": manifest.removed,
         "files": {path: _rows(path, entries, literals) for path, entries in manifest.files.items()},
     }
+    if manifest.view:
+        outline["view"] = manifest.view
     coded = [entry for _, entry in manifest.entries() if entry.literal is None]
     columns = [
         _pack_column([entry.tag for entry in coded], 4),
@@ -156,6 +161,7 @@ def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
         target=Fingerprint(typed(outline["target"]["weights"], str), typed(outline["target"]["files"], str)),
         files={path: _entries(path, rows, unused_literals, numbers) for path, rows in files.items()},
         removed=removed,
+        view=typed(outline["view"], str) if "view" in outline else None,
     )
     entries = [entry for _, entry in manifest.entries()]
     limits.require(sum(entry.spec.size for entry in entries), limits.CHECKPOINT_BYTES, "the target's size")

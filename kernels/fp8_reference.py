@@ -30,7 +30,7 @@ def multipliers_for(maxima: Halves) -> Floats:
 
 
 def raise_maxima(halves: Halves, start: int, columns: int, maxima: Halves) -> None:
-    magnitudes = halves & 0x7FFF
+    magnitudes = halves & np.uint16(0x7FFF)
     magnitudes[magnitudes >= _INFINITY] = 0
     offsets, tiles = _stretches(start, len(halves), columns)
     np.maximum.at(maxima, tiles, np.maximum.reduceat(magnitudes, offsets))
@@ -38,7 +38,7 @@ def raise_maxima(halves: Halves, start: int, columns: int, maxima: Halves) -> No
 
 def quantise(halves: Halves, start: int, columns: int, multipliers: Floats, out: Bytes) -> None:
     offsets, tiles = _stretches(start, len(halves), columns)
-    magnitudes = halves & 0x7FFF
+    magnitudes = halves & np.uint16(0x7FFF)
     with np.errstate(all="ignore"):
         scaled = _as_floats(magnitudes) * np.repeat(multipliers[tiles], np.diff(offsets, append=len(halves)))
         scaled = np.minimum(scaled, _LARGEST)

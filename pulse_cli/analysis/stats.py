@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 from collections import Counter
@@ -19,6 +20,8 @@ from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.streams.stream import Keys, opened_stream
 from pulse_cli.workers import Progress, Workers
+
+log = logging.getLogger("pulse")
 
 
 def stats(
@@ -49,6 +52,8 @@ def stats(
         reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state=False)
         result = _compare([reading.open(path)[0] for path in paths], bandwidth, workers)
     else:
+        if cast or keep:
+            log.warning("%s and %s do nothing here: a stream is compared as it is", option("cast"), option("keep"))
         with opened_stream(paths[0], storage_options, trust) as stream:
             if stream.head() is None:
                 raise InputError(

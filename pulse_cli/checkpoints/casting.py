@@ -1,24 +1,28 @@
-"""The BF16 view of an FP32 checkpoint, with headers, index and config that say so."""
+"""The BF16 and FP8 views of a checkpoint, with headers, index and config that say so."""
 
-import logging
+import json
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors, literal, safetensors_file
 from pulse_cli.checkpoints.completeness import is_index, shards_named_by
 from pulse_cli.checkpoints.contents import RoundedToBf16, read_all
+from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX, quantised
 from pulse_cli.checkpoints.listing import TRAINING_STATE, matches
+from pulse_cli.checkpoints.projections import is_block_fp8, quantization_config, to_quantise
+from pulse_cli.checkpoints.sensitive import quantisation_scales
 from pulse_cli.formats import safetensors
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.fields import MALFORMED
+from pulse_cli.formats.fields import MALFORMED, typed
 from pulse_cli.formats.layout import tensor
+from pulse_cli.formats.manifest import FP8_VIEW
 from pulse_cli.formats.wording import option
 
-log = logging.getLogger("pulse")
-
+_TOTAL_SIZE = rb'("total_size"\s*:\s*"?)\d[\d.eE+]*'  # by hand it is also written in quotes, or as 1.6e10
 _TORCH_NAMES = {"F32": b"float32", "BF16": b"bfloat16", "F16": b"float16"}
 
 
@@ -33,8 +37,8 @@ def is_kept(name: str, keep: Sequence[str]) -> bool:
 def check_cast(dtype: str | None, keep: Sequence[str]) -> None:
     if dtype is None and keep:
         raise InputError(f"{option('keep')} needs {option('cast')}")
-    if dtype not in (None, "bf16"):
-        raise InputError(f"cannot cast to {dtype}", hint="the one choice is bf16")
+    if dtype not in (None, "bf16", "fp8"):
+        raise InputError(f"cannot cast to {dtype}", hint="choose bf16 or fp8")
 
 
 def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) -> Checkpoint:
@@ -42,20 +46,77 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
     if dtype is None:
         return checkpoint
 
-    for glob in keep:
-        if not any(is_kept(name, [glob]) for name in checkpoint.tensors()):
-            log.warning("%s matches no tensor of %s", option("keep", glob), checkpoint.label)
+    if dtype == "bf16":
+        return _bf16_view(checkpoint, keep)
+    specs = [segment.spec for segment in checkpoint.tensors().values()]
+    scales = quantisation_scales(specs) if is_block_fp8(specs) else set()
+    return fp8_view(_bf16_view(checkpoint, keep, scales), keep)
 
+
+def _bf16_view(checkpoint: Checkpoint, keep: Sequence[str], spared: Collection[str] = ()) -> Checkpoint:
     def is_cast(segment: Segment) -> bool:
-        return segment.spec.dtype == "F32" and not is_kept(segment.spec.name, keep)
+        return segment.spec.dtype == "F32" and segment.spec.name not in spared and not is_kept(segment.spec.name, keep)
 
     for path, segments in checkpoint.files.items():
         if any(map(is_cast, segments)) and not is_safetensors(segments) and not matches(path, TRAINING_STATE):
-            raise InputError(
-                f"cannot cast {path or checkpoint.label}: only safetensors files can be cast",
-                hint=f"{option('exclude')} leaves it out",
-            )
+            raise _not_safetensors(path or checkpoint.label)
     return retyped(checkpoint, lambda _, segment: rounded(segment) if is_cast(segment) else segment)
+
+
+def _not_safetensors(path: str) -> InputError:
+    return InputError(
+        f"cannot cast {path}: only safetensors files can be cast", hint=f"{option('exclude')} leaves it out"
+    )
+
+
+def fp8_view(checkpoint: Checkpoint, keep: Sequence[str]) -> Checkpoint:
+    """The quantisation of a BF16 view. It covers the files that `config.json` describes."""
+    paths = [path for path in checkpoint.files if _is_of_the_model(path)]
+    specs = [segment.spec for path in paths for segment in checkpoint.files[path] if segment.spec.is_tensor]
+    if is_block_fp8(specs):
+        return checkpoint
+    chosen = to_quantise(specs, lambda name: is_kept(name, keep), checkpoint.label)
+
+    files = dict(checkpoint.files)
+    for path in paths:
+        if not any(segment.spec.name in chosen for segment in files[path]):
+            continue
+        if not is_safetensors(files[path]):
+            raise _not_safetensors(path or checkpoint.label)
+        header, *old = files[path]
+        new = [part for segment in old for part in (quantised(segment) if segment.spec.name in chosen else [segment])]
+        files[path] = safetensors_file(new, safetensors.metadata_of(read_all(header.content)))
+
+    def mend_config(config: dict[str, Any]) -> None:
+        if config.get("quantization_config"):
+            raise InputError(f"cannot cast {checkpoint.label} to fp8: its config has a quantization_config already")
+        config["quantization_config"] = quantization_config(specs, chosen)
+
+    def mend_index(index: dict[str, Any]) -> None:
+        shards = typed(index["weight_map"], dict)
+        scales = {name + SCALE_SUFFIX: shard for name, shard in shards.items() if name in chosen}
+        index["weight_map"] = dict(sorted((shards | scales).items()))
+
+    for path in paths:
+        if path == "config.json":
+            files[path] = _with_json(checkpoint, path, mend_config)
+        elif is_index(path) and ".safetensors." in path:
+            files[path] = _with_json(checkpoint, path, mend_index)
+            files[path] = _with_total_size(path, files)
+    return replace(checkpoint, files=files, expected=None, view=FP8_VIEW)
+
+
+def _is_of_the_model(path: str) -> bool:
+    """Mistral's `consolidated` files hold the weights a second time, under a config of their own."""
+    return "/" not in path and not path.startswith("consolidated") and not matches(path, TRAINING_STATE)
+
+
+def _with_json(checkpoint: Checkpoint, path: str, mend: Callable[[dict[str, Any]], None]) -> list[Segment]:
+    try:
+        mend(document := typed(json.loads(read_all(checkpoint.files[path][0].content)), dict))
+    except MALFORMED as error:
+        raise InputError(f"cannot cast {checkpoint.label} to fp8: {path} is malformed", detail=str(error)) from None
+    return [literal(json.dumps(document, indent=2).encode() + b"\n")]
 
 
 def retyped(checkpoint: Checkpoint, change: Callable[[str, Segment], Segment]) -> Checkpoint:
@@ -94,4 +155,4 @@ def _with_total_size(path: str, files: dict[str, list[Segment]]) -> list[Segment
     except MALFORMED:  # an incomplete folder was allowed; its total is unknown
         return files[path]
     total = sum(segment.spec.size for shard in shards for segment in shard if segment.spec.is_tensor)
-    return [literal(re.sub(rb'("total_size"\s*:\s*)\d+', rb"\g<1>%d" % total, read_all(files[path][0].content)))]
+    return [literal(re.sub(_TOTAL_SIZE, rb"\g<1>%d" % total, read_all(files[path][0].content)))]

@@ -30,6 +30,7 @@ class Checkpoint:
     inputs: Sequence[InputFile] = ()
     expected: Fingerprint | None = None
     last_check: Callable[[], None] | None = None  # no scan passes before it has
+    view: str | None = None  # the name by which a patch records that the weights were quantised
 
     @property
     def size(self) -> int:

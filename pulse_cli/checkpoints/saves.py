@@ -1,9 +1,10 @@
 """A save is a folder as a trainer leaves it: a checkpoint, and often training state beside it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from pulse_cli.checkpoints import casting
+from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import check_has_weights
 from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection, list_files
@@ -27,6 +28,10 @@ class SaveReader:
     def selection(self) -> Selection:
         return Selection(self.include, self.exclude + (() if self.training_state else TRAINING_STATE))
 
+    @cached_property
+    def _cast(self) -> NotedCast:
+        return NotedCast(self.cast, self.keep)
+
     def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
         chosen, selection = Selection(self.include, self.exclude), self.selection
@@ -36,7 +41,7 @@ class SaveReader:
         if f"versions/{1:010}.json" in present:
             raise InputError(f"{path} is a stream, where a checkpoint is needed")
         check_has_weights(checkpoint := as_folder(checkpoint))
-        return casting.cast(checkpoint, self.cast, self.keep), left_out
+        return self._cast.views(checkpoint)[0], left_out
 
 
 def as_folder(checkpoint: Checkpoint) -> Checkpoint:

@@ -19,6 +19,7 @@ _TEXT_OPTION = re.compile("key|secret|token|password|passphrase|username|profile
 
 class Cast(StrEnum):
     bf16 = "bf16"
+    fp8 = "fp8"
 
 
 def seconds(text: str | None) -> float | None:
@@ -86,8 +87,8 @@ Json = Annotated[bool, Option("--json", help="Print the result, or the error, as
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="Default: the CPUs that pulse may use.")]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
-CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use the BF16 view of FP32 tensors.")]
-Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves in FP32.")]
+CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use the BF16 or the block-FP8 view.")]
+Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves as they are.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although a shard is missing.")]

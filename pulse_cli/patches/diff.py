@@ -1,6 +1,6 @@
 from typing import get_args
 
-from pulse_cli.checkpoints import casting
+from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
@@ -36,10 +36,8 @@ def diff(
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
-    old, new = (
-        casting.cast(open_checkpoint(path, selection, allow_missing=allow_missing), cast, as_globs(keep))
-        for path in (base, target)
-    )
+    opened = [open_checkpoint(path, selection, allow_missing=allow_missing) for path in (base, target)]
+    old, new = NotedCast(cast, as_globs(keep)).views(*opened)
     with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
         encoded = encode_patch(old, new, write, workers, codec)
     return summarize(*encoded)

@@ -94,6 +94,7 @@ def encode_patch(
         target=_verified(target, digests),
         files=files,
         removed=[path for path in base.files if path and path not in files] if base else [],
+        view=target.view or (base.view if base else None),
     )
     return Encoded(manifest, writer.finish(manifest), segment_bytes)
 

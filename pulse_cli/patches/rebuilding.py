@@ -1,10 +1,14 @@
 """Runs patches over a base, and finds out whose fault it is when the result is wrong."""
 
+from dataclasses import replace
+
 from pulse_cli.checkpoints.casting import rounded
-from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.fp8 import FP8, quantised
 from pulse_cli.checkpoints.hashing import scan, tagged
 from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
+from pulse_cli.formats.manifest import FP8_VIEW
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
@@ -45,11 +49,20 @@ def _done_already(base: Checkpoint, chain: Chain) -> int:
 
 
 def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
-    """A patch between BF16 views also applies to the FP32 weights behind its base."""
+    """A patch between views also applies to the weights behind its base."""
     sources = [entry.source.spec for _, entry in patch.manifest.entries() if entry.source]
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}
-    return base.mapped(lambda s: rounded(s) if s.spec.dtype == "F32" and s.spec.name in halved else s)
+    matrices = {(spec.name, spec.shape) for spec in sources if spec.dtype == FP8 and len(spec.shape) == 2}
+
+    def seen(segment: Segment) -> tuple[Segment, ...]:
+        name, dtype, shape, _ = segment.spec
+        if patch.manifest.view == FP8_VIEW and (name, shape) in matrices and dtype in ("BF16", "F32"):
+            return quantised(rounded(segment) if dtype == "F32" else segment)
+        return (rounded(segment) if dtype == "F32" and name in halved else segment,)
+
+    files = {path: [part for segment in segments for part in seen(segment)] for path, segments in base.files.items()}
+    return replace(base, files=files, expected=None)
 
 
 def _check_overwritten_sources(base: Checkpoint, patch: Patch, workers: Workers) -> None:

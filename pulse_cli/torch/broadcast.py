@@ -21,6 +21,7 @@ from pulse_cli.patches.updates import folded
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture, with_captured
+from pulse_cli.torch.fp8_source import Fp8Source
 from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.workers import Workers
@@ -48,6 +49,7 @@ class Broadcaster:
             raise InputError("bucket_bytes must be 1 or more")
         self._group, self._src, self._bucket_bytes, self._workers = group, src, bucket_bytes, Workers(threads)
         self._capture = Capture(cast, as_globs(keep), self._workers.threads)
+        self._next = Fp8Source(as_globs(keep), self._workers).version if cast == "fp8" else with_captured
         self._loader = Loader(self._workers.threads)
         self._base = self._latest = NOTHING
 
@@ -60,7 +62,7 @@ class Broadcaster:
         with contextlib.ExitStack() as stack:
             with self._all_or_none():
                 try:
-                    self._latest = with_captured(self._latest, self._capture.take(weights), {})
+                    self._latest = self._next(self._latest, self._capture.take(weights), {})
                 except BaseException:
                     self._capture.reset()
                     raise

@@ -21,6 +21,7 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.torch.capture import WEIGHTS_FILE, Capture, with_captured
+from pulse_cli.torch.fp8_source import Fp8Source
 from pulse_cli.torch.lora import ADAPTER_FILE, adapter_files
 from pulse_cli.torch.outbox import Outbox, Parcel
 from pulse_cli.torch.side_files import SideFiles, read_side_files, with_own_config
@@ -34,6 +35,7 @@ class Publisher:
     """Publishes a model from memory, as `pulse push` does from disk.
 
     It keeps two copies of the published weights: one beside the model, and one on the host.
+    With `cast="fp8"` those are BF16, and the host also holds the FP8 view, which the sender's thread makes.
     Under torch.distributed every rank may call it, and with sharded weights must; only `rank` uploads.
 
     With `keep_going`, training never waits for the store or fails with it. The newest weights are
@@ -57,6 +59,8 @@ class Publisher:
         threads: int | None = None,
     ) -> None:
         check_cast(cast, as_globs(keep))
+        if cast == "fp8" and lora == "adapter":
+            raise InputError("an adapter cannot be cast to fp8", hint="publish it merged, or with cast='bf16'")
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
         self._cast, self._rank, self._lora = cast, rank, lora
@@ -64,6 +68,7 @@ class Publisher:
         self._given, self._files = read_side_files(files), dict[str, bytes]()
         workers = Workers(threads)
         self._capture = Capture(cast, as_globs(keep), workers.threads, lora)
+        self._fp8 = Fp8Source(as_globs(keep), workers) if cast == "fp8" else None
         self._base, self._latest = MemoryReplica("the published weights", workers), NOTHING  # the last capture
         with contextlib.ExitStack() as stack:
             writer = StreamWriter(stack.enter_context(opened_stream(url, storage_options)), anchor_every, sign_key)
@@ -131,7 +136,10 @@ class Publisher:
 
     def _send(self, parcel: Parcel) -> Published:
         if parcel.captured is not None:
-            self._latest = with_captured(self._latest, parcel.captured, self._files, self._path)
+            if self._fp8:
+                self._latest = self._fp8.version(self._latest, parcel.captured, self._files)
+            else:
+                self._latest = with_captured(self._latest, parcel.captured, self._files, self._path)
             parcel.captured = None
         target = replace(self._latest, last_check=self._check_undamaged)
         published = self._publisher.publish(target, parcel.step, parcel.rewind)

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -30,10 +32,11 @@ def test_runs_cut_anywhere_give_what_each_tile_gives_alone(kernel, shape):
     random, (rows, columns) = np.random.default_rng(sum(shape)), shape
     ceilings = random.integers(1, 0x8000, (tile_count(rows), tile_count(columns)))
     ceilings = ceilings.repeat(128, 0).repeat(128, 1)[:rows, :columns]
-    matrix = (np.maximum(ceilings - random.integers(0, 2500, shape), 0) | random.integers(0, 2, shape) << 15).astype("u2")
+    magnitudes = np.maximum(ceilings - random.integers(0, 2500, shape), 0)
+    matrix = (magnitudes | random.integers(0, 2, shape) << 15).astype(np.uint16)
     matrix.flat[random.integers(0, matrix.size, 3)] = 0x7F80, 0xFF80, 0xFFFF
     cuts = np.unique([0, *random.integers(0, matrix.size, 7), matrix.size]).tolist()
-    runs = [slice(*ends) for ends in zip(cuts, cuts[1:], strict=False)]
+    runs = [slice(*ends) for ends in pairwise(cuts)]
 
     maxima, out = np.zeros((tile_count(rows), tile_count(columns)), np.uint16), np.empty(shape, np.uint8)
     for run in runs:
@@ -53,7 +56,8 @@ def test_runs_cut_anywhere_give_what_each_tile_gives_alone(kernel, shape):
 def test_every_finite_maximum_has_a_finite_scale():
     multipliers = multipliers_for(EVERY_BF16[:0x7F80])
     assert multipliers[0] == 1
-    assert np.isfinite(multipliers).all() and np.isfinite(448 / multipliers).all()
+    assert np.isfinite(multipliers).all()
+    assert np.isfinite(448 / multipliers).all()
 
 
 @pytest.mark.parametrize("name", list(available())[1:])

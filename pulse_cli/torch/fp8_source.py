@@ -1,0 +1,43 @@
+"""The BF16 weights on the host from which a sender makes each FP8 version."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from pulse_cli.checkpoints.cast_notes import fp8_notes
+from pulse_cli.checkpoints.casting import fp8_view
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX
+from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.torch.capture import Captured, with_captured
+from pulse_cli.workers import Workers
+
+log = logging.getLogger("pulse")
+
+
+class Fp8Source:
+    """It shares no memory with the versions that it gives, so it can fold each capture in at once."""
+
+    def __init__(self, keep: Sequence[str], workers: Workers) -> None:
+        self._keep, self._workers = keep, workers
+        self._weights = NOTHING
+        self._stale: set[str] = set()  # what has changed since the last version
+
+    def version(self, previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:
+        """The FP8 view of a capture, as deltas over the version before. Only tensors that changed are quantised."""
+        self._stale |= {spec.name for spec, delta in captured.items() if not (delta.needs_base and delta.is_empty)}
+        self._weights = folded(with_captured(self._weights, captured, side_files))
+        view = fp8_view(self._weights, self._keep)
+        if previous is NOTHING:
+            for note in fp8_notes(view):
+                log.warning("%s", note)
+        done = {segment.spec: segment for segment in previous.tensors().values()}
+
+        def reused(segment: Segment) -> Segment:
+            is_stale = self._stale & {segment.spec.name, segment.spec.name.removesuffix(SCALE_SUFFIX)}
+            return segment if is_stale else done.get(segment.spec, segment)
+
+        version = in_memory(view.mapped(reused), previous, self._workers)
+        self._stale = set()
+        return replace(version, label=view.label, view=view.view)
