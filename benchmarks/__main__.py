@@ -14,6 +14,7 @@ NAMES = [
     "in_memory",
     "memory",
     "sparsity",
+    "fp8",
     "loco_shards",
     "loco_speed",
     "loco_curves",

@@ -46,10 +46,10 @@ class NotedCast:
                 yield f"{option('keep', glob)} does nothing: the cast changes none of the tensors that it matches"
 
 
-def fp8_notes(view: Checkpoint) -> Iterator[str]:
+def fp8_notes(view: Checkpoint, needs_config: bool = True) -> Iterator[str]:
     if not view.view:
         return
-    if "config.json" not in view.files:
+    if needs_config and "config.json" not in view.files:
         yield "there is no config.json, so nothing tells a loader that these weights are FP8"
     if partial := sorted(spec.name for spec in _specs([view]) if spec.dtype == FP8 and has_partial_tiles(spec)):
         yield (

@@ -49,7 +49,8 @@ class Broadcaster:
             raise InputError("bucket_bytes must be 1 or more")
         self._group, self._src, self._bucket_bytes, self._workers = group, src, bucket_bytes, Workers(threads)
         self._capture = Capture(cast, as_globs(keep), self._workers.threads)
-        self._next = Fp8Source(as_globs(keep), self._workers).version if cast == "fp8" else with_captured
+        fp8 = Fp8Source(as_globs(keep), self._workers, needs_config=False)
+        self._next = fp8.version if cast == "fp8" else with_captured
         self._loader = Loader(self._workers.threads)
         self._base = self._latest = NOTHING
 

@@ -19,8 +19,8 @@ log = logging.getLogger("pulse")
 class Fp8Source:
     """It shares no memory with the versions that it gives, so it can fold each capture in at once."""
 
-    def __init__(self, keep: Sequence[str], workers: Workers) -> None:
-        self._keep, self._workers = keep, workers
+    def __init__(self, keep: Sequence[str], workers: Workers, *, needs_config: bool = True) -> None:
+        self._keep, self._workers, self._needs_config = keep, workers, needs_config
         self._weights = NOTHING
         self._stale: set[str] = set()  # what has changed since the last version
 
@@ -30,7 +30,7 @@ class Fp8Source:
         self._weights = folded(with_captured(self._weights, captured, side_files))
         view = fp8_view(self._weights, self._keep)
         if previous is NOTHING:
-            for note in fp8_notes(view):
+            for note in fp8_notes(view, self._needs_config):
                 log.warning("%s", note)
         done = {segment.spec: segment for segment in previous.tensors().values()}
 

@@ -95,6 +95,19 @@ def broadcasts_with_a_broken_disk(rank):
     assert bits(served) == bits(trainer, cast=True)
 
 
+def broadcasts_of_fp8(rank):
+    torch.manual_seed(0)
+    name, broadcaster = "layers.0.up_proj.weight", Broadcaster(cast="fp8")
+    weight = torch.randn(128, 128).bfloat16()
+    served = {name: torch.zeros(128, 128).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.zeros(1, 1)}
+    for step, is_whole in enumerate([True, False, False]):
+        weight[step, 0], weight[9, 9] = 1, 7
+        size = broadcaster.receive(served) if rank else broadcaster.send({name: weight})
+        assert (size > 5000) == is_whole
+        expected = {name: (64 * weight).to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.tensor([[1 / 64]])}
+        assert not rank or bits(served) == bits(expected)
+
+
 def sharded_weights(rank):
     trainer, served, plain = sharded(network(0)), sharded(network(1, torch.bfloat16)), network(2, torch.bfloat16)
     with Publisher("fsdp") as publisher, Subscriber("fsdp") as subscriber:
@@ -137,6 +150,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting", timedelta(seconds=120), RANKS, rank)
     broadcasts(rank)
     broadcasts_with_a_broken_disk(rank)
+    broadcasts_of_fp8(rank)
     sharded_weights(rank)
     data_parallel()
     sharded_loco()
