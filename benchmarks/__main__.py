@@ -12,6 +12,7 @@ NAMES = [
     "streams",
     "round_trips",
     "in_memory",
+    "moe",
     "memory",
     "sparsity",
     "fp8",

@@ -13,11 +13,15 @@ _WRAPPERS = {_DDP, "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_mod
 
 def unwrapped(name: str) -> str:
     """For finding a tensor's likely partner: two tensors of one model may have the same."""
+    if not _may_be_wrapped(name):
+        return name
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def saved_names(names: Collection[str]) -> dict[str, str]:
     """The name under which each tensor is saved. Loaders read it, so a `module` inside it stays."""
+    if not any(map(_may_be_wrapped, names)):
+        return {name: name for name in names}
     paths = {name: name.split(".") for name in names}
     saved = {name: _joined(dropwhile(_WRAPPERS.__contains__, path[:-1]), path[-1]) for name, path in paths.items()}
     if _are_distinct(saved):
@@ -34,6 +38,11 @@ def pairing_key(*sides: Collection[str]) -> Callable[[str], str]:
     counts = [Counter(map(unwrapped, set(names))) for names in sides]
     shared = {key for side in counts for key, count in side.items() if count > 1}
     return lambda name: name if unwrapped(name) in shared else unwrapped(name)
+
+
+def _may_be_wrapped(name: str) -> bool:
+    """Far quicker than splitting it, which tells in a model with 50,000 experts."""
+    return _DDP in name or "_orig_mod" in name
 
 
 def _joined(modules: Iterable[str], leaf: str) -> str:

@@ -14,6 +14,7 @@ from pulse_cli.formats.layout import Spec
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated
+from pulse_cli.torch.conversions import Group
 from pulse_cli.torch.layouts import Layout, Layouts, Part
 from pulse_cli.torch.lora import check_lora
 from pulse_cli.torch.pretrained import declared_fp32
@@ -34,6 +35,8 @@ class Capture:
         check_lora(lora)
         self._cast, self._keep, self._threads, self._lora = cast, keep, threads, lora
         self._layouts = Layouts()
+        self._groups: list[Group] = []
+        self._specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
         self._mirrors: dict[tuple[Spec, ...], torch.Tensor] = {}
 
     def reset(self) -> None:
@@ -42,10 +45,11 @@ class Capture:
 
     def take(self, weights: Weights) -> Captured:
         layout = self._layouts.for_saving(weights, self._lora)
-        is_spared = self._spared(weights, layout)
+        if layout.groups is not self._groups:
+            self._specs, self._groups = self._planned(weights, layout), layout.groups
         deltas, on_host = {}, {}
         for whole in layout.parts():
-            for part, specs in self._by_dtype(whole, is_spared):
+            for part, specs in self._by_dtype(whole):
                 finish = self._start(part, specs)
                 if part.is_live and part.tensor.is_cpu and part.tensor.is_contiguous():
                     on_host[specs] = finish
@@ -65,24 +69,31 @@ class Capture:
             for place in group.held.values():
                 layout.tensors[place].whole()
 
-    def _spared(self, weights: Weights, layout: Layout) -> Callable[[str], bool]:
-        """Whether the cast leaves the tensor of this name, held or saved, as it is."""
-        model = transformers_model(weights) if self._lora == "merged" else None
-        is_declared = declared_fp32(model, layout.tensors) if model else lambda name: False
-        held = {name for named in layout.tensors for name in named.names}
-        scales = quantisation_scales(spec_of(n.names[0], n.tensor.dtype, n.shape) for n in layout.tensors)
-        return lambda name: is_kept(name, self._keep) or name in scales or (name in held and is_declared(name))
+    def _planned(self, weights: Weights, layout: Layout) -> dict[str, Spec]:
+        spared = self._spared(weights, layout) if self._cast else set()
+        specs = {}
+        for group in layout.groups:
+            held = [name for place in group.held.values() for name in layout.tensors[place].names]
+            may_cast = self._cast and spared.isdisjoint(held)
+            for piece in group.pieces:
+                is_cast = may_cast and piece.dtype == torch.float32
+                is_cast = is_cast and not any(is_kept(name, self._keep) for name in piece.names)
+                specs[piece.names[0]] = spec_of(piece.names[0], torch.bfloat16 if is_cast else piece.dtype, piece.shape)
+        return specs
 
-    def _by_dtype(self, part: Part, is_spared: Callable[[str], bool]) -> Iterator[tuple[Part, tuple[Spec, ...]]]:
+    def _spared(self, weights: Weights, layout: Layout) -> set[str]:
+        """The held names of the tensors that the cast leaves as they are."""
+        model = transformers_model(weights) if self._lora == "merged" else None
+        declared = declared_fp32(model, layout.tensors) if model else set()
+        scales = quantisation_scales(spec_of(n.names[0], n.tensor.dtype, n.shape) for n in layout.tensors)
+        kept = {name for named in layout.tensors for name in named.names if is_kept(name, self._keep)}
+        return declared | scales | kept
+
+    def _by_dtype(self, part: Part) -> Iterator[tuple[Part, tuple[Spec, ...]]]:
         """A part is compared in one go, unless `keep` names only some of its pieces."""
-        may_cast = self._cast and part.tensor.dtype == torch.float32
-        may_cast = may_cast and not any(is_spared(name) for named in part.held for name in named.names)
-        specs = []
-        for piece in part.pieces:
-            is_cast = may_cast and not any(is_kept(name, self._keep) for name in piece.names)
-            specs.append(spec_of(piece.names[0], torch.bfloat16 if is_cast else piece.dtype, piece.shape))
+        specs = tuple(self._specs[piece.names[0]] for piece in part.pieces)
         if len({spec.dtype for spec in specs}) == 1:
-            yield part, tuple(specs)
+            yield part, specs
         else:
             for piece, spec in zip(part.pieces, specs, strict=True):
                 yield part._replace(tensor=piece.cut_from(part.tensor)), (spec,)

@@ -58,10 +58,10 @@ class Layout:
             raise InputError("cannot load this model in place", detail=str(error), hint=hint) from None
         return ((self.tensors[group.held[name]], value) for name, value in state.items())
 
-    def misfits(self, names: Collection[str]) -> int:
+    def misfits(self, names: set[str]) -> int:
         """How many of its pieces a checkpoint lacks, and how many of the checkpoint's names it has no place for."""
-        wanted = [set(map(unwrapped, piece.names)) for piece in self.pieces]
-        return sum(aliases.isdisjoint(names) for aliases in wanted) + len(set(names).difference(*wanted))
+        wanted = [[unwrapped(name) for name in piece.names] for piece in self.pieces]
+        return sum(map(names.isdisjoint, wanted)) + len(names.difference(*wanted))
 
 
 class Layouts:
@@ -80,13 +80,13 @@ class Layouts:
         check_is_whole(weights, tensors, by_config=not self._groups)
         if model := transformers_model(weights):
             return self._pretrained(model, tensors, 0, next(pretrained.conversions(model, tensors)))
-        return Layout(tensors, as_they_are(tensors))
+        return self._as_held(weights, tensors)
 
     def that_fits(self, weights: Weights, names: Collection[str]) -> Layout:
         """Of the ways in which these weights may have been saved, the one that is nearest to these names."""
-        names, nearest = set(map(unwrapped, names)), []
+        given, nearest = set(map(unwrapped, names)), []
         for layout in self._candidates(weights):
-            if not (misfits := layout.misfits(names)):
+            if not (misfits := layout.misfits(given)):
                 return layout
             nearest.append((misfits, layout))
         return min(nearest, key=lambda entry: entry[0])[1]
@@ -101,7 +101,10 @@ class Layouts:
             for number, convert in enumerate(pretrained.conversions(model, tensors)):
                 with contextlib.suppress(PulseError):
                     yield self._pretrained(model, tensors, number, convert)
-        yield Layout(tensors, as_they_are(tensors))
+        yield self._as_held(weights, tensors)
+
+    def _as_held(self, weights: Weights, tensors: list[Named]) -> Layout:
+        return Layout(tensors, self._learned("as held", weights, lambda: as_they_are(tensors)))
 
     def _of_adapter(self, weights: Weights) -> Layout:
         convert, tensors = adapter_conversion(weights), named_tensors(weights)

@@ -5,7 +5,7 @@ import copy
 import importlib.util
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,8 @@ import torch
 
 from pulse_cli.torch.conversions import Conversion, without_data
 from pulse_cli.torch.tensors import Named, State
+
+_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.eye}
 
 
 def conversions(model: Any, tensors: Sequence[Named]) -> Iterator[Conversion]:
@@ -65,26 +67,49 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
-def declared_fp32(model: Any, tensors: Sequence[Named]) -> Callable[[str], bool]:
-    """Whether the tensor that is held under a name stays FP32 in a model of half precision."""
+def declared_fp32(model: Any, tensors: Sequence[Named]) -> set[str]:
+    """The names of the FP32 tensors that stay so when this model is loaded in BF16."""
+    names = {name for named in tensors if named.tensor.dtype == torch.float32 for name in named.names}
+    if not names:
+        return names
+    is_half = any(named.tensor.dtype in (torch.bfloat16, torch.float16) for named in tensors)
+    # The second list is for FP16 alone, and has tensors as large as T5's `wo`. It counts where a trainer follows it.
+    lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * is_half]
     modules = [module for module in model.modules() if hasattr(module, "_keep_in_fp32_modules")]
-    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
     globs = {glob for module in modules for name in lists for glob in getattr(module, name, None) or ()}
     patterns = [glob.replace("*", ".*") for glob in globs]
-    # Some models only build a tensor as FP32, such as Mamba's A_log. A weight or bias in FP32 is a trainer's doing.
-    is_half = any(named.tensor.dtype in (torch.bfloat16, torch.float16) for named in tensors)
-    return lambda name: _matches(name, patterns) or (is_half and not name.endswith((".weight", ".bias", "_proj")))
+    # Some models declare nothing, and just build a tensor as FP32, such as Zamba's A_log.
+    built = {name for name, value in outline(model).items() if value.dtype == torch.float32}
+    return {name for name in names if name in built or _matches(name, patterns)}
 
 
-def shapes_of_a_whole(model: Any) -> dict[str, tuple[int, ...]]:
-    """Those of a new model with the same config. Empty where that says nothing about this one."""
+def outline(model: Any) -> State:
+    """A new BF16 model with the same config, without data. Empty where that says nothing about this one."""
     if getattr(model.config, "quantization_config", None) is None:
         with (
             contextlib.suppress(Exception),  # a subclass may need more than its config
             warnings.catch_warnings(action="ignore"),
             torch.random.fork_rng(devices=[]),
             torch.device("meta"),
+            _Bf16ByDefault(),
         ):
-            state = type(model)(copy.deepcopy(model.config)).state_dict()
-            return {name: tuple(value.shape) for name, value in state.items() if isinstance(value, torch.Tensor)}
+            state = type(model)(_without_dtypes(copy.deepcopy(model.config))).state_dict()
+            return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
     return {}
+
+
+def _without_dtypes(config: Any) -> Any:
+    config.dtype = None
+    for inner in vars(config).values():
+        if hasattr(inner, "sub_configs"):
+            _without_dtypes(inner)
+    return config
+
+
+class _Bf16ByDefault(torch.overrides.TorchFunctionMode):
+    """`torch.set_default_dtype` would do this to the trainer's other threads too."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_default = func in _FACTORIES and not (kwargs or {}).get("dtype") and result.dtype == torch.float32
+        return result.bfloat16() if is_default else result

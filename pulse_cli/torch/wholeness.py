@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from pulse_cli.formats.errors import InputError
-from pulse_cli.torch.pretrained import shapes_of_a_whole
+from pulse_cli.torch.pretrained import outline
 from pulse_cli.torch.tensors import Named, Weights
 from pulse_cli.torch.wrappers import inner_module, is_a, transformers_model
 
@@ -27,7 +27,8 @@ def check_is_whole(weights: Weights, tensors: Sequence[Named], *, by_config: boo
     held = {name: named.shape for named in tensors for name in named.names}
     is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     hint = "a pipeline stage cannot be published; to publish a part on purpose, give the state dict"
-    for name, shape in shapes_of_a_whole(model).items():
+    for name, value in outline(model).items():
+        shape = tuple(value.shape)
         if name not in held:
             raise _only_a_part(f"its config calls for {name}", hint)
         if is_distributed and held[name] != shape:
