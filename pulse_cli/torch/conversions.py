@@ -120,7 +120,8 @@ def reassembled(group: Group, convert: Conversion, tensors: Sequence[Named], sav
     numbers = torch.split(torch.arange(1, sum(sizes) + 1), sizes)
     moved = convert({name: part.view(named.shape) for (name, named), part in zip(held.items(), numbers, strict=True)})
     origins = torch.cat([moved[piece.names[0]].reshape(-1) for piece in group.pieces])
-    if origins.dtype != torch.int64 or origins.bincount()[1:].ne(1).any() or origins.max() != sum(sizes):
+    is_in_range = origins.dtype == torch.int64 and origins.min() >= 0 and origins.max() == sum(sizes)
+    if not is_in_range or origins.bincount()[1:].ne(1).any():
         raise ValueError(f"{group.pieces[0].names[0]} is computed from its weights")
     words = torch.cat(flat).view(torch.uint8).view(len(origins), -1)
     back = words.new_empty(sum(sizes) + 1, words.shape[1]).index_copy_(0, origins, words)

@@ -77,7 +77,8 @@ class Layouts:
         tensors = merged_tensors(weights) if isinstance(weights, torch.nn.Module) and has_adapters(weights) else None
         tensors = tensors or named_tensors(weights)
         self._remember(weights, tensors)
-        check_is_whole(weights, tensors, by_config=not self._groups)
+        if not self._groups:
+            check_is_whole(weights, tensors, by_config=True)
         if model := transformers_model(weights):
             return self._pretrained(model, tensors, 0, next(pretrained.conversions(model, tensors)))
         return self._as_held(weights, tensors)

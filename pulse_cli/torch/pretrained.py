@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from pulse_cli.torch.conversions import Conversion, without_data
 from pulse_cli.torch.tensors import Named, State
-
-_FACTORIES = {torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn, torch.tensor, torch.eye}
 
 
 def conversions(model: Any, tensors: Sequence[Named]) -> Iterator[Conversion]:
@@ -79,7 +78,10 @@ def declared_fp32(model: Any, tensors: Sequence[Named]) -> set[str]:
     globs = {glob for module in modules for name in lists for glob in getattr(module, name, None) or ()}
     patterns = [glob.replace("*", ".*") for glob in globs]
     # Some models declare nothing, and just build a tensor as FP32, such as Zamba's A_log.
-    built = {name for name, value in outline(model).items() if value.dtype == torch.float32}
+    if new := outline(model):
+        built = {name for name, value in new.items() if value.dtype == torch.float32}
+    else:  # a weight or bias in FP32 is a trainer's doing
+        built = {name for name in names if is_half and not name.endswith((".weight", ".bias", "_proj"))}
     return {name for name in names if name in built or _matches(name, patterns)}
 
 
@@ -111,5 +113,10 @@ class _Bf16ByDefault(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_default = func in _FACTORIES and not (kwargs or {}).get("dtype") and result.dtype == torch.float32
-        return result.bfloat16() if is_default else result
+        if not _is_fp32(result) or not isinstance(result, torch.Tensor) or func is torch.Tensor.float:
+            return result
+        return result if any(map(_is_fp32, tree_leaves((args, kwargs)))) else result.bfloat16()
+
+
+def _is_fp32(value: object) -> bool:
+    return (value.dtype if isinstance(value, torch.Tensor) else value) is torch.float32

@@ -1,5 +1,6 @@
 """A model's tensors under the names and dtypes of a checkpoint."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -61,8 +62,8 @@ def named_tensors(weights: Weights) -> list[Named]:
     if not isinstance(weights, torch.nn.Module):
         return tensors_of(weights, {})
     state = weights.state_dict()
-    if any(map(is_partitioned, weights.parameters())):  # only the parameters themselves know their other parts
-        state = weights.state_dict(keep_vars=True)
+    if "deepspeed" in sys.modules and any(map(is_partitioned, weights.parameters())):
+        state = weights.state_dict(keep_vars=True)  # only the parameters themselves know their other parts
     return tensors_of(state, {})
 
 

@@ -12,6 +12,8 @@ from pulse_cli.torch import Publisher, Subscriber
 from tests.golden.make_published import models
 from tests.support.models import bits, saved_bits
 
+pytest.importorskip("transformers", "5")
+
 FOLDERS = sorted(Path(__file__).parent.glob("published/*/*"))
 
 
