@@ -137,6 +137,10 @@ class HookRunner:
             if not _read(file):
                 staging.replace_file(file, seal(HookState(hook.name, None, None, False)))
 
+    def is_lost(self) -> bool:
+        """Whether the folder was deleted since `register`, though another pull may have made it anew."""
+        return bool(self._hooks) and not self._folder.exists()
+
     def run_due(self) -> tuple[int, list[str]]:
         """Run the hooks that lag behind the disk, unless they are backing off. Gives how many ran, and all errors."""
         if not self._hooks:

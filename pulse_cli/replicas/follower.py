@@ -100,6 +100,11 @@ class Follower:
                 f"{self._stream.url} is at version {target.number}, behind {self._replica.label}",
                 hint=f"a mirror or a cache may lag; {option('version', target.number)} goes back on purpose",
             )
+        if held and step is None and number is None and held.is_displaced_by(target):
+            log.warning(
+                "%s has another history than %s; going from version %d to its version %d, as after a restore",
+                *(self._stream.url, self._replica.label, held.identity.number, target.number),
+            )
         return target
 
     def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads) -> Route:

@@ -205,9 +205,14 @@ class Publisher:
         under_way = {key: anchor for key, anchor in self._anchoring.items() if not anchor.done()}
         if version.id in under_way:
             return under_way[version.id]
-        stored = self.stream.anchor_of(version)
+        settled = Future[StoredObject | None]()
+        try:
+            stored = self.stream.anchor_of(version)
+        except DamagedError as error:  # its record's place is taken for good, so the next version gets the anchor
+            settled.set_exception(error)
+            return settled
         if stored or not version.anchor_due or len(under_way) >= _MOST_ANCHORS:
-            (settled := Future[StoredObject | None]()).set_result(stored)
+            settled.set_result(stored)
             return settled
         with contextlib.ExitStack() as stack:
             source = stack.enter_context(self._base.frozen()) if self._fetch_base(version) else target

@@ -54,6 +54,11 @@ class Receipt:
             return self.ancestors[distance - 1] == version.id
         return version.time <= self.time
 
+    def is_displaced_by(self, version: Version) -> bool:
+        """Whether it is another version of the same stream, and yet no later one."""
+        own = self.identity
+        return version.stream == own.origin and version.number <= own.number and version.id != own.id
+
 
 class Copy(NamedTuple):
     """A checkpoint at hand, and what it is believed to be."""

@@ -153,7 +153,7 @@ class _Puller:
             self._is_registered = False
             self._stream.select(step=step, number=number)  # leave no folder behind for a mistyped URL
         with self._destination.locked():
-            if not self._is_registered:
+            if not self._is_registered or self._hooks.is_lost():
                 self._hooks.register()
                 self._is_registered = True
             fetched = self._follower.stage(step, number, is_waiting=is_waiting)

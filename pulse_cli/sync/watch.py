@@ -76,6 +76,7 @@ class _Watcher:
         self._overtaken: set[Path] = set()  # still unfinished when a later step was published
         self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
         self._under_way: Save | None = None  # a fault may have come after its commit
+        self._last_number = 0  # of the head, as it was last seen or pushed
 
     def next_result(self) -> PushResult | None:
         """Results come in order, each once its anchor is done. Later saves are pushed meanwhile."""
@@ -88,6 +89,7 @@ class _Watcher:
 
     def _push_next(self) -> Published | None:
         head = self._stream.head()
+        self._notice_restore(head.number if head else 0)
         self._saves = self._series.saves(head.step if head else None)
         present = {save.path for save in self._saves}
         self._judged = {path: save for path, save in self._judged.items() if path in present}
@@ -110,6 +112,13 @@ class _Watcher:
             if result:
                 return result
         return None
+
+    def _notice_restore(self, number: int) -> None:
+        """A store that went back may have lost a rewind, or a late file, of a step that it still has."""
+        if number < self._last_number:
+            log.warning("%s has lost the versions after %d; was it restored from a backup?", self._stream.url, number)
+            self._judged.clear()
+        self._last_number = number
 
     def _is_news(self, save: Save, head: Version | None) -> bool:
         """Deleting a file never is."""
@@ -199,6 +208,7 @@ class _Watcher:
             raise ConflictError(f"another push to {self._stream.url} came first")
         self._under_way = save
         result, anchor = self._publisher.publish(target, save.step, may_go_back)
+        self._last_number = result.version
         self._remember(save, result.digest)
         return Published(replace(result, left_out=left_out), anchor)
 

@@ -1,6 +1,7 @@
 """After a store is restored from a backup, version numbers are given out a second time."""
 
 import shutil
+import threading
 import time
 from pathlib import Path
 
@@ -86,3 +87,28 @@ def test_a_follower_forgets_a_prune_that_the_restore_undid(save):
     pulse_cli.push(first, "stream", step=9)
     assert next(follower).version == 2
     assert contents("dest") == contents(first)
+
+
+def test_going_back_to_another_history_is_never_silent(save, caplog):
+    lose_four_versions(save)
+    pulse_cli.push(save(), "stream")
+    pulse_cli.pull("stream", "dest")
+    assert "going from version 6 to its version 3" in caplog.text
+    caplog.clear()
+    pulse_cli.push(save(), "stream")
+    for version in (None, None, 3):
+        pulse_cli.pull("stream", "dest", version=version)
+    assert not caplog.text
+
+
+def test_a_follower_runs_its_hook_in_a_folder_that_was_made_anew(save):
+    pulse_cli.push(save(), "stream")
+    follower = pulse_cli.follow("stream", "dest", on_update="true", interval=0.01, stop=(stop := threading.Event()))
+    next(follower)
+    shutil.rmtree("dest")
+    pulse_cli.pull("stream", "dest")
+    pulse_cli.push(save(), "stream")
+    (timer := threading.Timer(30, stop.set)).start()
+    assert next(follower).version == 2
+    timer.cancel()
+    assert [hook.version for hook in pulse_cli.status("stream", "dest").hooks] == [2]

@@ -330,3 +330,44 @@ def test_a_disk_that_is_full_from_the_start_is_outlived(steps, monkeypatch):
 
     monkeypatch.setattr(disk, "perform", full_at_first)
     assert next(pulse_cli.watch("ckpt", "stream", interval=0.01, settle=0)).step == 0
+
+
+@pytest.mark.parametrize("last_step", [200, 300])
+def test_a_restart_that_a_restore_undid_is_followed_again(watching, last_step):
+    for step in (100, 200, 300):
+        save(f"checkpoint-{step}", step)
+    watcher = watching(rewind=True)
+    assert watcher.pushed() == [100, 200, 300]
+    shutil.copytree("stream", "backup")
+    for step in range(200, last_step + 1, 100):
+        newest = save(f"checkpoint-{step}", step + 1)
+        assert watcher.pushed() == [step]
+    shutil.rmtree("stream")
+    shutil.copytree("backup", "stream")
+    assert watcher.pushed()[-1:] == [last_step]
+    assert "restored from a backup" in watcher.said()
+    assert is_served(newest)
+
+
+def test_a_late_file_that_a_restore_lost_is_sent_again(watching):
+    folder, watcher = save("checkpoint-1", 1), watching()
+    assert watcher.pushed() == [1]
+    shutil.copytree("stream", "backup")
+    (folder / "tokenizer.json").write_text("{}")
+    assert watcher.pushed() == [1]
+    shutil.rmtree("stream")
+    shutil.copytree("backup", "stream")
+    assert watcher.pushed() == [1]
+    assert is_served(folder)
+
+
+def test_an_anchors_record_that_outlived_its_version_stops_no_later_save(watching):
+    pulse_cli.push(save("checkpoint-1", 1), "stream", step=1)
+    pulse_cli.push(Simulation(seed=9).save(Path("lost")), "stream", step=2, anchor_every=1)
+    Path("stream/versions/0000000002.json").unlink()
+    save("checkpoint-2", 2)
+    newest, watcher = save("checkpoint-3", 3), watching(anchor_every=1)
+    assert watcher.pushed() == [2, 3]
+    assert "version 2 has no anchor" in watcher.said()
+    assert pulse_cli.pull("stream", "dest").anchor == 3
+    assert is_served(newest)
