@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import threading
 import time
 from collections import deque
@@ -53,6 +54,9 @@ class Outbox:
         self._failures: deque[BaseException] = deque()
         self._sending = self._unsettled = 0  # parcels before their commit, and before their anchor
         self._is_flushing = False
+        self._owed: Parcel | None = None  # what a flush gave up on, until the next capture or flush
+        self._untaken: list[Captured] = []
+        self._process = os.getpid()
 
     def make_room(self) -> None:
         """Raises the failure of an earlier upload."""
@@ -65,17 +69,22 @@ class Outbox:
         future.set_running_or_notify_cancel()  # later captures build on it, so it cannot be cancelled
         parcel.futures.append(future)
         with self._changed:
+            if self._owed:
+                parcel.rewind |= self._owed.rewind
             if self._keep_going and self._is_backed_up():
                 self._waiting = deque([_combined([*self._waiting, parcel])])
             else:
-                self._sender.submit(self._send_next)
-                self._waiting.append(parcel)
+                self._enqueue(parcel)
         return future
 
     def flush(self) -> None:
         """Whatever waits for the store gets one more attempt. Raises the first failure."""
+        if os.getpid() != self._process:  # a fork, such as a data loader's worker, has no sender, and flushes at exit
+            return
         with self._changed:
             try:
+                if self._owed:
+                    self._enqueue(self._owed)
                 self._is_flushing = True
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: not self._waiting and not self._unsettled)
@@ -88,6 +97,12 @@ class Outbox:
             self._is_flushing = True
             self._changed.notify_all()
         self._sender.shutdown()
+        self._owed = None
+
+    def _enqueue(self, parcel: Parcel) -> None:
+        self._sender.submit(self._send_next)
+        self._waiting.append(parcel)
+        self._owed = None
 
     def _raise_failure(self) -> None:
         if self._failures:
@@ -109,26 +124,45 @@ class Outbox:
             self._sending, self._unsettled = 1, self._unsettled + 1
         gaps, complaint = pauses(_LONGEST_PAUSE), ""
         while True:
-            is_last_attempt = not self._keep_going or (self._is_flushing and not self._waiting)
+            is_last_attempt = False
             try:
-                published = self._send(parcel)
+                if complaint:
+                    parcel = self._after_pause(parcel, next(gaps))
+                is_last_attempt = not self._keep_going or (self._is_flushing and not self._waiting)
+                published = self._hand_over(parcel)
                 break
             except BaseException as error:
-                if is_last_attempt or not may_pass(error):
+                is_awaited = self._is_flushing or not self._keep_going  # a flush may have been interrupted
+                if (is_last_attempt and is_awaited) or not may_pass(error):
                     self._settle(parcel, error, was_sending=True)
                     return
-                if complaint != (complaint := str(error)):
+                if complaint != (complaint := str(error) or repr(error)):
                     log.warning("%s; training goes on, and the newest weights will follow", error)
-            with self._changed:
-                self._changed.wait_for(lambda: self._is_flushing, next(gaps))
-                parcel = _combined([parcel, *self._waiting])
-                self._waiting.clear()
         if complaint:
             log.warning("the store is back, and step %d is published", published.committed.step)
         with self._changed:
             self._sending = 0
             self._changed.notify_all()
         published.anchor.add_done_callback(lambda _: self._conclude(parcel, published))
+
+    def _hand_over(self, parcel: Parcel) -> Published:
+        """Each capture builds on the one before, so one that the sender failed to take over goes with the next."""
+        if parcel.captured is not None:
+            self._untaken.append(parcel.captured)
+        if self._untaken:
+            parcel.captured = functools.reduce(merged, self._untaken)
+        try:
+            return self._send(parcel)
+        finally:
+            if parcel.captured is None:
+                self._untaken.clear()
+
+    def _after_pause(self, failed: Parcel, seconds: float) -> Parcel:
+        with self._changed:
+            self._changed.wait_for(lambda: self._is_flushing, seconds)
+            parcel = _combined([failed, *self._waiting])
+            self._waiting.clear()
+            return parcel
 
     def _conclude(self, parcel: Parcel, published: Published) -> None:
         outcome: PushResult | BaseException
@@ -142,6 +176,8 @@ class Outbox:
         with self._changed:
             if isinstance(outcome, BaseException):
                 self._failures.append(outcome)
+                if self._keep_going and was_sending and may_pass(outcome) and not self._waiting:
+                    self._owed = Parcel(None, parcel.step, parcel.rewind)
             self._sending -= was_sending
             for future in parcel.futures:
                 future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)

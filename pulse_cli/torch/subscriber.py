@@ -140,6 +140,11 @@ class Subscriber:
 
 
 def _storages(weights: Weights) -> list[object]:
-    """Equal for the same model, and never for a new one at the same addresses."""
-    values = [*weights.parameters(), *weights.buffers()] if isinstance(weights, torch.nn.Module) else weights.values()
-    return [weakref.ref(local_part(value.detach()).untyped_storage()) for value in values if torch.is_tensor(value)]
+    """Equal for the same model, and never for a new one at the same addresses or in the same flat buffer."""
+    named = (
+        [*weights.named_parameters(), *weights.named_buffers()]
+        if isinstance(weights, torch.nn.Module)
+        else weights.items()
+    )
+    parts = [(name, local_part(value.detach())) for name, value in named if torch.is_tensor(value)]
+    return [(name, weakref.ref(part.untyped_storage()), part.storage_offset()) for name, part in parts]

@@ -1,5 +1,7 @@
 """Training goes on, whatever the store does."""
 
+import multiprocessing
+import signal
 import threading
 import tracemalloc
 
@@ -9,7 +11,7 @@ import torch
 import pulse_cli
 from pulse_cli import ConflictError, PulseError, StoreError
 from pulse_cli.stores.store import Store
-from pulse_cli.torch import Publisher, Subscriber, subscriber
+from pulse_cli.torch import Publisher, Subscriber, outbox, subscriber
 from tests.support.cli import eventually
 from tests.support.models import bits, nudge, tiny_llama
 from tests.support.proxy import proxy_to
@@ -162,3 +164,94 @@ def test_an_idle_sync_can_leave_the_weights_unread(monkeypatch):
         assert len(loads) == 2
         reader.sync(other, mend_drift=False)
     assert bits(served) == bits(other) == bits(trainer, cast=True)
+
+
+@pytest.mark.parametrize("last_step", [1, 2])
+def test_what_a_flush_gave_up_on_is_still_owed(s3, traffic, last_step):
+    trainer = tiny_llama()
+    with Publisher(s3, keep_going=True) as publisher:
+        publisher.publish(trainer, 5).result()
+        traffic.fault = lambda *_: 403
+        publisher.publish(nudge(trainer), 1, rewind=True)
+        for _ in range(2):
+            with pytest.raises(StoreError):
+                publisher.flush()
+        traffic.fault = lambda *_: None
+        if last_step == 2:
+            publisher.publish(nudge(trainer), 2)
+    assert [version.step for version in pulse_cli.log(s3).versions] == [5, last_step]
+    assert served_by(s3) == bits(trainer, cast=True)
+
+
+def out_of_memory(*_):
+    raise MemoryError
+
+
+def test_a_retry_that_runs_out_of_memory_leaves_no_flush_waiting(s3, traffic, monkeypatch):
+    trainer = tiny_llama()
+    with Publisher(s3, keep_going=True) as publisher:
+        monkeypatch.setattr(outbox, "_combined", out_of_memory)
+        traffic.fault = lambda *_: 403
+        assert isinstance(publisher.publish(trainer, 0).exception(60), MemoryError)
+        with pytest.raises(MemoryError):
+            publisher.flush()
+        traffic.fault = lambda *_: None
+        publisher.publish(nudge(trainer), 1)
+    assert served_by(s3) == bits(trainer, cast=True)
+
+
+def test_two_parts_of_one_flat_buffer_are_two_models():
+    weights, flat = {"a": torch.ones(8).bfloat16(), "b": torch.ones(8).bfloat16()}, torch.zeros(16).bfloat16()
+    with Publisher("stream") as publisher, Subscriber("stream") as reader:
+        publisher.publish(weights).result()
+        reader.sync({"a": flat[:8]}, mend_drift=False)
+        reader.sync({"b": flat[8:]}, mend_drift=False)
+    assert flat.eq(1).all()
+
+
+def test_a_capture_that_the_sender_failed_to_take_is_not_lost(monkeypatch):
+    trainer = tiny_llama()
+    with Publisher("stream") as publisher:
+        publisher.publish(trainer, 0).result()
+        with monkeypatch.context() as patched:
+            patched.setattr("pulse_cli.torch.publisher.with_captured", out_of_memory)
+            publisher.publish(nudge(trainer), 1)
+            with pytest.raises(MemoryError):
+                publisher.flush()
+        publisher.publish(nudge(trainer), 2)
+    assert served_by("stream") == bits(trainer, cast=True)
+
+
+def test_an_interrupted_flush_leaves_no_outage_for_publish_to_raise(monkeypatch, caplog):
+    was_interrupted, put, trainer = threading.Event(), Store.put, tiny_llama()
+
+    def interrupt_the_flush(store, key, data):
+        if publisher._outbox._is_flushing and "training goes on" in caplog.text and not was_interrupted.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            was_interrupted.wait(60)
+        elif was_interrupted.is_set():
+            return put(store, key, data)
+        raise StoreError("down")
+
+    monkeypatch.setattr(Store, "put", interrupt_the_flush)
+    monkeypatch.setattr(outbox, "pauses", lambda _: iter([60, 0]))
+    with Publisher("stream", keep_going=True) as publisher:
+        future = publisher.publish(trainer, 0)
+        eventually(lambda: "training goes on" in caplog.text)
+        with pytest.raises(KeyboardInterrupt):
+            publisher.flush()
+        was_interrupted.set()
+        assert future.result(60).step == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_ends_while_an_upload_is_under_way(monkeypatch):
+    gate = gate_puts(monkeypatch, lambda key: True)
+    with Publisher("stream") as publisher:
+        publisher.publish({"w": torch.zeros(8)})
+        (worker := multiprocessing.get_context("fork").Process(target=int)).start()
+        worker.join(30)
+        code = worker.exitcode
+        worker.kill()
+        gate.set()
+    assert code == 0
