@@ -23,10 +23,12 @@ _ALONE = [
 ]
 _UNITS = {leaf: row for row in [*_JOINED, *_ALONE] for leaf in row.split()}
 
-_IN_A_LAYER = re.compile(r"(^|\.)(layers|h)\.\d+\.")
+# Not `h.0`: those layers are Conv1D in GPT-2, and in Falcon of a class whose scales transformers drops.
+_IN_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 _EXPERTS = re.compile(r"(.*\.experts)\.")
+_MIXTURE = re.compile(r"(.*moe)\.")
 _TOWER = re.compile(r"(.*?(vision|visual|image|video|audio|speech|projector|connector|vqmodel|\bvit\b)[^.]*)\.")
-_ROUTER = re.compile(r"\.(router|gate)\.")
+_ROUTER_OR_TIED = re.compile(r"\.(router|gate|shared_transf\w*)\.")  # Zamba ties its weights, but not their scales
 
 
 def is_block_fp8(specs: Collection[Spec]) -> bool:
@@ -52,8 +54,8 @@ def to_quantise(specs: Collection[Spec], is_kept: Callable[[str], bool], label: 
         )
     left = [spec for spec in projections if is_kept(spec.name) or spec.dtype != "BF16" or _would_be_misread(spec)]
     left += [spec for spec in specs if _is_matrix(spec) and not _is_projection(spec)]
-    left_units = {_unit(spec.name) for spec in left}
-    chosen = {spec.name for spec in projections if _unit(spec.name) not in left_units}
+    left_units = {_unit(spec) for spec in left}
+    chosen = {spec.name for spec in projections if _unit(spec) not in left_units}
     if not chosen:
         raise InputError(f"cannot cast {label} to fp8: all its projections stay in BF16", hint=f"see {option('keep')}")
     return chosen
@@ -67,8 +69,8 @@ def quantization_config(specs: Collection[Spec], chosen: Collection[str]) -> dic
             continue
         if tower := _TOWER.match(spec.name):  # engines rename the layers within it
             left.add(tower[1])
-        if experts := _EXPERTS.match(spec.name):
-            left.add(experts[1])
+        if experts := _experts_of(spec):
+            left.add(experts)
         elif spec.name.endswith(".weight"):
             left.add(spec.name.removesuffix(".weight"))
     return {
@@ -87,7 +89,7 @@ def has_partial_tiles(spec: Spec) -> bool:
 def is_named_as_projection(name: str) -> bool:
     module, _, leaf = name.rpartition(".")
     is_linear = module.rpartition(".")[2] in _UNITS or module.endswith(".linear_attn.out_proj")
-    return leaf == "weight" and is_linear and _is_in_the_language_model(name) and not _ROUTER.search(name)
+    return leaf == "weight" and is_linear and _is_in_the_language_model(name) and not _ROUTER_OR_TIED.search(name)
 
 
 def _is_in_the_language_model(name: str) -> bool:
@@ -102,11 +104,19 @@ def _is_projection(spec: Spec) -> bool:
     return len(spec.shape) == 2 and spec.size > 0 and is_named_as_projection(spec.name)
 
 
-def _unit(name: str) -> str:
-    """The same for all weights that a loader holds as one."""
-    if experts := _EXPERTS.match(name):
+def _experts_of(spec: Spec) -> str | None:
+    """The module in which a loader holds an expert's weight. Granite saves it under another name."""
+    if experts := _EXPERTS.match(spec.name):
         return experts[1]
-    parent, _, leaf = name.removesuffix(".weight").rpartition(".")
+    mixture = _MIXTURE.match(spec.name)
+    return f"{mixture[1]}.experts" if mixture and len(spec.shape) == 3 else None
+
+
+def _unit(spec: Spec) -> str:
+    """The same for all weights that a loader holds as one."""
+    if experts := _experts_of(spec):
+        return experts
+    parent, _, leaf = spec.name.removesuffix(".weight").rpartition(".")
     return f"{parent}.{_UNITS.get(leaf, leaf)}"
 
 
@@ -125,8 +135,9 @@ def _check(spec: Spec, is_kept: Callable[[str], bool], label: str) -> None:
         return
     if _is_projection(spec) and spec.dtype not in ("BF16", "F32"):
         raise InputError(f"{refusal} is {spec.dtype}", hint="save the model in BF16 or FP32")
-    if len(spec.shape) == 3 and _EXPERTS.match(spec.name) and _is_in_the_language_model(spec.name):
+    if len(spec.shape) == 3 and _experts_of(spec) and _is_in_the_language_model(spec.name):
+        glob = "*.experts.*" if _EXPERTS.match(spec.name) else "*moe.*"
         raise InputError(
             f"{refusal} holds all the experts of a layer, and loaders differ in how they tile that",
-            hint=f"save each expert apart, or leave them unquantised: give {option('keep')} '*.experts.*'",
+            hint=f"save each expert apart, or leave them unquantised: give {option('keep')} {glob!r}",
         )

@@ -119,10 +119,11 @@ def test_the_index_is_true_of_the_view(cast, total, stated):
     ("state", "config", "cause"),
     [
         (weights({"transformer.h.0.attn.c_attn.weight": (8, 8)}), b"{}", "none of its tensors"),
+        (weights({"transformer.h.0.mlp.dense_h_to_4h.weight": (8, 8)}), b"{}", "none of its tensors"),
+        (weights({LAYER + "shared_transf.mlp.up_proj.weight": (8, 8)}), b"{}", "none of its tensors"),
         (weights({UP: (8, 8)}, dtype=torch.float16), b"{}", f"{UP} is F16"),
         (weights({UP: (8, 8)}, dtype=torch.float8_e4m3fn), b"{}", "quantised already"),
         (weights({UP: (8, 8)}) | {"a.qweight": torch.ones(8, dtype=torch.int32)}, b"{}", "a.qweight is quantised"),
-        (weights({UP: (8, 8), LAYER + "mlp.experts.down_proj": (2, 8, 8)}), b"{}", "all the experts of a layer"),
         (weights({UP: (192, 8)}), b"{}", "all its projections stay"),
         (weights({UP: (8, 8)}), b'{"quantization_config": {"bits": 4}}', "has a quantization_config"),
         (weights({UP: (8, 8)}), b"[", "config.json is malformed"),
@@ -133,11 +134,16 @@ def test_what_has_no_view_is_refused_by_name(state, config, cause):
         pulse_cli.push(save("save", state, config), "stream", cast="fp8")
 
 
-def test_fused_experts_can_be_kept_and_pickles_are_refused():
-    state = weights({UP: (8, 8), LAYER + "mlp.experts.down_proj": (2, 8, 8)})
-    got, config = view(save("save", state), keep="*.experts.*")
+@pytest.mark.parametrize("name", ["mlp.experts.down_proj", "block_sparse_moe.input_linear.weight"])
+def test_fused_experts_can_be_kept_as_the_refusal_says(name):
+    with pytest.raises(InputError, match="all the experts") as refusal:
+        view(save("save", weights({UP: (8, 8), LAYER + name: (2, 8, 8)})))
+    got, config = view("save", keep=refusal.value.hint.split("'")[1])
     assert quantised_names(got) == {UP}
-    assert LAYER + "mlp.experts" in config["quantization_config"]["modules_to_not_convert"]
+    assert f"{LAYER}{name.split('.')[0]}.experts" in config["quantization_config"]["modules_to_not_convert"]
+
+
+def test_pickles_are_refused():
     torch.save(weights({UP: (8, 8)}), "model.bin")
     with pytest.raises(InputError, match="only safetensors"):
         pulse_cli.push("model.bin", "other", cast="fp8")
