@@ -14,6 +14,7 @@ from pulse_cli.formats.layout import DTYPE_BITS, Read, Spec, checked_spec, opaqu
 _PREFIX = 8
 _METADATA = "__metadata__"
 _METADATA_START = b'{"__metadata__":'
+_SHARDING_INFO = "DCP_SHARDING_INFO"
 _DTYPE_ORDER = {dtype: place for place, dtype in enumerate(DTYPE_BITS)}
 
 
@@ -92,3 +93,14 @@ def metadata_of(header: bytes) -> bytes:
         return text[: json.JSONDecoder().raw_decode(text)[1]].encode()
     metadata = _parsed(header[_PREFIX:]).get(_METADATA)
     return b"" if metadata is None else json.dumps(metadata, separators=(",", ":")).encode()
+
+
+def slice_offsets(header: bytes) -> dict[str, tuple[int, ...]]:
+    """Where each tensor starts in a larger one, if torch's distributed checkpoints wrote the file and say so."""
+    if _SHARDING_INFO.encode() not in header:
+        return {}
+    try:
+        places = parse_json(parse_json(metadata_of(header))[_SHARDING_INFO].encode())
+        return {name: tuple(map(natural, place["saved_offsets"])) for name, place in places.items()}
+    except MALFORMED:
+        return {}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.wording import some_of
 
 PART_BYTES = 16 << 20
 RUN_KEY = "run.json"  # where it exists, the URL holds a LoCo run and no stream
@@ -39,6 +40,19 @@ def part_key(key: str, number: int) -> str:
 
 
 @dataclass(frozen=True)
+class NonFinite:
+    """Values that are NaN or infinite, and were not so in the base. `names` has the first of their `tensors`."""
+
+    values: int
+    tensors: int
+    names: tuple[str, ...]
+
+    def __str__(self) -> str:
+        count = f"{self.values:,} value{'' if self.values == 1 else 's'}"
+        return f"new NaN or infinity in {some_of(self.names, self.tensors)} ({count})"
+
+
+@dataclass(frozen=True)
 class Version:
     KIND: ClassVar[str] = "Version"
     stream: str
@@ -58,6 +72,7 @@ class Version:
     anchor_due: bool  # an Anchor record follows, unless the writer dies
     chain_length: int  # patches since the last anchor, this one included
     chain_bytes: int
+    non_finite: NonFinite | None = None
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):

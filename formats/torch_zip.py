@@ -31,9 +31,9 @@ class Item(NamedTuple):
     size: int
 
 
-def read_layout(read: Read, size: int) -> list[Spec]:
+def read_layout(read: Read, size: int, reads_dtensors: bool = True) -> list[Spec]:
     """Raises ValueError if the zip is broken. What is not understood inside it stays opaque."""
-    return with_gaps(_storages(read, Item("", 0, size)), size)
+    return with_gaps(_storages(read, Item("", 0, size), reads_dtensors), size)
 
 
 def read_distcp_layout(read: Read, size: int, items: list[Item]) -> list[Spec]:
@@ -57,7 +57,7 @@ def distcp_items(metadata: bytes) -> dict[str, list[Item]]:
     return files
 
 
-def _storages(read: Read, item: Item) -> Iterator[tuple[int, Spec]]:
+def _storages(read: Read, item: Item, reads_dtensors: bool = False) -> Iterator[tuple[int, Spec]]:
     try:
         with zipfile.ZipFile(_Window(read, item)) as archive:
             members = [member for member in archive.infolist() if member.compress_type == zipfile.ZIP_STORED]
@@ -77,7 +77,8 @@ def _storages(read: Read, item: Item) -> Iterator[tuple[int, Spec]]:
     pickle = by_name.get("data.pkl")
     if pickle is None or pickle.file_size > limits.PICKLE_BYTES:
         return
-    for key, (name, dtype, shape) in _described(read(start_of(pickle), pickle.file_size), item.name).items():
+    described = _described(read(start_of(pickle), pickle.file_size), item.name, reads_dtensors)
+    for key, (name, dtype, shape) in described.items():
         member = by_name.get(f"data/{key}")
         if member is not None:
             yield start_of(member), _storage_spec(name, dtype, shape, member.file_size)
@@ -93,7 +94,7 @@ def _storage_spec(name: str, dtype: str, shape: Any, size: int) -> Spec:
     return Spec(name, "U8", (size,), size)
 
 
-def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
+def _described(pickle: bytes, prefix: str, reads_dtensors: bool) -> dict[str, tuple[str, str, Any]]:
     """Name, dtype and shape of the first tensor of each storage, by the storage's key."""
     found: dict[str, tuple[str, str, Any]] = {}
     visited: set[int] = set()
@@ -107,6 +108,8 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
         if isinstance(value, list):
             for place, element in enumerate(value):
                 visit(element, [*path, str(place)], depth + 1)
+        elif reads_dtensors and (local := _local_tensor(value)):
+            visit(local, path, depth + 1)
         elif value.name == "_rebuild_from_type_v2":  # a tensor with attributes, or of a subclass
             wrappers.append(Node(value.args[0].name, value.args[2]))
             visit(wrappers[-1], path, depth + 1)
@@ -129,6 +132,16 @@ def _described(pickle: bytes, prefix: str) -> dict[str, tuple[str, str, Any]]:
     except MALFORMED:
         return {}
     return found
+
+
+def _local_tensor(node: Node) -> Node | None:
+    """Of a DTensor, this rank's slice. It is in the state, which is one dict, or a pair of attributes and slots."""
+    if node.name != "_rebuild_from_type_v2" or getattr(node.args[1], "name", None) != "DTensor":
+        return None
+    state = node.args[3]
+    parts = state[:2] if isinstance(state, list) else [state]
+    slices = (part.get("_local_tensor") for part in parts if isinstance(part, Node))
+    return next((local for local in slices if isinstance(local, Node)), None)
 
 
 class _Window(io.RawIOBase):

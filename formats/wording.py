@@ -1,9 +1,10 @@
 """Messages name an option as its reader would type it: a keyword argument in Python, a flag in a shell."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 _FLAGS = {"storage_options": "storage-option", "publish_options": "publish-option", "engines": "engine"}
+_MOST_NAMES = 4
 _in_shell = False  # of the whole process, since messages are made on any thread
 
 
@@ -15,6 +16,13 @@ def option(name: str, value: object = None) -> str:
     if isinstance(value, dict):
         return " ".join(f"{flag} {key}={str(inner).lower()}" for key, inner in value.items())
     return flag if value is None or isinstance(value, bool) else f"{flag} {value}"
+
+
+def some_of(names: Sequence[str], total: int | None = None) -> str:
+    """The first few names. `total` counts those too that are not given."""
+    shown = names[:_MOST_NAMES]
+    more = (total or len(names)) - len(shown)
+    return ", ".join(shown) + (f" and {more:,} more" if more else "")
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ __version__ = "0.1.0"
 
 _PUBLIC = {
     "formats.errors": "PulseError InputError WrongBaseError DamagedError ConflictError StoreError TimedOutError",
+    "formats.stream": "NonFinite",
     "workers": "kernel_name",
     "patches.diff": "diff",
     "patches.apply": "apply ApplyResult",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
         TimedOutError as TimedOutError,
         WrongBaseError as WrongBaseError,
     )
+    from pulse_cli.formats.stream import NonFinite as NonFinite
     from pulse_cli.loco.init import loco_init as loco_init
     from pulse_cli.loco.merge import MergeResult as MergeResult, loco_merge as loco_merge
     from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull

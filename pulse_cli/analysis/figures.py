@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from pulse_cli.formats.stream import NonFinite
+
 
 @dataclass(frozen=True)
 class StepStats:
@@ -16,6 +18,7 @@ class StepStats:
     ratio: float
     sync_seconds: float
     full_copy_seconds: float
+    non_finite: NonFinite | None = None
 
 
 @dataclass(frozen=True)

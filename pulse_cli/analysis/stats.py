@@ -16,6 +16,7 @@ from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.streams.stream import Keys, opened_stream
@@ -34,6 +35,7 @@ def stats(
     keep: Globs = (),
     include: Globs = (),
     exclude: Globs = (),
+    allow_missing: bool = False,
     trust: Keys = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -49,7 +51,14 @@ def stats(
 
         plotting.check_path(Path(plot))
     if len(paths) > 1:
-        reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state=False)
+        reading = SaveReader(
+            cast,
+            as_globs(keep),
+            as_globs(include),
+            as_globs(exclude),
+            training_state=False,
+            allow_missing=allow_missing,
+        )
         result = _compare([reading.open(path)[0] for path in paths], bandwidth, workers)
     else:
         if cast or keep:
@@ -67,19 +76,18 @@ def stats(
 
 
 def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) -> Stats:
-    def patch(base: Checkpoint, target: Checkpoint) -> PatchInfo:
-        return summarize(*encode_patch(base, target, len, workers))
+    def patch(base: Checkpoint, target: Checkpoint, search: NonFiniteSearch | None = None) -> PatchInfo:
+        return summarize(*encode_patch(base, target, len, workers, search=search))
 
     steps, notes, census = [], [], Census()
     elements, changed = Counter[str](), Counter[str]()
     for base, target in pairwise(checkpoints):
-        info = patch(base, target)
+        info = patch(base, target, search := NonFiniteSearch())
         since_first = info if base is checkpoints[0] else patch(checkpoints[0], target)
         sizes = info.patch_bytes, info.target_bytes
         seconds = 8 * info.patch_bytes / bandwidth, 8 * info.target_bytes / bandwidth
-        steps.append(
-            StepStats(base.label, target.label, info.density, since_first.density, *sizes, info.ratio, *seconds)
-        )
+        densities = info.density, since_first.density
+        steps.append(StepStats(base.label, target.label, *densities, *sizes, info.ratio, *seconds, search.result()))
         notes += info.notes
         census.add(take_census(base, target, workers))
         for tensor in info.tensors:

@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors, literal, safetensors_file
-from pulse_cli.checkpoints.completeness import is_index, shards_named_by
 from pulse_cli.checkpoints.contents import RoundedToBf16, read_all
 from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX, quantised
-from pulse_cli.checkpoints.listing import TRAINING_STATE, matches
+from pulse_cli.checkpoints.indexes import is_index, shards_named_by
+from pulse_cli.checkpoints.listing import matches
 from pulse_cli.checkpoints.projections import is_block_fp8, quantization_config, to_quantise
 from pulse_cli.checkpoints.sensitive import quantisation_scales
+from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
 from pulse_cli.formats import safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED, typed
@@ -58,7 +59,8 @@ def _bf16_view(checkpoint: Checkpoint, keep: Sequence[str], spared: Collection[s
         return segment.spec.dtype == "F32" and segment.spec.name not in spared and not is_kept(segment.spec.name, keep)
 
     for path, segments in checkpoint.files.items():
-        if any(map(is_cast, segments)) and not is_safetensors(segments) and not matches(path, TRAINING_STATE):
+        layout = (segment.spec for segment in segments)
+        if any(map(is_cast, segments)) and not is_safetensors(segments) and not is_training_state(path, layout):
             raise _not_safetensors(path or checkpoint.label)
     return retyped(checkpoint, lambda _, segment: rounded(segment) if is_cast(segment) else segment)
 

@@ -1,6 +1,6 @@
 """The one model of a checkpoint, be it on disk, in memory, cast, or a patch over another."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -49,6 +49,10 @@ class Checkpoint:
 
     def mapped(self, change: Callable[[Segment], Segment]) -> "Checkpoint":
         files = {path: [change(segment) for segment in segments] for path, segments in self.files.items()}
+        return replace(self, files=files, expected=None)
+
+    def without(self, paths: Collection[str]) -> "Checkpoint":
+        files = {path: segments for path, segments in self.files.items() if path not in paths}
         return replace(self, files=files, expected=None)
 
     def fingerprint(self, digests: Sequence[bytes]) -> Fingerprint:

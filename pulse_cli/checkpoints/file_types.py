@@ -17,10 +17,17 @@ UPDATING = b"\xffPULSE\xff\xff"
 """How a file starts while it is updated in place. No loader accepts it."""
 
 _LFS_POINTER = b"version https://git-lfs"
+_SIDE_SUFFIXES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml", ".tiktoken")
+
+
+def may_hold_weights(path: str, size: int) -> bool:
+    is_large_and_unknown = size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES)
+    return path.endswith(WEIGHT_SUFFIXES) or is_large_and_unknown
 
 
 class LayoutReader:
-    def __init__(self) -> None:
+    def __init__(self, *, reads_dtensors: bool = True) -> None:
+        self._reads_dtensors = reads_dtensors
         self._distcp_items = functools.cache(_distcp_items)
 
     def layout(self, file: InputFile) -> list[Spec]:
@@ -42,10 +49,10 @@ class LayoutReader:
             items = self._distcp_items(file.shown.with_name(".metadata")).get(file.shown.name, [])
             return torch_zip.read_distcp_layout(file.read, file.size, items)
         if suffix in WEIGHT_SUFFIXES and start.startswith(torch_zip.MAGIC):
-            return torch_zip.read_layout(file.read, file.size)
+            return torch_zip.read_layout(file.read, file.size, self._reads_dtensors)
         if start.startswith(torch_zip.MAGIC):  # such as .pth.tar; but it may be any zip
             with contextlib.suppress(ValueError):
-                return torch_zip.read_layout(file.read, file.size)
+                return torch_zip.read_layout(file.read, file.size, self._reads_dtensors)
         return gguf.read_layout(file.read, file.size) if gguf.is_readable(start) else None
 
 

@@ -1,7 +1,7 @@
 """Which files under a folder belong to its checkpoint."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,15 +9,9 @@ from pathlib import Path
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import is_bookkeeping
+from pulse_cli.formats.wording import option
 
 Globs = str | Iterable[str]
-
-TRAINING_STATE = (
-    *("optimizer.*", "optimizer_[0-9]*", "optimizer", "*optim_states.pt", "optim_world_size_*"),
-    *("scheduler.pt", "scheduler.bin", "scheduler_[0-9]*.bin", "scaler.pt", "extra_state_world_size_*"),
-    *("rng_state*.pth", "random_states_*.pkl"),
-)
-"""Optimizer, scheduler and RNG state, as Trainer, Accelerate, DeepSpeed and verl name them."""
 
 
 def as_globs(globs: Globs) -> tuple[str, ...]:
@@ -36,9 +30,15 @@ def matches(path: str, globs: Iterable[str]) -> bool:
 class Selection:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
+    unasked: tuple[str, ...] = ()  # also left out, by pulse's own choice
 
     def __contains__(self, path: str) -> bool:
-        return (not self.include or matches(path, self.include)) and not matches(path, self.exclude)
+        return (not self.include or matches(path, self.include)) and not matches(path, self.exclude + self.unasked)
+
+    def idle_globs(self, paths: Collection[str]) -> Iterator[str]:
+        """The options that match none of the files, as their giver typed them."""
+        for name, globs in (("include", self.include), ("exclude", self.exclude)):
+            yield from (option(name, glob) for glob in globs if not any(matches(path, [glob]) for path in paths))
 
 
 @dataclass

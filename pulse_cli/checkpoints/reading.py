@@ -1,40 +1,69 @@
 """Opens a file or a model folder as a checkpoint. Only headers are read."""
 
 import itertools
+import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.completeness import check_has_weights, check_shards
+from pulse_cli.checkpoints.completeness import missing_shards, no_weights, refuse_any
 from pulse_cli.checkpoints.contents import FileRange, InputFile
-from pulse_cli.checkpoints.file_types import LayoutReader, looks_like_patch
+from pulse_cli.checkpoints.file_types import LayoutReader, looks_like_patch, may_hold_weights
+from pulse_cli.checkpoints.indexes import stale_files
+from pulse_cli.checkpoints.leftovers import is_leftover
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE
-from pulse_cli.formats.wording import option
+from pulse_cli.formats.wording import some_of
 
 StrPath = str | os.PathLike[str]
 
 
-def open_checkpoint(path: StrPath, selection: Selection | None = None, *, allow_missing: bool = False) -> Checkpoint:
-    root = Path(path)
+log = logging.getLogger("pulse")
+
+
+def open_checkpoint(
+    path: StrPath, selection: Selection | None = None, *, allow_missing: bool | None = None
+) -> Checkpoint:
+    """A caller that has no option for `allow_missing` leaves it None."""
+    root, selection = Path(path), selection or Selection()
     try:
         if not os.fspath(path) or not root.exists():
             raise InputError(f"{os.fspath(path) or 'an empty path'} does not exist")
         if looks_like_patch(root):
             raise InputError(f"{root} is a patch, where a checkpoint is needed")
-        present = list_files(root) if root.is_dir() else [SINGLE_FILE]
-        chosen = [name for name in present if name == SINGLE_FILE or selection is None or name in selection]
-        if not chosen:
-            raise InputError(f"the globs leave no file of {root}" if present else f"{root} is an empty folder")
-        checkpoint = open_files(root, chosen)
+        if root.is_dir():
+            return _open_folder(root, selection, allow_missing)
+        for glob in selection.idle_globs([]):
+            log.warning("%s has no effect on %s, which is one file", glob, root)
+        return open_files(root, [SINGLE_FILE])
     except OSError as error:
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
-    if root.is_dir():
-        if not allow_missing:
-            check_shards(checkpoint, set(present))
-        check_has_weights(checkpoint)
+
+
+def _open_folder(root: Path, selection: Selection, allow_missing: bool | None) -> Checkpoint:
+    if not (present := list_files(root)):
+        raise InputError(f"{root} is an empty folder")
+    chosen = [name for name in present if name in selection]
+    leftovers = list(filter(is_leftover, chosen))
+    if len(chosen) == len(leftovers):
+        if leftovers or any(name in replace(selection, unasked=()) for name in present):
+            raise no_weights(root, present)
+        raise InputError(f"the globs leave no file of {root}")
+    for glob in selection.idle_globs(present):
+        log.info("%s matches no file of %s", glob, root)
+    if leftovers:
+        log.info("left out what systems and downloads have left in %s: %s", root, some_of(leftovers))
+
+    checkpoint = open_files(root, [name for name in chosen if not is_leftover(name)])
+    if stale := stale_files(checkpoint.files, set(present)):
+        log.info("left out what an earlier save has left beside the model in %s: %s", root, some_of(sorted(stale)))
+        checkpoint = checkpoint.without(stale)
+    refuse_any(missing_shards(checkpoint, set(present)), allow_missing)
+    if not any(s.spec.is_tensor or may_hold_weights(name, s.spec.size) for name, s in checkpoint.segments()):
+        refuse_any([no_weights(root, checkpoint.files)], allow_missing)
     return checkpoint
 
 
@@ -43,16 +72,20 @@ def open_files(root: Path, paths: list[str]) -> Checkpoint:
     for path in paths:
         if not (root / path).is_file():
             kind = "a special file" if (root / path).exists() else "a broken link"
-            raise InputError(f"{root / path} is {kind}", hint=f"{option('exclude')} leaves it out")
+            raise InputError(f"{root / path} is {kind}", hint="move it away, or leave it out by a glob")
         inputs.append(file := InputFile(root / path))
-        layout = reader.layout(file)
-        offsets = itertools.accumulate((spec.size for spec in layout), initial=0)
-        files[path] = [Segment(spec, FileRange(file, at, spec.size)) for spec, at in zip(layout, offsets, strict=False)]
-        tensors += sum(spec.is_tensor for spec in layout)
+        files[path] = segments_of(file, reader)
+        tensors += sum(segment.spec.is_tensor for segment in files[path])
         limits.require(tensors, limits.TENSORS, f"the number of tensors in {root}")
     checkpoint = Checkpoint(str(root), files, inputs)
     limits.require(checkpoint.size, limits.CHECKPOINT_BYTES, f"the size of {root}")
     return checkpoint
+
+
+def segments_of(file: InputFile, reader: LayoutReader) -> list[Segment]:
+    layout = reader.layout(file)
+    offsets = itertools.accumulate((spec.size for spec in layout), initial=0)
+    return [Segment(spec, FileRange(file, at, spec.size)) for spec, at in zip(layout, offsets, strict=False)]
 
 
 def input_paths(checkpoint: Checkpoint) -> list[Path]:

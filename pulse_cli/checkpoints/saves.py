@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.completeness import check_has_weights
-from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection, list_files
+from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, missing_weights, no_weights, refuse_any
+from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
 
@@ -22,11 +24,11 @@ class SaveReader:
     include: tuple[str, ...]
     exclude: tuple[str, ...]
     training_state: bool
-    allow_missing: bool = False
+    allow_missing: bool | None = None
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.include, self.exclude + (() if self.training_state else TRAINING_STATE))
+        return Selection(self.include, self.exclude, () if self.training_state else TRAINING_STATE)
 
     @cached_property
     def _cast(self) -> NotedCast:
@@ -34,14 +36,25 @@ class SaveReader:
 
     def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
-        chosen, selection = Selection(self.include, self.exclude), self.selection
-        checkpoint = open_checkpoint(path, selection, allow_missing=self.allow_missing)
-        present = list_files(Path(path)) if Path(path).is_dir() else []
-        left_out = [name for name in present if name in chosen and name not in selection]
-        if f"versions/{1:010}.json" in present:
+        chosen, selection, is_folder = Selection(self.include, self.exclude), self.selection, Path(path).is_dir()
+        if Path(path, f"versions/{1:010}.json").is_file():
             raise InputError(f"{path} is a stream, where a checkpoint is needed")
-        check_has_weights(checkpoint := as_folder(checkpoint))
+        checkpoint = as_folder(open_checkpoint(path, selection, allow_missing=self.allow_missing))
+        present = list_files(Path(path)) if is_folder else list(checkpoint.files)
+        left_out = [name for name in present if is_folder and name in chosen and name not in selection]
+        if is_folder and not self.training_state:
+            left_out = sorted(left_out + _training_state_in(checkpoint))
+            if not (checkpoint := checkpoint.without(set(left_out))).files:
+                raise no_weights(Path(path), left_out)
+        if not is_folder:
+            refuse_any(missing_shards(checkpoint, present), self.allow_missing)
+        refuse_any(chain(missing_parts(checkpoint, set(present)), missing_weights(checkpoint)), self.allow_missing)
         return self._cast.views(checkpoint)[0], left_out
+
+
+def _training_state_in(checkpoint: Checkpoint) -> list[str]:
+    files = checkpoint.files.items()
+    return [path for path, segments in files if is_training_state(path, (segment.spec for segment in segments))]
 
 
 def as_folder(checkpoint: Checkpoint) -> Checkpoint:

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pulse_cli.checkpoints import step_names
-from pulse_cli.checkpoints.completeness import may_hold_weights
-from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES, may_hold_weights
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, PulseError

@@ -1,7 +1,7 @@
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
@@ -159,6 +159,7 @@ def _push_lines(result: "LocoPushResult") -> list[str]:
 
 
 def loco_merge(
+    context: Context,
     url: RunUrl,
     checkpoints: Annotated[
         list[str] | None, Argument(metavar="NAME=CHECKPOINT", help="Trainers' checkpoints, in place of shards.")
@@ -188,6 +189,8 @@ def loco_merge(
       pulse loco-merge run --round 8 a=ckpt/a b=ckpt/b
     """
     with reporting(as_json, quiet) as output:
+        if not checkpoints:
+            o.warn_if_given(context, "without NAME=CHECKPOINT", "include", "exclude")
         result = pulse_cli.loco_merge(
             url,
             _by_trainer(checkpoints or []),

@@ -2,12 +2,13 @@
 
 import inspect
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from pulse_cli.formats.errors import InputError
 
@@ -78,6 +79,13 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 }
 
 
+def warn_if_given(context: Context, where: str, *names: str) -> None:
+    """Of flags that have no effect here. They are not refused, since scripts have always been able to pass them."""
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            logging.getLogger("pulse").warning("--%s has no effect %s", name.replace("_", "-"), where)
+
+
 def refuse_together(flag: str, **others: object) -> None:
     if given := [name for name, value in others.items() if value is not None and value is not False]:
         raise InputError(f"--{given[0].replace('_', '-')} cannot go with {flag}")
@@ -91,7 +99,7 @@ CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use
 Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves as they are.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
-AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although a shard is missing.")]
+AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although parts or weights are missing.")]
 InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves; needs no room for a copy.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
 Storage = Annotated[list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")]

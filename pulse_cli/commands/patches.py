@@ -2,14 +2,14 @@ import sys
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import facts, percent, plural, size, table, times
 from pulse_cli.formats.errors import InputError
-from pulse_cli.stores.urls import redacted
+from pulse_cli.stores.urls import is_url, redacted
 
 if TYPE_CHECKING:
     from pulse_cli import CheckpointInfo, PatchCheck, PatchInfo, StoreCheck
@@ -28,7 +28,13 @@ def _patch_input(name: str) -> str | BinaryIO:
     return sys.stdin.buffer if name == "-" else name
 
 
+def _warn_of_local(context: Context, *places: str) -> None:
+    if not any(map(is_url, places)):
+        o.warn_if_given(context, "without a URL", "storage_option")
+
+
 def diff(
+    context: Context,
     base: Base,
     target: Annotated[str, Argument(metavar="TARGET", help="The checkpoint to arrive at.")],
     out: Annotated[str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")],
@@ -53,8 +59,10 @@ def diff(
     with reporting(as_json, quiet) as output:
         if out == "-":
             output.stream = sys.stderr
+            o.warn_if_given(context, "on standard output", "force")
             if sys.stdout.isatty():
                 raise InputError("a patch is binary, and standard output is a terminal", hint="pipe it, or name a file")
+        _warn_of_local(context, out)
         info = pulse_cli.diff(
             base,
             target,
@@ -72,11 +80,13 @@ def diff(
         )
         saving = f"{size(info.patch_bytes)} for {size(info.target_bytes)} ({times(info.ratio)})"
         name = "patch" if out == "-" else redacted(out)
-        output.result(info, lambda: [f"{name}: {saving}, {percent(info.density)} of the weights changed"])
+        changed = f"{percent(info.density)} of the weights" if info.changed else "no tensor"
+        output.result(info, lambda: [f"{name}: {saving}, {changed} changed"])
         output.notes(info.notes)
 
 
 def apply(
+    context: Context,
     base: Base,
     patches: Annotated[list[str], Argument(metavar="PATCH", help="Paths or URLs in order, or - for standard input.")],
     out: Annotated[str | None, Option("--out", "-o", metavar="OUT", help="Where the target goes.")] = None,
@@ -100,6 +110,9 @@ def apply(
     with reporting(as_json, quiet) as output:
         if out == "-" or patches.count("-") > 1:
             raise InputError("- can stand for one patch, and not for a checkpoint")
+        if in_place:
+            o.warn_if_given(context, "with --in-place", "force")
+        _warn_of_local(context, *patches)
         result = pulse_cli.apply(
             base,
             [_patch_input(name) for name in patches],
@@ -120,6 +133,7 @@ def apply(
 
 
 def inspect(
+    context: Context,
     subject: Annotated[str, Argument(metavar="PATCH|CHECKPOINT", help="A patch may also be a URL, or -.")],
     include: o.Include = None,
     exclude: o.Exclude = None,
@@ -145,7 +159,9 @@ def inspect(
             threads=threads,
             progress=output.progress,
         )
+        _warn_of_local(context, subject)
         if isinstance(info, pulse_cli.PatchInfo):
+            o.warn_if_given(context, "on a patch", "include", "exclude", "allow_missing")
             output.result(info, lambda: _patch_lines(info))
             output.notes(info.notes)
         else:

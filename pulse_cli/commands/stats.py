@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def stats(
+    context: Context,
     sources: Annotated[
         list[str], Argument(metavar="CHECKPOINT|URL", help="Two or more checkpoints in order, or a stream.")
     ],
@@ -22,6 +23,7 @@ def stats(
     keep: o.Keep = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
+    allow_missing: o.AllowMissing = False,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
@@ -35,6 +37,10 @@ def stats(
       pulse stats ckpt/step-40 ckpt/step-41 ckpt/step-42 --bandwidth 200Mbit
     """
     with reporting(as_json, quiet) as output:
+        if len(sources) > 1:
+            o.warn_if_given(context, "on checkpoints", "last", "trust", "storage_option")
+        else:
+            o.warn_if_given(context, "on a stream", "cast", "keep", "include", "exclude", "allow_missing")
         result = pulse_cli.stats(
             sources,
             plot=plot,
@@ -44,6 +50,7 @@ def stats(
             keep=keep or (),
             include=include or (),
             exclude=exclude or (),
+            allow_missing=allow_missing,
             trust=trust or (),
             storage_options=o.storage(storage_option),
             threads=threads,
@@ -80,4 +87,6 @@ def _lines(result: "Stats", bandwidth: str) -> list[str]:
         table(("magnitude", "of weights", "changed"), exponents),
         table(("ULPs moved", "of changes"), [(group.ulps, percent(group.share)) for group in result.step_sizes]),
     ]
-    return [line for lines in tables if len(lines) > 1 for line in [*lines, ""]][:-1]
+    marks = [f"{step.target}: {step.non_finite}" for step in result.steps if step.non_finite]
+    lines = [line for lines in tables if len(lines) > 1 for line in [*lines, ""]]
+    return [*lines, *marks] if marks else lines[:-1]

@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def log(
+    context: Context,
     url: Annotated[str, Argument(metavar="URL", help="A stream, or a prefix with streams under it.")],
     last: Annotated[int | None, Option(min=1, metavar="N", help="Only the last N versions.")] = None,
     trust: o.Trust = None,
@@ -27,6 +28,8 @@ def log(
     """
     with reporting(as_json, quiet) as output:
         result = pulse_cli.log(url, last=last, trust=trust or (), storage_options=o.storage(storage_option))
+        if result.streams:
+            o.warn_if_given(context, "on a list of streams", "last", "trust")
         output.result(result, lambda: _log_lines(result))
 
 
@@ -38,12 +41,17 @@ def _log_lines(result: "Log") -> list[str]:
     rows = [
         (
             *(v.version, v.step, v.time, size(v.patch_bytes), size(v.anchor_bytes)),
-            *(percent(v.density) if v.patch_bytes else "-", size(v.saved_bytes), "pruned" if v.pruned else ""),
+            *(_changed(v.density) if v.patch_bytes else "-", size(v.saved_bytes), "pruned" if v.pruned else ""),
         )
         for v in result.versions
     ]
     heads = ("version", "step", "time", "patch", "anchor", "changed", "saved", "")
-    return [*table(heads, rows, left=0), f"{size(result.saved_bytes)} saved for each follower"]
+    marks = [f"version {v.version}, step {v.step}: {v.non_finite}" for v in result.versions if v.non_finite]
+    return [*table(heads, rows, left=0), *marks, f"{size(result.saved_bytes)} saved for each follower"]
+
+
+def _changed(density: float) -> str:
+    return percent(density) if density else "no tensor"
 
 
 def status(

@@ -2,19 +2,21 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.output import Output, reporting
 from pulse_cli.commands.text import percent, plural, size
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.wording import some_of
 
 if TYPE_CHECKING:
     from pulse_cli import MirrorResult, PullResult, PushResult
 
 
 def push(
+    context: Context,
     checkpoint: o.CheckpointPath,
     url: o.StreamUrl,
     step: Annotated[int | None, Option(min=0, metavar="N", help="The training step. Default: the last plus 1.")] = None,
@@ -39,6 +41,9 @@ def push(
         bool, Option("--training-state", help="Also push optimizer, scheduler and RNG state.")
     ] = False,
     allow_missing: o.AllowMissing = False,
+    refuse_nan: Annotated[
+        bool, Option("--refuse-nan", help="Do not publish weights that have new NaN or infinity.")
+    ] = False,
     sign_key: o.SignKey = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
@@ -55,23 +60,27 @@ def push(
     flags = dict(locals())
     with reporting(as_json, quiet, is_service=watch) as output:
         if watch:
-            o.refuse_together("--watch", step=step, allow_missing=allow_missing)
+            o.refuse_together("--watch", step=step)
         elif step_pattern is not None:
             raise InputError("--step-pattern needs --watch")
+        else:
+            o.warn_if_given(context, "without --watch", "interval", "settle")
         for result in _results(pulse_cli.watch if watch else pulse_cli.push, (checkpoint, url), flags, output):
             output.result(result, partial(_push_lines, result))
-            left_out = [f"left out {', '.join(result.left_out)}; --training-state sends such files too"]
+            left_out = [f"left out {some_of(result.left_out)}; --training-state sends such files too"]
             output.notes((left_out if result.left_out else []) + result.notes)
 
 
 def _push_lines(result: "PushResult") -> list[str]:
-    parts = [f"patch {size(result.patch_bytes)} ({percent(result.density)} changed)"] if result.patch_bytes else []
+    changed = percent(result.density) if result.density else "no tensor"
+    parts = [f"patch {size(result.patch_bytes)} ({changed} changed)"] if result.patch_bytes else []
     parts += [f"anchor {size(result.anchor_bytes)}"] if result.anchor_bytes else []
     what = f"{', '.join(parts)} for {size(result.target_bytes)}" if result.pushed else "already published"
     return [f"version {result.version}, step {result.step}: {what}"]
 
 
 def pull(
+    context: Context,
     url: o.StreamUrl,
     dest: o.Dest,
     step: Annotated[int | None, Option(min=0, metavar="N", help="The latest version with this step.")] = None,
@@ -109,6 +118,10 @@ def pull(
     with reporting(as_json, quiet, is_service=follow) as output:
         if follow:
             o.refuse_together("--follow", step=step, version=version, wait=wait)
+        else:
+            o.warn_if_given(context, "without --follow", "interval")
+        if not on_update and not engine:
+            o.warn_if_given(context, "without --on-update or --engine", "hook_timeout")
         for result in _results(pulse_cli.follow if follow else pulse_cli.pull, (url, dest), flags, output):
             output.result(result, partial(_pull_lines, result))
 
@@ -122,6 +135,7 @@ def _pull_lines(result: "PullResult") -> list[str]:
 
 
 def mirror(
+    context: Context,
     url: o.StreamUrl,
     mirror_url: Annotated[str, Argument(metavar="URL2", help="Where the copy goes.")],
     follow: o.Follow = False,
@@ -140,6 +154,8 @@ def mirror(
     """
     flags = dict(locals())
     with reporting(as_json, quiet, is_service=follow) as output:
+        if not follow:
+            o.warn_if_given(context, "without --follow", "interval")
         verb = pulse_cli.follow_mirror if follow else pulse_cli.mirror
         for result in _results(verb, (url, mirror_url), flags, output):
             output.result(result, partial(_mirror_lines, result))

@@ -1,5 +1,6 @@
 """Numbers and tables for people."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 
@@ -18,7 +19,9 @@ def size(count: float | None) -> str:
 
 
 def percent(share: float) -> str:
-    return f"{share:.2%}" if share >= 0.001 or not share else f"{100 * share:.2g}%"
+    """Small shares keep two digits, so that only nothing is 0."""
+    decimals = 2 if share >= 0.001 or not share else 1 - math.floor(math.log10(100 * share))
+    return f"{share:.{decimals}%}"
 
 
 def times(ratio: float) -> str:

@@ -17,10 +17,12 @@ from typing import NamedTuple
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.earlier_reading import as_published
 from pulse_cli.checkpoints.hashing import MismatchError, fingerprint_of
-from pulse_cli.checkpoints.listing import TRAINING_STATE, Selection, list_files
+from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint, open_files
 from pulse_cli.checkpoints.saves import as_folder
+from pulse_cli.checkpoints.training_state import TRAINING_STATE
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.folders.links import Links
 from pulse_cli.formats.digests import Fingerprint
@@ -108,7 +110,8 @@ class PulledFolder:
         """The current version's files, as far as they open."""
         with contextlib.suppress(InputError, OSError):
             if folder := self._version_folder():
-                return replace(open_files(folder, list_files(folder)), label=self.label)
+                opened = replace(open_files(folder, list_files(folder)), label=self.label)
+                return as_published(opened, held.elements) if (held := self.receipt()) else opened
         return None
 
     def holds(self, version: Version) -> bool:
@@ -182,7 +185,7 @@ class PulledFolder:
         self._sweep()
 
     def _hashed_copy(self, path: StrPath) -> Copy:
-        checkpoint = as_folder(open_checkpoint(path, Selection(exclude=TRAINING_STATE)))
+        checkpoint = as_folder(open_checkpoint(path, Selection(unasked=TRAINING_STATE)))
         return Copy(fingerprint_of(checkpoint, self._workers), checkpoint)
 
     def _switch(self, staged: Path, paths: list[str]) -> None:

@@ -1,7 +1,11 @@
+import logging
+from pathlib import Path
 from typing import get_args
 
 from pulse_cli.checkpoints.cast_notes import NotedCast
-from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
+from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.errors import InputError
@@ -10,6 +14,8 @@ from pulse_cli.patches.locations import Location, patch_output
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.workers import Progress, Workers
+
+log = logging.getLogger("pulse")
 
 
 def diff(
@@ -37,7 +43,15 @@ def diff(
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
     opened = [open_checkpoint(path, selection, allow_missing=allow_missing) for path in (base, target)]
+    if Path(target).is_dir() and not allow_missing:
+        _check_whole(opened[1], Path(target))
     old, new = NotedCast(cast, as_globs(keep)).views(*opened)
     with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
         encoded = encode_patch(old, new, write, workers, codec)
     return summarize(*encoded)
+
+
+def _check_whole(target: Checkpoint, folder: Path) -> None:
+    refuse_any(missing_parts(target, set(list_files(folder))), allow_missing=False)
+    if cause := next(missing_weights(target), None):
+        log.warning("%s", cause)  # a patch publishes nothing, and is exact all the same

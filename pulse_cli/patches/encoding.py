@@ -16,6 +16,7 @@ from pulse_cli.formats.patch import PatchWriter
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.matching import Matcher
+from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.workers import Workers
 
 SMALL = 1 << 16
@@ -40,9 +41,15 @@ class _Job(NamedTuple):
 
 
 def encode_patch(
-    base: Checkpoint | None, target: Checkpoint, write: Write, workers: Workers, codec: Codec = "context"
+    base: Checkpoint | None,
+    target: Checkpoint,
+    write: Write,
+    workers: Workers,
+    codec: Codec = "context",
+    *,
+    search: NonFiniteSearch | None = None,
 ) -> Encoded:
-    """Without a base, the patch is an anchor.
+    """Without a base, the patch is an anchor. A `search` is shown each block that changed.
 
     Raises DecodeError, before the patch is whole, if either side is not what it is expected to be.
     """
@@ -59,6 +66,8 @@ def encode_patch(
             origin = old[source][1].content
             before = read_block(origin if origin.size == spec.size else Resized(origin, spec.size), number, base_buffer)
         coded = encode_block(before, new, word_format(spec.dtype), codec)
+        if search and coded.changed:
+            search.visit(spec, before, new)
         digest = block_digest(new)
         return coded, digest, block_digest(before) if before is not None and coded.changed else digest
 

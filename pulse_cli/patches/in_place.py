@@ -11,9 +11,9 @@ import xxhash
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.completeness import is_index, shards_named_by
 from pulse_cli.checkpoints.file_types import UPDATING
 from pulse_cli.checkpoints.hashing import Block, scan
+from pulse_cli.checkpoints.indexes import is_index, shards_named_by
 from pulse_cli.checkpoints.writing import create_files, sync_files
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED

@@ -5,7 +5,8 @@ A poor pick costs bytes and never correctness, so these rules can change without
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,21 @@ from pulse_cli.kernels.scratch import Scratch
 _MOST_LOOKALIKES = 8
 _SAMPLE = 1 << 12
 _LARGE_FILE = 1 << 16
+_MOST_RENAMED = 64
+_MOST_PARTS = 12
+_RELATED = 0.25  # of equal bytes; unrelated weights have under a tenth, and a step in FP32 leaves about half
+
+_Key = tuple[str, str, tuple[int, ...]]
+
+
+def _endings(name: str) -> list[str]:
+    """The longest first."""
+    parts = name.rsplit(".", _MOST_PARTS)
+    return [".".join(parts[start:]) for start in range(len(parts))]
+
+
+def _numbers(name: str) -> str:
+    return ".".join(filter(str.isdigit, name.split(".")))
 
 
 class Matcher:
@@ -41,12 +57,43 @@ class Matcher:
             return self._best(path, segment, same_file)
         if same_name := self._by_name.get((unwrapped(spec.name), spec.dtype)):
             return self._best(path, segment, same_name)
+        if (renamed := self._renamed(path, segment)) is not None:
+            return renamed
         # A tied weight that only the target saves under a second name, or a file that has a new name.
         lookalikes = self._by_shape.get((spec.dtype, spec.shape), [])
         if 0 < len(lookalikes) <= _MOST_LOOKALIKES and spec.size >= _SAMPLE:
             best = self._best(path, segment, lookalikes)
             return best if self._likeness(segment, self._base[best][1]) > 0.5 else None
         return None
+
+    def _renamed(self, path: str, segment: Segment) -> int | None:
+        """Of the tensors of its dtype and shape, one whose name ends most alike, if its bytes are alike too."""
+        spec = segment.spec
+        if not spec.is_tensor:
+            return None
+        keys = ((ending, spec.dtype, spec.shape) for ending in _endings(spec.name))
+        candidates = next((self._by_ending[key] for key in keys if key in self._by_ending), [])
+        if len(candidates) > 1:  # a name that changed in its middle still has the number of its layer
+            candidates = self._by_numbers.get((_numbers(spec.name), spec.dtype, spec.shape), candidates)
+        if not 0 < len(candidates) <= _MOST_RENAMED:
+            return None
+        best = self._best(path, segment, candidates)
+        return best if self._likeness(segment, self._base[best][1]) > _RELATED else None
+
+    @cached_property
+    def _by_ending(self) -> dict[_Key, list[int]]:
+        return self._tensors_by(_endings)
+
+    @cached_property
+    def _by_numbers(self) -> dict[_Key, list[int]]:
+        return self._tensors_by(lambda name: [_numbers(name)])
+
+    def _tensors_by(self, keys_of: Callable[[str], Iterable[str]]) -> dict[_Key, list[int]]:
+        found: dict[_Key, list[int]] = {}
+        for number, (_, (spec, *_)) in enumerate(self._base):
+            for key in keys_of(spec.name) if spec.is_tensor else ():
+                found.setdefault((key, spec.dtype, spec.shape), []).append(number)
+        return found
 
     def _best(self, path: str, segment: Segment, candidates: list[int]) -> int:
         if len(candidates) == 1:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from pulse_cli.checkpoints.casting import rounded
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.earlier_reading import with_sources
 from pulse_cli.checkpoints.fp8 import FP8, quantised
 from pulse_cli.checkpoints.hashing import scan, tagged
 from pulse_cli.formats.blocks import Mode
@@ -22,6 +23,7 @@ def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], workers: Wo
 
     At first the base is taken on trust, since a right result proves it right, and hashing it would cost a whole pass.
     """
+    base = with_sources(base, (entry.source[:2] for _, entry in chain.open(0).manifest.entries() if entry.source))
     base = _as_the_patch_sees_it(base, chain.open(0))
     try:
         _check_overwritten_sources(base, chain.open(0), workers)

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pulse_cli.checkpoints.listing import TRAINING_STATE, matches
-from pulse_cli.formats.manifest import Manifest
+from pulse_cli.checkpoints.training_state import is_optimizer_tensor, is_training_state
+from pulse_cli.formats import safetensors
+from pulse_cli.formats.manifest import Entry, Manifest
 from pulse_cli.formats.patch import Patch
-from pulse_cli.formats.wording import option
+from pulse_cli.formats.wording import option, some_of
 
 _UNUSUAL_RATIO = 10
+_WORTH_A_NOTE = 0.05  # of a patch
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,23 @@ def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], forma
     ]
     elements, changed = sum(t.elements for t in tensors), sum(t.changed for t in tensors)
     target_bytes = sum(entry.spec.size for (_, entry), _ in entries)
-    training_files = {path for path in manifest.files if matches(path, TRAINING_STATE)}
-    training_state = dict.fromkeys(sorted(training_files), 0)
-    for (path, _), stored in entries:
-        if path in training_files:
-            training_state[path] += stored
+    unread = [(path, entry) for (path, entry), _ in entries if not entry.spec.is_tensor and entry.literal is None]
+    notes = _unread_note(unread) if manifest.base and not changed else []
+    if not tensors:  # all that there is to count
+        elements, changed = sum(entry.spec.size for _, entry in unread), sum(entry.changed for _, entry in unread)
 
-    notes = _training_state_note(training_state, size)
+    files = manifest.files.items()
+    training_state = {path: 0 for path, held in files if is_training_state(path, (entry.spec for entry in held))}
+    for (path, _), stored in entries:
+        if path in training_state:
+            training_state[path] += stored
+    others = [tensor for tensor in tensors if tensor.file not in training_state]
+    notes += _training_state_note(training_state, size) if others or not tensors else []
+    notes += _inner_state_note(others, size)
     if manifest.base and _UNUSUAL_RATIO * size > target_bytes:
-        notes += _why_large([tensor for tensor in tensors if tensor.file not in training_files])
+        weights = [tensor for tensor in others if not is_optimizer_tensor(tensor.name)]
+        if 2 * sum(tensor.patch_bytes for tensor in weights) >= sum(tensor.patch_bytes for tensor in others):
+            notes += _why_large(weights, _can_be_cast(manifest, others))
     return PatchInfo(
         kind="patch",
         format=format,
@@ -90,22 +100,46 @@ def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], forma
 
 
 def _training_state_note(bytes_by_file: dict[str, int], size: int) -> list[str]:
-    if (share := sum(bytes_by_file.values()) / size) < 0.05:
+    if (share := sum(bytes_by_file.values()) / size) < _WORTH_A_NOTE:
         return []
     largest = max(bytes_by_file, key=bytes_by_file.__getitem__)
-    return [f"optimizer and other training state is {share:.0%} of the patch; try {option('exclude', largest)}"]
+    remedy = f"one made with {option('exclude', largest)} is smaller"
+    return [f"optimizer and other training state is {share:.0%} of the patch; {remedy}"]
 
 
-def _why_large(tensors: list[TensorChange]) -> list[str]:
+def _inner_state_note(tensors: list[TensorChange], size: int) -> list[str]:
+    state = [tensor for tensor in tensors if is_optimizer_tensor(tensor.name)]
+    if (share := sum(tensor.patch_bytes for tensor in state) / size) < _WORTH_A_NOTE:
+        return []
+    where = f"it is saved with the weights, in {state[0].file or 'one file'}"
+    return [f"optimizer state is {share:.0%} of the patch; {where}, so only a save of the model alone leaves it out"]
+
+
+def _unread_note(unread: list[tuple[str, Entry]]) -> list[str]:
+    if not (paths := sorted({path or "the file" for path, entry in unread if entry.changed})):
+        return []
+    return [f"{sum(entry.changed for _, entry in unread):,} bytes changed outside any tensor, in {some_of(paths)}"]
+
+
+def _can_be_cast(manifest: Manifest, tensors: list[TensorChange]) -> bool:
+    """Only safetensors files can, which are a header that states its own size, and then tensors."""
+    starts = (manifest.files[path][0].literal or b"" for path in {t.file for t in tensors if t.dtype == "F32"})
+    return all(safetensors.header_size(start) == len(start) for start in starts)
+
+
+def _why_large(tensors: list[TensorChange], can_be_cast: bool) -> list[str]:
     matched = [tensor for tensor in tensors if not tensor.is_new]
     if not any(tensor.elements for tensor in tensors):
         return []
     if not matched:
-        return [f"base and target share no tensor name and dtype, so all is sent whole; is {option('cast')} missing?"]
+        may_help = can_be_cast and any(tensor.dtype == "F32" for tensor in tensors)
+        question = f"; is {option('cast')} missing?" if may_help else ""
+        return [f"base and target share no tensor name and dtype, so all is sent whole{question}"]
     if 2 * sum(t.patch_bytes for t in tensors if t.is_new) > sum(t.patch_bytes for t in tensors):
         return [f"most of the patch is {len(tensors) - len(matched)} tensors that are new or have a new dtype"]
     if 2 * sum(tensor.changed for tensor in matched) < sum(tensor.elements for tensor in matched):
         return []
     if 2 * sum(t.changed for t in matched if t.dtype == "F32") > sum(t.changed for t in matched):
-        return [f"FP32 weights change on every step; {option('cast', 'bf16')} sends only what a BF16 model sees"]
+        remedy = f"a patch made with {option('cast', 'bf16')}" if can_be_cast else "a save in BF16"
+        return [f"FP32 weights change on every step; {remedy} has only what a BF16 model sees"]
     return ["most weights changed: is the base another model, or many steps away?"]

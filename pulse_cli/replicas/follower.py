@@ -44,6 +44,7 @@ class Fetched:
     patches: int = 0
     downloaded_bytes: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
+    passed: list[Version] = field(default_factory=list)  # those that the route led through
 
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -82,6 +83,7 @@ class Follower:
             downloads.keep_only([])
         versions = [version for _, version in route.hops] or [target]
         fetched.receipt = Receipt.of(target, _ancestors(versions, held))
+        fetched.passed = versions
         fetched.anchor = versions[0].number if route.start is None else None
         fetched.patches = len(route.hops) - (route.start is None)
         fetched.downloaded_bytes = downloads.bytes_fetched

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
-from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.formats.stream import NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.summary import PatchInfo
@@ -40,6 +40,7 @@ class PushResult:
     density: float
     left_out: list[str]
     notes: list[str]
+    non_finite: NonFinite | None = None
 
 
 class Published(NamedTuple):
@@ -150,17 +151,20 @@ class Publisher:
         with Background(self.workers.quietly()) as beside:
             # A whole checkpoint waits for the link, so the next base is written in that time.
             copying = None if base else beside.submit(lambda: self._base.stage_published(target, beside.workers))
-            stored, info = self._writer.upload(base, target, number, self.workers)
+            upload = self._writer.upload_version(base, target, number, self.workers)
+            stored, info = upload.stored, upload.info
             if head and step is None and base and info.files_digest == head.files:
                 self._writer.discard(stored)
                 return head, None
             is_anchored = head is not None and self._is_anchored(head)
-            version = self._writer.describe(head, number, step, stored, info, is_head_anchored=is_anchored)
+            version = self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored)
             if self._is_owing() and not version.anchor:
                 version = replace(version, anchor_due=True)
             if not self._writer.commit(version):
                 self._writer.discard(stored)
                 return None
+            if version.non_finite:
+                log.warning("step %d is published with %s", version.step, version.non_finite)
             self._owes_anchor = False
             self._keep_as_base(target, version, copying)
             return version, info
@@ -240,4 +244,5 @@ class Publisher:
             density=version.changed / max(version.elements, 1),
             left_out=[],
             notes=info.notes if info else [],
+            non_finite=version.non_finite,
         )

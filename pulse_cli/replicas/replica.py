@@ -35,11 +35,12 @@ class Receipt:
     stamps: dict[str, str]  # size and time of change of each file on disk, to notice damage without reading
     time: float = 0.0  # of the push
     ancestors: list[str] = field(default_factory=list)  # the ids of the versions before, from the parent back
+    elements: int = 0  # as the version counts them
 
     @classmethod
     def of(cls, version: Version, ancestors: list[str] | None = None) -> Self:
         identity = Identity(version.stream, version.number, version.id, version.step)
-        return cls(identity, version.weights, version.files, {}, version.time, ancestors or [])
+        return cls(identity, version.weights, version.files, {}, version.time, ancestors or [], version.elements)
 
     @property
     def fingerprint(self) -> Fingerprint:

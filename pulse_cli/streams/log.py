@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import is_bookkeeping
-from pulse_cli.formats.stream import Version
+from pulse_cli.formats.stream import NonFinite, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.store import Store
@@ -28,6 +28,7 @@ class VersionInfo:
     density: float
     saved_bytes: int
     pruned: bool
+    non_finite: NonFinite | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ def _described(stream: Stream, version: Version, first_kept: int) -> VersionInfo
         density=version.changed / max(version.elements, 1),
         saved_bytes=version.size - (sent.size if sent else 0),
         pruned=version.number < first_kept,
+        non_finite=version.non_finite,
     )
 
 

@@ -2,15 +2,16 @@
 
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, SetupError
 from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import Anchor, StoredObject, Version
+from pulse_cli.formats.stream import Anchor, NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
@@ -22,11 +23,19 @@ if TYPE_CHECKING:
     from pulse_cli.streams.signing import Signer
 
 
+class Upload(NamedTuple):
+    stored: StoredObject
+    info: PatchInfo
+    non_finite: NonFinite | None
+
+
 class StreamWriter:
-    def __init__(self, stream: Stream, anchor_every: int | None, sign_key: StrPath | None) -> None:
+    def __init__(
+        self, stream: Stream, anchor_every: int | None, sign_key: StrPath | None, refuse_nan: bool = False
+    ) -> None:
         if anchor_every is not None and anchor_every < 0:
             raise InputError(f"{option('anchor_every')} cannot be negative")
-        self.stream, self._anchor_every = stream, anchor_every
+        self.stream, self._anchor_every, self._refuse_nan = stream, anchor_every, refuse_nan
         self._signer: Signer | None = None
         if sign_key is not None:
             from pulse_cli.streams import signing
@@ -37,29 +46,37 @@ class StreamWriter:
         if not self._signer and open_envelope(self._record_of(head), self.stream.url).signature:
             raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
 
-    def upload(
-        self, base: Checkpoint | None, target: Checkpoint, number: int, workers: Workers
+    def upload_version(self, base: Checkpoint | None, target: Checkpoint, number: int, workers: Workers) -> Upload:
+        """The object of a new version. One that is refused for its NaN leaves nothing in the store."""
+        stored, info = self._upload(base, target, number, workers, search := NonFiniteSearch())
+        if (found := search.result()) and self._refuse_nan:
+            self.discard(stored)
+            hint = f"nothing was published; without {option('refuse_nan', True)} this is only a warning"
+            raise InputError(f"{target.label} has {found}", hint=hint)
+        return Upload(stored, info, found)
+
+    def _upload(
+        self,
+        base: Checkpoint | None,
+        target: Checkpoint,
+        number: int,
+        workers: Workers,
+        search: NonFiniteSearch | None = None,
     ) -> tuple[StoredObject, PatchInfo]:
         """A patch, or without a base an anchor. Raises DecodeError if either is not what it is expected to be."""
         with Uploads(self.stream.store) as uploads:
             writer = ObjectWriter(uploads, object_key(number, "patch" if base else "anchor", token()))
-            encoded = encode_patch(base, target, writer.write, workers)
+            encoded = encode_patch(base, target, writer.write, workers, search=search)
             return writer.finish(), summarize(*encoded)
 
     def discard(self, stored: StoredObject) -> None:
         discard(self.stream.store, part_keys(stored))
 
     def describe(
-        self,
-        head: Version | None,
-        number: int,
-        step: int | None,
-        stored: StoredObject,
-        info: PatchInfo,
-        *,
-        is_head_anchored: bool,
+        self, head: Version | None, number: int, step: int | None, upload: Upload, *, is_head_anchored: bool
     ) -> Version:
         """The record of an object that leads on from the head."""
+        stored, info = upload.stored, upload.info
         if step is None:
             step = head.step + 1 if head else 0
         length = size = 0
@@ -90,6 +107,7 @@ class StreamWriter:
             anchor_due=is_due,
             chain_length=length,
             chain_bytes=size,
+            non_finite=upload.non_finite,
         )
 
     def commit(self, version: Version) -> bool:
@@ -97,7 +115,7 @@ class StreamWriter:
         return self.stream.versions.append(version, self._signer)
 
     def add_anchor(self, version: Version, checkpoint: Checkpoint, workers: Workers) -> StoredObject | None:
-        stored, _ = self.upload(None, replace(checkpoint, expected=version.fingerprint), version.number, workers)
+        stored, _ = self._upload(None, replace(checkpoint, expected=version.fingerprint), version.number, workers)
         if self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
             return stored
         self.discard(stored)

@@ -11,6 +11,7 @@ from pulse_cli.folders.hooks import CommandHook, Hook, HookRunner
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.stream import NonFinite
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
@@ -24,7 +25,10 @@ _HOOK_ATTEMPTS = 3
 
 @dataclass(frozen=True)
 class PullResult:
-    """`anchor` is the version whose anchor the route started from. `seconds` has an entry for each phase."""
+    """`anchor` is the version whose anchor the route started from. `seconds` has an entry for each phase.
+
+    `non_finite` is that of the last version on the route that brought NaN or infinity.
+    """
 
     url: str
     dest: str
@@ -37,6 +41,7 @@ class PullResult:
     downloaded_bytes: int
     seconds: dict[str, float]
     hook_errors: list[str]
+    non_finite: NonFinite | None = None
 
 
 def pull(
@@ -161,6 +166,9 @@ class _Puller:
             return fetched
 
     def conclude(self, done: Fetched, attempts: int) -> PullResult:
+        marked = next((version for version in [done.version, *reversed(done.passed)] if version.non_finite), None)
+        if marked and done.is_news:
+            log.warning("version %d, step %d, brought %s", marked.number, marked.step, marked.non_finite)
         with done.timing("hooks"):
             ran, errors = self._hooks.run_due()
             for _ in range(attempts - 1):
@@ -181,4 +189,5 @@ class _Puller:
             downloaded_bytes=done.downloaded_bytes,
             seconds={phase: round(seconds, 4) for phase, seconds in done.seconds.items()},
             hook_errors=errors,
+            non_finite=marked.non_finite if marked else None,
         )

@@ -28,6 +28,7 @@ def push(
     exclude: Globs = (),
     training_state: bool = False,
     allow_missing: bool = False,
+    refuse_nan: bool = False,
     sign_key: StrPath | None = None,
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -36,12 +37,13 @@ def push(
     """Publish a checkpoint as the next version of a stream, which the first push creates.
 
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
+    New NaN or infinity is a warning, and with `refuse_nan` an InputError.
     """
     workers = Workers(threads, progress)
     reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     check_apart(checkpoint, url)
     target, left_out = reading.open(checkpoint)
-    with opened_publisher(url, storage_options, anchor_every, sign_key, workers) as publisher:
+    with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan) as publisher:
         return replace(publisher.publish(target, step, rewind).result(), left_out=left_out)
 
 
@@ -52,10 +54,11 @@ def opened_publisher(
     anchor_every: int | None,
     sign_key: StrPath | None,
     workers: Workers,
+    refuse_nan: bool = False,
 ) -> Iterator[Publisher]:
     """Its base is a copy in the cache, since trainers delete and overwrite theirs."""
     with opened_stream(url, storage_options) as stream:
-        writer = StreamWriter(stream, anchor_every, sign_key)
+        writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
         base = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False)
         with Publisher(writer, base, workers) as publisher:
             yield publisher

@@ -45,6 +45,8 @@ def watch(
     include: Globs = (),
     exclude: Globs = (),
     training_state: bool = False,
+    allow_missing: bool = False,
+    refuse_nan: bool = False,
     sign_key: StrPath | None = None,
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -55,10 +57,11 @@ def watch(
     Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
     are sent too. A restarted trainer's saves are pushed with `rewind`, and are otherwise warned of.
     """
-    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state)
+    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     casting.check_cast(cast, reader.keep)
     series = Series(Path(folder), reader, settle, step_pattern)
-    with opened_publisher(url, storage_options, anchor_every, sign_key, Workers(threads, progress)) as publisher:
+    workers = Workers(threads, progress)
+    with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan) as publisher:
         watcher = _Watcher(series, reader, publisher, rewind)
         yield from poll(watcher.next_result, interval, stop)
         yield from (published.committed for published in watcher.unreported)

@@ -50,6 +50,7 @@ class Publisher:
         cast: str | None = "bf16",
         keep: Globs = (),
         lora: str = "merged",
+        refuse_nan: bool = False,
         anchor_every: int | None = None,
         sign_key: StrPath | None = None,
         max_pending: int = 2,
@@ -71,7 +72,8 @@ class Publisher:
         self._fp8 = Fp8Source(as_globs(keep), workers) if cast == "fp8" else None
         self._base, self._latest = MemoryReplica("the published weights", workers), NOTHING  # the last capture
         with contextlib.ExitStack() as stack:
-            writer = StreamWriter(stack.enter_context(opened_stream(url, storage_options)), anchor_every, sign_key)
+            stream = stack.enter_context(opened_stream(url, storage_options))
+            writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
             self._publisher = stack.enter_context(publisher.Publisher(writer, self._base, workers))
             self._outbox = stack.enter_context(contextlib.closing(Outbox(self._send, max_pending, keep_going)))
             self._resources = stack.pop_all()

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from pulse_cli.checkpoints.casting import with_dtypes
-from pulse_cli.checkpoints.completeness import is_index
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.indexes import is_index
 from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError

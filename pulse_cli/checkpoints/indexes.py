@@ -1,0 +1,65 @@
+"""The index of a sharded model, which says in which file each tensor is."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from pulse_cli.checkpoints.checkpoint import Segment
+from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.formats import limits
+from pulse_cli.formats.fields import MALFORMED, parse_json, typed
+
+_INDEX = re.compile(r"(.*)\.(safetensors|bin)\.index(\.\w+)?\.json", re.DOTALL)
+
+
+def is_index(path: str) -> bool:
+    return _INDEX.fullmatch(path) is not None
+
+
+def weight_map(path: str, index: list[Segment]) -> dict[str, str]:
+    """Each tensor's shard, by its path in the checkpoint. Raises one of `fields.MALFORMED`."""
+    limits.require(index[0].spec.size, limits.MANIFEST_BYTES, f"the size of {path}")
+    homes = parse_json(read_all(index[0].content).removeprefix(b"\xef\xbb\xbf"))["weight_map"]
+    folder = posixpath.dirname(path)
+    paths = {name: posixpath.normpath(posixpath.join(folder, typed(name, str))) for name in set(homes.values())}
+    return {tensor: paths[name] for tensor, name in homes.items()}
+
+
+def shards_named_by(path: str, index: list[Segment]) -> set[str]:
+    """Raises one of `fields.MALFORMED`."""
+    return set(weight_map(path, index).values())
+
+
+def fault_of(error: Exception) -> str:
+    """Why an index could not be read."""
+    if isinstance(error, json.JSONDecodeError):
+        return f"{error.msg.removesuffix(' at')} at line {error.lineno}, column {error.colno}"
+    return str(error) if isinstance(error, ValueError) else "it has no weight_map from tensors to files"
+
+
+def stale_files(files: dict[str, list[Segment]], present: Collection[str]) -> set[str]:
+    """Each index that lacks shards and lies beside a model that loaders prefer, and what is left of its shards."""
+    stale, needed = set[str](), set[str]()
+    for path in filter(is_index, files):
+        try:
+            shards = shards_named_by(path, files[path])
+        except MALFORMED:
+            continue
+        preferred = files.keys() & _preferred_to(path)
+        if preferred and not shards.issubset(present):
+            stale |= {path, *shards} - preferred
+        else:
+            needed |= shards
+    return (stale & files.keys()) - needed
+
+
+def _preferred_to(index: str) -> set[str]:
+    """transformers takes a whole file before an index, and safetensors before .bin."""
+    stem, suffix, variant = typed(_INDEX.fullmatch(index), re.Match).groups("")
+    preferred = {f"{stem}{variant}.{suffix}"}
+    if suffix == "bin":
+        twin = stem.removesuffix("pytorch_model") + "model" if Path(stem).name == "pytorch_model" else stem
+        preferred |= {f"{twin}{variant}.safetensors", f"{twin}.safetensors.index{variant}.json"}
+    return preferred

@@ -1,0 +1,27 @@
+"""The NaN and infinity that a patch brings, found while it is encoded."""
+
+import threading
+from collections import Counter
+
+from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.stream import NonFinite
+from pulse_cli.kernels.non_finite import count_new
+from pulse_cli.kernels.words import Bytes
+
+_MOST_NAMES = 16  # a diverged model has them in every tensor, and a record stays small
+
+
+class NonFiniteSearch:
+    def __init__(self) -> None:
+        self._counts, self._lock = Counter[str](), threading.Lock()
+
+    def visit(self, spec: Spec, base: Bytes | None, target: Bytes) -> None:
+        """One changed block, on any thread."""
+        if count := count_new(base, target, spec.dtype):
+            with self._lock:
+                self._counts[spec.name] += count
+
+    def result(self) -> NonFinite | None:
+        if not self._counts:
+            return None
+        return NonFinite(self._counts.total(), len(self._counts), tuple(sorted(self._counts)[:_MOST_NAMES]))
