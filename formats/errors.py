@@ -32,6 +32,10 @@ class SetupError(InputError):
     """The options cannot work, whatever the checkpoint. It ends a service that passes over bad checkpoints."""
 
 
+class NonFiniteError(InputError):
+    """Weights have new NaN or infinity, and the caller has asked not to publish such."""
+
+
 class NewerFormatError(InputError):
     """Intact data that a later release wrote."""
 

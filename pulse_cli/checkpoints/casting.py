@@ -66,9 +66,8 @@ def _bf16_view(checkpoint: Checkpoint, keep: Sequence[str], spared: Collection[s
 
 
 def _not_safetensors(path: str) -> InputError:
-    return InputError(
-        f"cannot cast {path}: only safetensors files can be cast", hint=f"{option('exclude')} leaves it out"
-    )
+    hint = f"go without {option('cast')}; or, if the weights are also in such files, use {option('exclude')}"
+    return InputError(f"cannot cast {path}: only safetensors files can be cast", hint=hint)
 
 
 def fp8_view(checkpoint: Checkpoint, keep: Sequence[str]) -> Checkpoint:

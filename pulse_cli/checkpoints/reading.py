@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,13 +20,14 @@ from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import some_of
 
 StrPath = str | os.PathLike[str]
+Note = Callable[..., None]  # takes what `logging.info` does
 
 
 log = logging.getLogger("pulse")
 
 
 def open_checkpoint(
-    path: StrPath, selection: Selection | None = None, *, allow_missing: bool | None = None
+    path: StrPath, selection: Selection | None = None, *, allow_missing: bool | None = None, note: Note = log.info
 ) -> Checkpoint:
     """A caller that has no option for `allow_missing` leaves it None."""
     root, selection = Path(path), selection or Selection()
@@ -35,7 +37,7 @@ def open_checkpoint(
         if looks_like_patch(root):
             raise InputError(f"{root} is a patch, where a checkpoint is needed")
         if root.is_dir():
-            return _open_folder(root, selection, allow_missing)
+            return _open_folder(root, selection, allow_missing, note)
         for glob in selection.idle_globs([]):
             log.warning("%s has no effect on %s, which is one file", glob, root)
         return open_files(root, [SINGLE_FILE])
@@ -43,7 +45,7 @@ def open_checkpoint(
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
 
 
-def _open_folder(root: Path, selection: Selection, allow_missing: bool | None) -> Checkpoint:
+def _open_folder(root: Path, selection: Selection, allow_missing: bool | None, note: Note) -> Checkpoint:
     if not (present := list_files(root)):
         raise InputError(f"{root} is an empty folder")
     chosen = [name for name in present if name in selection]
@@ -53,13 +55,13 @@ def _open_folder(root: Path, selection: Selection, allow_missing: bool | None) -
             raise no_weights(root, present)
         raise InputError(f"the globs leave no file of {root}")
     for glob in selection.idle_globs(present):
-        log.info("%s matches no file of %s", glob, root)
+        note("%s matches no file of %s", glob, root)
     if leftovers:
-        log.info("left out what systems and downloads have left in %s: %s", root, some_of(leftovers))
+        note("left out what systems and downloads have left in %s: %s", root, some_of(leftovers))
 
     checkpoint = open_files(root, [name for name in chosen if not is_leftover(name)])
     if stale := stale_files(checkpoint.files, set(present)):
-        log.info("left out what an earlier save has left beside the model in %s: %s", root, some_of(sorted(stale)))
+        note("left out what an earlier save has left beside the model in %s: %s", root, some_of(sorted(stale)))
         checkpoint = checkpoint.without(stale)
     refuse_any(missing_shards(checkpoint, set(present)), allow_missing)
     if not any(s.spec.is_tensor or may_hold_weights(name, s.spec.size) for name, s in checkpoint.segments()):

@@ -1,7 +1,8 @@
 """A save is a folder as a trainer leaves it: a checkpoint, and often training state beside it."""
 
+import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from pathlib import Path
 
@@ -9,10 +10,12 @@ from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, missing_weights, no_weights, refuse_any
 from pulse_cli.checkpoints.listing import Selection, list_files
-from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.checkpoints.reading import Note, StrPath, open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
+
+_REMEMBERED_NOTES = 256
 
 
 @dataclass(frozen=True)
@@ -34,12 +37,17 @@ class SaveReader:
     def _cast(self) -> NotedCast:
         return NotedCast(self.cast, self.keep)
 
+    @cached_property
+    def _note(self) -> Note:
+        """A watcher opens an unfinished save again and again, and gives each note once."""
+        return lru_cache(_REMEMBERED_NOTES)(logging.getLogger("pulse").info)
+
     def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
         chosen, selection, is_folder = Selection(self.include, self.exclude), self.selection, Path(path).is_dir()
         if Path(path, f"versions/{1:010}.json").is_file():
             raise InputError(f"{path} is a stream, where a checkpoint is needed")
-        checkpoint = as_folder(open_checkpoint(path, selection, allow_missing=self.allow_missing))
+        checkpoint = as_folder(open_checkpoint(path, selection, allow_missing=self.allow_missing, note=self._note))
         present = list_files(Path(path)) if is_folder else list(checkpoint.files)
         left_out = [name for name in present if is_folder and name in chosen and name not in selection]
         if is_folder and not self.training_state:

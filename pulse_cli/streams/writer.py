@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import InputError, SetupError
+from pulse_cli.formats.errors import InputError, NonFiniteError, SetupError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Anchor, NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
@@ -52,7 +52,7 @@ class StreamWriter:
         if (found := search.result()) and self._refuse_nan:
             self.discard(stored)
             hint = f"nothing was published; without {option('refuse_nan', True)} this is only a warning"
-            raise InputError(f"{target.label} has {found}", hint=hint)
+            raise NonFiniteError(f"{target.label} has {found}", hint=hint)
         return Upload(stored, info, found)
 
     def _upload(

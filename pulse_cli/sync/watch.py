@@ -16,7 +16,7 @@ from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.checkpoints.series import Save, Series
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, SetupError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, NonFiniteError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult
@@ -76,6 +76,7 @@ class _Watcher:
         self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
         self._judged: dict[Path, Save] = {}  # as each was when it was published, or passed over for good
+        self._refused: set[Save] = set()  # for NaN, which takes a whole upload to find again
         self._overtaken: set[Path] = set()  # still unfinished when a later step was published
         self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
         self._under_way: Save | None = None  # a fault may have come after its commit
@@ -97,7 +98,9 @@ class _Watcher:
         present = {save.path for save in self._saves}
         self._judged = {path: save for path, save in self._judged.items() if path in present}
         self._overtaken &= present
-        due = [save for save in self._saves if save.is_settled and self._is_news(save, head)]
+        self._refused.intersection_update(self._saves)
+        settled = (save for save in self._saves if save.is_settled and save not in self._refused)
+        due = [save for save in settled if self._is_news(save, head)]
         if due and not head:
             self._stream.check_is_free()  # no other save would fare better
         for save in due:
@@ -106,6 +109,8 @@ class _Watcher:
             except SetupError:
                 raise
             except (InputError, ConflictError, FileNotFoundError) as error:
+                if isinstance(error, NonFiniteError):
+                    self._refused.add(save)
                 if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
                     self._series.pass_over(save.path, error if isinstance(error, InputError) else str(error))
                 else:

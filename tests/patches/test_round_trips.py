@@ -164,7 +164,7 @@ def test_a_cast_patch_applies_to_the_view_and_to_the_masters():
     simulation = Simulation()
     masters, view = simulation.save(Path("f0"), 2, "F32"), simulation.save(Path("h0"), 2)
     simulation.step().save(Path("f1"), 2, "F32")
-    assert "--cast bf16" in pulse_cli.diff(masters, "f1", "patch").notes[0]
+    assert "cast='bf16'" in pulse_cli.diff(masters, "f1", "patch").notes[0]
     pulse_cli.diff(masters, "f1", "patch", cast="bf16")
     for base in (masters, view):
         pulse_cli.apply(base, "patch", "out", force=True)
@@ -202,7 +202,7 @@ def test_no_names_in_common_is_explained():
     tensors = Simulation().tensors()
     other = {f"x{number}": ("BF16", bits[1:]) for number, (_, bits) in enumerate(tensors.values())}
     assert (
-        "no tensor names"
+        "no tensor name"
         in round_trip(save(Path("a.safetensors"), tensors), save(Path("b.safetensors"), other)).notes[0]
     )
 
