@@ -16,6 +16,7 @@ NAMES = [
     "memory",
     "sparsity",
     "fp8",
+    "lora",
     "loco_shards",
     "loco_speed",
     "loco_curves",

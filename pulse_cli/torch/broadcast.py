@@ -30,6 +30,8 @@ from pulse_cli.workers import Workers
 class Broadcaster:
     """Rank `src` calls `send`, and every other rank of the group calls `receive`.
 
+    `src` is a global rank. In a group that joins separate jobs, and so has none, it is the rank within the group.
+
     The first update is whole, and so is any that finds a rank without the last one. If any rank
     fails, the others raise PulseError and no model changes. Each rank keeps a copy of the weights on the host.
     """
@@ -42,13 +44,14 @@ class Broadcaster:
         bucket_bytes: int = 32 << 20,
         cast: str | None = "bf16",
         keep: Globs = (),
+        lora: str = "merged",
         threads: int | None = None,
     ) -> None:
         check_cast(cast, as_globs(keep))
         if bucket_bytes < 1:
             raise InputError("bucket_bytes must be 1 or more")
-        self._group, self._src, self._bucket_bytes, self._workers = group, src, bucket_bytes, Workers(threads)
-        self._capture = Capture(cast, as_globs(keep), self._workers.threads)
+        self._group, self._bucket_bytes, self._workers = _Group(group, src), bucket_bytes, Workers(threads)
+        self._capture = Capture(cast, as_globs(keep), self._workers.threads, lora)
         fp8 = Fp8Source(as_globs(keep), self._workers, needs_config=False)
         self._next = fp8.version if cast == "fp8" else with_captured
         self._loader = Loader(self._workers.threads)
@@ -56,7 +59,7 @@ class Broadcaster:
 
     def send(self, weights: Weights) -> int:
         """Gives the bytes that were broadcast. The other ranks of a sharded trainer call it too, and get 0."""
-        if dist.get_rank() != self._src:
+        if not self._group.is_source:
             self._capture.assist(weights)
             return 0
         base = self._base if self._all_hold_the_base() else None
@@ -78,6 +81,8 @@ class Broadcaster:
 
     def receive(self, model: Weights) -> int:
         """Update the model in place, once every receiver has verified. Gives the bytes that were broadcast."""
+        if self._group.is_source:
+            raise InputError("this rank is the source, and cannot receive", hint="give src the sender's rank")
         self._all_hold_the_base()
         with contextlib.ExitStack() as stack:
             with self._all_or_none():  # the sender encodes
@@ -94,31 +99,24 @@ class Broadcaster:
         self._base = folded(received)
         return size
 
-    def _tensor(self, values: list[int]) -> torch.Tensor:
-        return torch.tensor(values, device="cpu" if "cpu:" in dist.get_backend_config(self._group) else "cuda")
-
-    def _all_equal(self, value: int) -> bool:
-        dist.all_reduce(extremes := self._tensor([value, -value]), dist.ReduceOp.MAX, self._group)
-        return bool(extremes[0] == -extremes[1])
-
     def _all_hold_the_base(self) -> bool:
         mark = int(self._base.expected.files[:15], 16) if self._base.expected else 0
-        return self._all_equal(mark) and mark != 0
+        return self._group.all_equal(mark) and mark != 0
 
     @contextlib.contextmanager
     def _all_or_none(self) -> Iterator[None]:
         try:
             yield
         except Exception:
-            self._all_equal(1)
+            self._group.all_equal(1)
             raise
-        if not self._all_equal(0):
+        if not self._group.all_equal(0):
             raise PulseError("another rank failed, so no model was changed")
 
     def _transfer(self, spool: io.BufferedRandom, size: int = 0) -> int:
         """From the source's spool, of `size` bytes, into the others'."""
-        dist.broadcast(sizes := self._tensor([size, self._bucket_bytes]), self._src, self._group)
-        (size, most), is_source = sizes.tolist(), dist.get_rank() == self._src
+        size, most = self._group.broadcast(torch.tensor([size, self._bucket_bytes])).tolist()
+        is_source = self._group.is_source
         failures: list[OSError] = []  # a rank whose disk fails stays to the last bucket, or the others would wait
 
         def attempt(operation: Callable[[memoryview], object], data: memoryview) -> None:
@@ -132,9 +130,51 @@ class Broadcaster:
             data = bytearray(min(most, size - start))
             if is_source:
                 attempt(spool.readinto, memoryview(data))
-            dist.broadcast(bucket := torch.frombuffer(data, dtype=torch.uint8).to(sizes.device), self._src, self._group)
+            bucket = self._group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
             if not is_source:
                 attempt(spool.write, bucket.cpu().numpy().data)
         if failures:
             raise failures[0]
         return int(size)
+
+
+class _Group:
+    """It asks the group itself for ranks. The default group, if there is one, may be that of another job."""
+
+    def __init__(self, group: dist.ProcessGroup | None, src: int) -> None:
+        self._group, self._src = group, src
+
+    @property
+    def is_source(self) -> bool:
+        if isinstance(self._group, int):  # what `new_group` gives to a rank that it leaves out
+            return False
+        return self._source() == (dist.get_rank() if self._group is None else self._group.rank())
+
+    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
+        dist.broadcast(tensor := tensor.to(self._device()), group=self._group, group_src=self._source())
+        return tensor
+
+    def all_equal(self, value: int) -> bool:
+        dist.all_reduce(
+            extremes := torch.tensor([value, -value], device=self._device()), dist.ReduceOp.MAX, self._group
+        )
+        return bool(extremes[0] == -extremes[1])
+
+    def _source(self) -> int:
+        """As a rank within the group. verl and OpenRLHF register their groups with these as the global ranks."""
+        if self._group is not None and self._is_registered():
+            ranks = dist.get_process_group_ranks(self._group)
+        else:
+            ranks = list(range(dist.get_world_size() if self._group is None else self._group.size()))
+        if self._src not in ranks:
+            raise InputError(f"src is {self._src}, which is no rank of this group")
+        return ranks.index(self._src)
+
+    def _device(self) -> str:
+        if self._group is None or self._is_registered():
+            return "cpu" if "cpu:" in dist.get_backend_config(self._group) else "cuda"
+        return "cpu" if self._group.name() == "gloo" else "cuda"
+
+    def _is_registered(self) -> bool:
+        """A bare backend, such as a ProcessGroupGloo, is unknown to the functions of torch.distributed."""
+        return self._group in dist.distributed_c10d._world.pg_group_ranks

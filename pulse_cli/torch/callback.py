@@ -1,20 +1,30 @@
 """Publishes from the Hugging Face Trainer, and so from TRL's trainers."""
 
+import inspect
+import time
+from collections import deque
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
 from pulse_cli.formats.errors import InputError
+from pulse_cli.replicas.publisher import PushResult
 from pulse_cli.stores.urls import Url
 from pulse_cli.torch.publisher import Publisher
 from pulse_cli.torch.tensors import Weights
+
+Figures = dict[str, float]
 
 
 class PublishCallback(TrainerCallback):
     """Publishes the weights at the start, every `every` steps, and at the end, with config and tokenizer.
 
     `options` are those of `Publisher`, with `keep_going` on. A run that resumes from a checkpoint rewinds the
-    stream to its step; a run from step 0 does so only with `rewind`.
+    stream to its step; a run from step 0 does so only with `rewind`. The Trainer's logs get the figures of the
+    newest version that is in the store.
     """
 
     def __init__(self, url: Url, every: int = 1, *, rewind: bool = False, **options: Any) -> None:
@@ -22,6 +32,7 @@ class PublishCallback(TrainerCallback):
             raise InputError("every must be 1 or more")
         self._url, self._every, self._rewind, self._options = url, every, rewind, options
         self._published = -1
+        self._reporter = _Reporter(self)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -29,6 +40,7 @@ class PublishCallback(TrainerCallback):
         model, tokenizer = kwargs["model"], kwargs.get("processing_class")
         options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
         self._publisher = Publisher(self._url, **options | self._options)
+        self._reporter.start()
         self._publish(model, state, rewind=self._rewind or state.global_step > 0)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
@@ -39,9 +51,85 @@ class PublishCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         with self._publisher:
-            if self._published != state.global_step:
-                self._publish(kwargs["model"], state)
+            self._reporter.stop()
+            self._finish(kwargs["model"], state)
+
+    def _finish(self, model: Weights, state: TrainerState) -> None:
+        if self._published != state.global_step:
+            self._publish(model, state)
+        self._publisher.flush()
 
     def _publish(self, model: Weights, state: TrainerState, rewind: bool = False) -> None:
-        self._publisher.publish(model, state.global_step, rewind=rewind)
+        start = time.monotonic()
+        upload = self._publisher.publish(model, state.global_step, rewind=rewind)
         self._published = state.global_step
+        if upload is not None:
+            upload.add_done_callback(partial(self._reporter.note, start, time.monotonic() - start))
+
+
+class _Reporter(TrainerCallback):
+    """The Trainer calls its loggers before a user's callbacks, so this one puts itself in front of them all."""
+
+    def __init__(self, owner: PublishCallback) -> None:
+        self._owner, self._finished = owner, deque[Figures](maxlen=16)  # the uploading threads add to it
+        self._handler: CallbackHandler | None = None
+        self._failure: Exception | None = None
+
+    def start(self) -> None:
+        self._handler, self._failure, self._logged_step = _calling_handler(), None, -1.0
+        self._finished.clear()
+        if self._handler is not None:  # a new list, since the handler is walking the old one
+            self._handler.callbacks = [self, *self._others(self._handler)]
+
+    def stop(self) -> None:
+        if self._handler is not None:
+            self._handler.callbacks = self._others(self._handler)
+        self._handler = None
+        if self._failure is not None:
+            raise self._failure
+
+    def note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
+        if upload.exception() is None:
+            pushed = upload.result()
+            sizes = {"pulse/bytes": pushed.patch_bytes or pushed.anchor_bytes or 0, "pulse/density": pushed.density}
+            times = {"pulse/seconds": time.monotonic() - start, "pulse/blocked_seconds": blocked}
+            self._finished.append({"pulse/step": pushed.step, **sizes, **times})
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        logs = kwargs["logs"]
+        if "loss" in logs:  # the others are the metrics that `evaluate` and `train` return
+            logs.update(self._take_newest(state))
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        """The last version is logged before the loggers close. A failure is kept until they have."""
+        assert self._handler is not None
+        try:
+            self._owner._finish(kwargs["model"], state)
+        except Exception as error:
+            self._failure = error
+        self._handler.on_log(args, state, control, self._take_newest(state))  # on every rank, as all logging is
+
+    def _take_newest(self, state: TrainerState) -> Figures:
+        finished = [self._finished.popleft() for _ in range(len(self._finished))]
+        # A version with an anchor may finish after later ones.
+        newer = [figures for figures in finished if figures["pulse/step"] > self._logged_step]
+        if not newer:
+            return {}
+        newest = max(newer, key=lambda figures: figures["pulse/step"])
+        self._logged_step = newest["pulse/step"]
+        if state.log_history:  # the Trainer has copied its logs there already
+            state.log_history[-1].update(newest)
+        return newest
+
+    def _others(self, handler: CallbackHandler) -> list[TrainerCallback]:
+        return [callback for callback in handler.callbacks if callback is not self]
+
+
+def _calling_handler() -> CallbackHandler | None:
+    """Callbacks are given neither the Trainer nor its loggers, so only the stack leads to them."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), CallbackHandler):
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None

@@ -18,8 +18,9 @@ from pulse_cli.torch.conversions import Group
 from pulse_cli.torch.layouts import Layout, Layouts, Part
 from pulse_cli.torch.lora import check_lora
 from pulse_cli.torch.pretrained import declared_fp32
+from pulse_cli.torch.splits import check_is_not_split
 from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
-from pulse_cli.torch.wrappers import transformers_model
+from pulse_cli.torch.wrappers import gathers_on_rank_0, transformers_model
 from pulse_cli.workers import call_all
 
 WEIGHTS_FILE = "model.safetensors"
@@ -32,7 +33,7 @@ class Capture:
     """It keeps a mirror of what it last saw: beside each tensor, or on the host for a sharded one."""
 
     def __init__(self, cast: str | None, keep: Sequence[str], threads: int, lora: str = "merged") -> None:
-        check_lora(lora)
+        check_lora(lora, cast)
         self._cast, self._keep, self._threads, self._lora = cast, keep, threads, lora
         self._layouts = Layouts()
         self._groups: list[Group] = []
@@ -64,6 +65,10 @@ class Capture:
 
     def assist(self, weights: Weights) -> None:
         """What the ranks that keep nothing do meanwhile."""
+        if isinstance(weights, torch.nn.Module) and gathers_on_rank_0(weights):
+            check_is_not_split(weights)
+            weights.state_dict()
+            return
         layout = self._layouts.for_saving(weights, self._lora)
         for group in layout.groups:
             for place in group.held.values():

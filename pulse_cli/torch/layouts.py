@@ -15,6 +15,7 @@ from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.torch import pretrained
 from pulse_cli.torch.conversions import Conversion, Group, Piece, as_they_are, reassembled, traced
 from pulse_cli.torch.lora import adapter_conversion, has_adapters, merged_tensors
+from pulse_cli.torch.splits import check_is_not_split
 from pulse_cli.torch.tensors import Named, Weights, named_tensors
 from pulse_cli.torch.wholeness import check_is_whole
 from pulse_cli.torch.wrappers import inner_module, is_a, transformers_model
@@ -72,6 +73,7 @@ class Layouts:
         self._groups: dict[object, list[Group]] = {}
 
     def for_saving(self, weights: Weights, lora: str = "merged") -> Layout:
+        check_is_not_split(weights)
         if lora == "adapter":
             return self._of_adapter(weights)
         tensors = merged_tensors(weights) if isinstance(weights, torch.nn.Module) and has_adapters(weights) else None
@@ -110,7 +112,7 @@ class Layouts:
     def _of_adapter(self, weights: Weights) -> Layout:
         convert, tensors = adapter_conversion(weights), named_tensors(weights)
         self._remember(weights, tensors)
-        check_is_whole(weights, tensors, by_config=False)
+        check_is_whole(weights, tensors, by_config=not self._groups)
         places = {name: place for place, named in enumerate(tensors) for name in named.names}
         key = tuple(inner_module(weights).active_adapters)
         return Layout(tensors, self._learned(key, weights, lambda: traced(convert, places, tensors)), convert)

@@ -32,7 +32,7 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.torch.capture import WEIGHTS_FILE
 from pulse_cli.torch.layouts import Layout
 from pulse_cli.torch.loading import Loader
-from pulse_cli.torch.tensors import Named, spec_of
+from pulse_cli.torch.tensors import Named, is_partitioned, spec_of
 from pulse_cli.waiting import patience, wait_for
 from pulse_cli.workers import Workers
 
@@ -65,6 +65,10 @@ class LoCo:
     ) -> None:
         if every < 1:
             raise InputError("every must be 1 or more")
+        if any(is_partitioned(weight) or hasattr(weight, "_hp_mapping") for weight in model.parameters()):
+            raise InputError(
+                "LoCo cannot train with DeepSpeed, whose master weights would undo each round", hint="use FSDP2"
+            )
         if group is None and any(isinstance(weight, DTensor) for weight in model.parameters()):
             group = dist.group.WORLD
         self._model, self._optimizer, self._url, self._group = model, optimizer, url, group

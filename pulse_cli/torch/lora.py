@@ -19,16 +19,26 @@ from pulse_cli.torch.wrappers import inner_module, is_a
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
+_PEFT_PREFIX, _PEFT_WRAPPERS = "base_model.model.", ("base_layer", "original_module", "token_adapter")
 _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-def check_lora(lora: str) -> None:
+def check_lora(lora: str, cast: str | None) -> None:
     if lora not in ("merged", "adapter"):
         raise InputError(f"{option('lora', lora)} is unknown", hint="choose 'merged' or 'adapter'")
+    if cast == "fp8" and lora == "adapter":
+        raise InputError("an adapter cannot be cast to fp8", hint="publish it merged, or with cast='bf16'")
 
 
 def has_adapters(weights: object) -> bool:
     return hasattr(inner_module(weights), "peft_config")
+
+
+def base_name(name: str) -> str:
+    """What a tensor was called before PEFT wrapped the model and its layers."""
+    if not name.startswith(_PEFT_PREFIX):
+        return name
+    return ".".join(part for part in name.removeprefix(_PEFT_PREFIX).split(".") if part not in _PEFT_WRAPPERS)
 
 
 def merged_tensors(weights: torch.nn.Module) -> list[Named]:

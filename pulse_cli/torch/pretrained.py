@@ -87,6 +87,8 @@ def declared_fp32(model: Any, tensors: Sequence[Named]) -> set[str]:
 
 def outline(model: Any) -> State:
     """A new BF16 model with the same config, without data. Empty where that says nothing about this one."""
+    from transformers.modeling_utils import set_zero3_state
+
     if getattr(model.config, "quantization_config", None) is None:
         with (
             contextlib.suppress(Exception),  # a subclass may need more than its config
@@ -94,6 +96,7 @@ def outline(model: Any) -> State:
             torch.random.fork_rng(devices=[]),
             torch.device("meta"),
             _Bf16ByDefault(),
+            set_zero3_state(),  # or ZeRO-3 would partition the new model's parts
         ):
             state = type(model)(_without_dtypes(copy.deepcopy(model.config))).state_dict()
             return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}

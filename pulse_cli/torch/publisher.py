@@ -60,8 +60,6 @@ class Publisher:
         threads: int | None = None,
     ) -> None:
         check_cast(cast, as_globs(keep))
-        if cast == "fp8" and lora == "adapter":
-            raise InputError("an adapter cannot be cast to fp8", hint="publish it merged, or with cast='bf16'")
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
         self._cast, self._rank, self._lora = cast, rank, lora

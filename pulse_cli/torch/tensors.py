@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from pulse_cli.checkpoints.checkpoint import Segment
@@ -103,12 +104,27 @@ def local_part(value: torch.Tensor) -> torch.Tensor:
 def gathered(value: torch.Tensor) -> torch.Tensor:
     """One whole tensor. If it is sharded, every rank must ask for it."""
     if is_partitioned(value):
-        from deepspeed import zero
-
-        with zero.GatheredParameters([value]):
-            return value.detach().clone()
+        return _from_partitions(value)
     value = value.detach()
     return value.full_tensor() if isinstance(value, DTensor) else value
+
+
+def _from_partitions(weight: Any) -> torch.Tensor:
+    """The parameter is left as it was found, since DeepSpeed keeps its own account of which are gathered."""
+    from deepspeed import zero
+
+    if weight.ds_status.name == "AVAILABLE":
+        return torch.clone(weight.detach())
+    if weight.ds_status.name == "NOT_AVAILABLE":
+        with zero.GatheredParameters([weight]):
+            return torch.clone(weight.detach())
+    # It is being prefetched, and GatheredParameters would neither wait for it nor fetch it.
+    own = weight.ds_tensor.detach().to(weight.device)
+    if own.numel() != weight.ds_tensor.ds_numel or own.dtype != weight.dtype:  # it is on NVMe, or quantised
+        raise InputError("ZeRO-3 is prefetching these weights", hint="call `engine.empty_partition_cache()` first")
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size(weight.ds_process_group))]
+    dist.all_gather(parts, own, weight.ds_process_group)
+    return torch.cat(parts)[: weight.ds_numel].view(weight.ds_shape)
 
 
 def torch_dtype(spec: Spec) -> torch.dtype:

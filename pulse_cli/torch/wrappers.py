@@ -1,5 +1,6 @@
 """Finds the model inside DDP, FSDP, DeepSpeed, torch.compile and PEFT. It imports none of their packages."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,7 +9,22 @@ from pulse_cli.checkpoints.names import unwrapped
 
 
 def is_a(value: object, class_name: str) -> bool:
-    return any(kind.__name__ == class_name for kind in type(value).__mro__)
+    kind: type = type(value)
+    return class_name in _class_names(kind)
+
+
+@functools.lru_cache(1024)  # every module of a model is asked at each publish
+def _class_names(kind: type) -> set[str]:
+    return {base.__name__ for base in kind.__mro__}
+
+
+def is_fsdp1(weights: object) -> bool:
+    return is_a(getattr(weights, "_orig_mod", weights), "FullyShardedDataParallel")
+
+
+def gathers_on_rank_0(weights: Any) -> bool:
+    """accelerate sets FSDP1 up so. The other ranks must ask for the state dict too, and get an empty one."""
+    return is_fsdp1(weights) and getattr(weights.get_state_dict_type(weights).state_dict_config, "rank0_only", False)
 
 
 def inner_module(weights: object) -> Any:

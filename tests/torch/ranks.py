@@ -50,8 +50,8 @@ def broadcasts(rank):
         assert (size > 30_000) == is_whole
         assert not rank or bits(served) == bits(trainer, cast=True)
 
-    def watched(tensor, *arguments, damage=False):
-        broadcast(tensor, *arguments)
+    def watched(tensor, damage=False, **options):
+        broadcast(tensor, **options)
         buckets.append(tensor.nbytes)
         if damage and tensor.dtype == torch.uint8:
             tensor[20] ^= 1
@@ -67,7 +67,7 @@ def broadcasts(rank):
     assert bits(served) == before
     exchange(is_whole=False)
 
-    before, dist.broadcast = bits(served), lambda *arguments: watched(*arguments, damage=rank == 1)
+    before, dist.broadcast = bits(served), lambda tensor, **options: watched(tensor, rank == 1, **options)
     with pytest.raises(pulse_cli.DamagedError if rank == 1 else pulse_cli.PulseError):
         exchange(False)
     assert bits(served) == before

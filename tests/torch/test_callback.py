@@ -1,0 +1,112 @@
+import threading
+
+import pytest
+from peft import LoraConfig, PeftModel
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
+
+import pulse_cli
+from pulse_cli.stores.store import Store
+from pulse_cli.torch import PublishCallback
+from tests.support.models import logits, tiny_llama, tiny_moe
+
+QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
+ROWS = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
+
+
+class Logger(TrainerCallback):
+    """Like those of `report_to`, it takes nothing once training has ended."""
+
+    def on_train_begin(self, *_, **__):
+        self.lines, self.is_closed = [], False
+
+    def on_log(self, *_, logs, **__):
+        assert not self.is_closed
+        self.lines.append(dict(logs))
+
+    def on_train_end(self, *_, **__):
+        self.is_closed = True
+
+
+def figures(lines):
+    lines = [{key: value for key, value in line.items() if key.startswith("pulse/")} for line in lines]
+    return [line for line in lines if line]
+
+
+def number_tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(300)}, "1"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("build", "lora"), [(tiny_llama, None), (tiny_moe, None), (tiny_llama, "merged"), (tiny_moe, "adapter")]
+)
+def test_what_grpo_trains_is_what_is_pulled_and_its_figures_are_logged(build, lora):
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    sizes = {"max_steps": 3, "per_device_train_batch_size": 4, "num_generations": 4, "max_completion_length": 4}
+    before, after = Logger(), Logger()
+    trainer = GRPOTrainer(
+        build(),
+        lambda completions, **_: [float(sum(map(int, text.split()))) for text in completions],
+        GRPOConfig("out", bf16=False, learning_rate=1e-3, **sizes, **QUIET),
+        Dataset.from_dict({"prompt": ["5 6 7"] * 8}),
+        processing_class=number_tokenizer(),
+        callbacks=[before, PublishCallback("stream", every=2, cast=None, lora=lora or "merged"), after],
+        peft_config=lora and LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),
+    )
+    trainer.train()
+
+    pulse_cli.pull("stream", "dest")
+    load = AutoModelForCausalLM.from_pretrained
+    pulled = PeftModel.from_pretrained(build(), "dest") if lora == "adapter" else load("dest")
+    trained = trainer.model.merge_and_unload() if lora == "merged" else trainer.model
+    assert logits(pulled) == logits(trained) != logits(build())
+
+    logged, head = figures(trainer.state.log_history), pulse_cli.log("stream").versions[-1]
+    assert logged == figures(before.lines) == figures(after.lines)
+    assert (logged[-1]["pulse/step"], logged[-1]["pulse/bytes"]) == (3, head.patch_bytes)
+    assert 0 < logged[-1]["pulse/density"] == head.density
+    assert 0 < logged[-1]["pulse/blocked_seconds"] <= logged[-1]["pulse/seconds"]
+    assert "train_loss" in trainer.state.log_history[-1]
+
+
+def test_logging_waits_for_no_upload(monkeypatch):
+    gate, put, logger = threading.Event(), Store.put, Logger()
+    monkeypatch.setattr(Store, "put", lambda *arguments, **options: gate.wait(60) and put(*arguments, **options))
+
+    class Opener(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                assert len(logger.lines) == 2
+                assert not figures(logger.lines)
+                gate.set()
+                callback._publisher.flush()
+
+    callback = PublishCallback("stream")
+    arguments = TrainingArguments("out", max_steps=4, **QUIET)
+    trainer = Trainer(tiny_llama(), arguments, train_dataset=ROWS, callbacks=[logger, callback, Opener()])
+    callbacks = list(trainer.callback_handler.callbacks)
+    trainer.train()
+    assert logger.lines[2]["pulse/step"] == trainer.state.log_history[2]["pulse/step"] == 3
+    assert "loss" in logger.lines[2]
+    assert [line["pulse/step"] for line in figures(logger.lines)] == [3, 4]
+    assert trainer.callback_handler.callbacks == callbacks
+
+
+def test_a_last_upload_that_fails_is_raised_once_the_loggers_have_closed(monkeypatch):
+    def refuse(*_, **__):
+        raise pulse_cli.StoreError("the store is away")
+
+    monkeypatch.setattr(Store, "put", refuse)
+    callbacks = [logger := Logger(), PublishCallback("stream")]
+    trainer = Trainer(
+        tiny_llama(), TrainingArguments("out", max_steps=1, **QUIET), train_dataset=ROWS, callbacks=callbacks
+    )
+    with pytest.raises(pulse_cli.StoreError, match="away"):
+        trainer.train()
+    assert logger.is_closed
