@@ -28,7 +28,8 @@ _IN_A_LAYER = re.compile(r"(^|\.)layers\.\d+\.")
 _EXPERTS = re.compile(r"(.*\.experts)\.")
 _MIXTURE = re.compile(r"(.*moe)\.")
 _TOWER = re.compile(r"(.*?(vision|visual|image|video|audio|speech|projector|connector|vqmodel|\bvit\b)[^.]*)\.")
-_ROUTER_OR_TIED = re.compile(r"\.(router|gate|shared_transf\w*)\.")  # Zamba ties its weights, but not their scales
+# Routers; Zamba's block, whose weights are tied but not their scales; and HRM's, which are cut up as they load.
+_NEVER = re.compile(r"\.(router|gate|shared_transf\w*|[HL]_module)\.")
 
 
 def is_block_fp8(specs: Collection[Spec]) -> bool:
@@ -89,7 +90,7 @@ def has_partial_tiles(spec: Spec) -> bool:
 def is_named_as_projection(name: str) -> bool:
     module, _, leaf = name.rpartition(".")
     is_linear = module.rpartition(".")[2] in _UNITS or module.endswith(".linear_attn.out_proj")
-    return leaf == "weight" and is_linear and _is_in_the_language_model(name) and not _ROUTER_OR_TIED.search(name)
+    return leaf == "weight" and is_linear and _is_in_the_language_model(name) and not _NEVER.search(name)
 
 
 def _is_in_the_language_model(name: str) -> bool:

@@ -121,6 +121,7 @@ def test_the_index_is_true_of_the_view(cast, total, stated):
         (weights({"transformer.h.0.attn.c_attn.weight": (8, 8)}), b"{}", "none of its tensors"),
         (weights({"transformer.h.0.mlp.dense_h_to_4h.weight": (8, 8)}), b"{}", "none of its tensors"),
         (weights({LAYER + "shared_transf.mlp.up_proj.weight": (8, 8)}), b"{}", "none of its tensors"),
+        (weights({"model.H_module.layers.0.mlp.down_proj.weight": (8, 8)}), b"{}", "none of its tensors"),
         (weights({UP: (8, 8)}, dtype=torch.float16), b"{}", f"{UP} is F16"),
         (weights({UP: (8, 8)}, dtype=torch.float8_e4m3fn), b"{}", "quantised already"),
         (weights({UP: (8, 8)}) | {"a.qweight": torch.ones(8, dtype=torch.int32)}, b"{}", "a.qweight is quantised"),

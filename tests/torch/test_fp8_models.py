@@ -12,6 +12,7 @@ import pulse_cli
 from pulse_cli import InputError, PulseError
 from pulse_cli.checkpoints import fp8
 from pulse_cli.torch import Publisher, Subscriber
+from tests.support.families import tiny
 from tests.support.models import bits, logits, nudge, saved_bits
 
 SIZES = {"hidden_size": 256, "intermediate_size": 128, "vocab_size": 64, "num_hidden_layers": 1}
@@ -33,16 +34,16 @@ def build(family):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **HEADS, **FAMILIES[family]))
 
 
-def load(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+def load(folder, kind=AutoModelForCausalLM):
+    model, report = kind.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return model
 
 
-def load_as_on_a_gpu(folder):
+def load_as_on_a_gpu(folder, kind=AutoModelForCausalLM):
     """Without one, transformers would dequantise. This model holds FP8 and scales, but cannot run here."""
     with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
-        return load(folder)
+        return load(folder, kind)
 
 
 def round_trip(matrix):
@@ -132,3 +133,18 @@ def test_what_has_no_view_is_refused():
         Publisher("stream", cast="fp8", lora="adapter")
     with pytest.raises(InputError, match="none of its tensors"), Publisher("stream", cast="fp8") as publisher:
         publisher.publish(torch.nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "llava", "qwen3_next", "gpt_oss", "granitemoe", "gpt_neox"])
+def test_transformers_builds_fp8_layers_exactly_where_the_view_has_scales(family):
+    """The loader reports any scale that it misses or has no place for."""
+    trainer = tiny(family, torch.bfloat16)
+    trainer.save_pretrained("saved")
+    stacked = {"gpt_oss": "*.experts.*", "granitemoe": "*moe.*"}
+    pulse_cli.push("saved", "stream", cast="fp8", keep=stacked.get(family, ()))
+    pulse_cli.pull("stream", "dest")
+    state = load_as_on_a_gpu("dest", type(trainer)).state_dict()
+    quantised = {name for name, value in state.items() if value.dtype == torch.float8_e4m3fn}
+    assert quantised
+    assert not any("vis" in name for name in quantised)
+    assert {name for name, data in bits(trainer).items() if bits({name: state[name]})[name] != data} == quantised
