@@ -70,8 +70,10 @@ def quantization_config(specs: Collection[Spec], chosen: Collection[str]) -> dic
             continue
         if tower := _TOWER.match(spec.name):  # engines rename the layers within it
             left.add(tower[1])
+        if "projector" in spec.name:  # transformers' name for it, to which it does not always map the list
+            left.add("multi_modal_projector")
         if experts := _experts_of(spec):
-            left.add(experts)
+            left |= {experts, experts.replace(".moe.", ".mlp.")}  # Step saves as `moe` what is held as `mlp`
         elif spec.name.endswith(".weight"):
             left.add(spec.name.removesuffix(".weight"))
     return {

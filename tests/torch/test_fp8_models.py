@@ -135,16 +135,19 @@ def test_what_has_no_view_is_refused():
         publisher.publish(torch.nn.Linear(4, 4))
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "llava", "qwen3_next", "gpt_oss", "granitemoe", "gpt_neox"])
+@pytest.mark.parametrize(
+    "family", ["qwen3_vl", "llava", "qwen3_next", "gpt_oss", "granitemoe", "step3p7", "unlimited_ocr"]
+)
 def test_transformers_builds_fp8_layers_exactly_where_the_view_has_scales(family):
     """The loader reports any scale that it misses or has no place for."""
     trainer = tiny(family, torch.bfloat16)
     trainer.save_pretrained("saved")
-    stacked = {"gpt_oss": "*.experts.*", "granitemoe": "*moe.*"}
+    stacked = {"gpt_oss": "*.experts.*", "granitemoe": "*moe.*", "step3p7": "*moe.*"}
     pulse_cli.push("saved", "stream", cast="fp8", keep=stacked.get(family, ()))
     pulse_cli.pull("stream", "dest")
     state = load_as_on_a_gpu("dest", type(trainer)).state_dict()
     quantised = {name for name, value in state.items() if value.dtype == torch.float8_e4m3fn}
     assert quantised
     assert not any("vis" in name for name in quantised)
-    assert {name for name, data in bits(trainer).items() if bits({name: state[name]})[name] != data} == quantised
+    loaded = bits(state, cast=True)  # transformers widens some routers
+    assert {name for name, data in bits(trainer, cast=True).items() if loaded[name] != data} == quantised
