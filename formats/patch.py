@@ -1,15 +1,21 @@
 """The patch: blocks and a manifest in a container. docs/patch-format.md specifies it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
 import numpy as np
 import xxhash
 
 from pulse_cli.formats import manifest as manifests
 from pulse_cli.formats.blocks import Coded, Mode
 from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, Kind, Write, read_table, require_intact
+from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, NewerFormatError
 from pulse_cli.formats.fields import MALFORMED, UnknownError
 from pulse_cli.formats.layout import BLOCK, Read
-from pulse_cli.formats.manifest import Column, Manifest
+from pulse_cli.formats.manifest import Column, Entry, Manifest
+from pulse_cli.formats.paths import check_paths
 
 PATCH = Kind("patch", b"\x89PULSE\r\n", 1)
 
@@ -92,3 +98,37 @@ class Patch:
 
     def payload(self, block: int) -> bytes:
         return self.read(self.offsets.item(block), self.sizes.item(block))
+
+
+class JoinedPatch(Patch):
+    """The patches of a version's lanes, as one. `read` gives their bytes end to end."""
+
+    def __init__(self, lanes: Sequence[Patch], read: Read, label: str, target: Fingerprint) -> None:
+        self.read, self.size, self.label = read, sum(lane.size for lane in lanes), label
+        self.format = max(lane.format for lane in lanes)
+        files: dict[str, list[tuple[Entry, range]]] = {}
+        first = 0
+        for lane in lanes:
+            blocks = (range(first + own.start, first + own.stop) for own in lane.blocks)
+            for path, entries in lane.manifest.files.items():
+                if path in files:
+                    raise DamagedError(f"two lanes of {label} hold {path}")
+                files[path] = list(zip(entries, blocks, strict=False))
+            first += len(lane.modes)
+        files = dict(sorted(files.items()))
+        try:
+            check_paths(list(files))
+        except MALFORMED as error:
+            raise DamagedError(f"the lanes of {label} do not fit together", detail=str(error)) from None
+        self.manifest = replace(
+            lanes[0].manifest,
+            target=target,
+            files={path: [entry for entry, _ in entries] for path, entries in files.items()},
+            removed=[path for lane in lanes for path in lane.manifest.removed if path not in files],
+        )
+        self.blocks = [blocks for entries in files.values() for _, blocks in entries]
+        starts = accumulate((lane.size for lane in lanes), initial=0)
+        self.offsets = np.concatenate([lane.offsets + start for lane, start in zip(lanes, starts, strict=False)])
+        self.modes = b"".join(lane.modes for lane in lanes)
+        self.sizes = np.concatenate([lane.sizes for lane in lanes])
+        self._stored = np.concatenate([lane._stored for lane in lanes])

@@ -16,7 +16,7 @@ import xxhash
 from pulse_cli.formats.errors import DamagedError, NewerFormatError
 from pulse_cli.formats.fields import MALFORMED, natural, parse_json, typed
 
-NEWEST_FORMAT = 1
+NEWEST_FORMAT = 2
 
 Sign = Callable[[bytes], str]
 

@@ -1,10 +1,13 @@
 """The records of a stream. docs/stream-format.md specifies them."""
 
+import hashlib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.records import since
 from pulse_cli.formats.wording import some_of
 
 PART_BYTES = 16 << 20
@@ -19,20 +22,52 @@ def check_key(key: str) -> None:
 
 @dataclass(frozen=True)
 class StoredObject:
-    """Bytes kept in parts of PART_BYTES. `sha256` is the hash of the parts' hashes, in order."""
+    """Bytes kept in parts of PART_BYTES. `sha256` is the hash of the parts' hashes, in order.
+
+    With `lanes` it has no parts of its own, and stands for theirs, end to end. Its hash is then that of theirs.
+    """
 
     key: str
     size: int
     sha256: str
+    lanes: tuple["StoredObject", ...] = since(2, ())
 
     def __post_init__(self) -> None:
         check_key(self.key)
         if not 0 < self.size <= 1 << 44 or not re.fullmatch("[0-9a-f]{64}", self.sha256):
             raise ValueError("an object's size or hash is not valid")
+        if self.lanes and (self.size, self.sha256) != _totals(self.lanes):
+            raise ValueError("an object's lanes do not add up to it")
+        if any(lane.lanes or not lane.key.startswith(lane_key(self.key, "")) for lane in self.lanes):
+            raise ValueError("a lane is not one of its object's")
+
+    @classmethod
+    def joined(cls, key: str, lanes: Sequence["StoredObject"]) -> "StoredObject":
+        return cls(key, *_totals(lanes), tuple(lanes))
+
+    @property
+    def members(self) -> tuple["StoredObject", ...]:
+        """The objects that are in the store for it."""
+        return self.lanes or (self,)
+
+    def lane(self, name: str) -> "StoredObject | None":
+        key = lane_key(self.key, name)
+        return next((lane for lane in self.lanes if lane.key == key), None)
 
     def parts(self) -> list[tuple[str, int]]:
+        if self.lanes:
+            return [part for lane in self.lanes for part in lane.parts()]
         starts = range(0, self.size, PART_BYTES)
         return [(part_key(self.key, start // PART_BYTES), min(PART_BYTES, self.size - start)) for start in starts]
+
+
+def _totals(lanes: Sequence[StoredObject]) -> tuple[int, str]:
+    hashes = b"".join(bytes.fromhex(lane.sha256) for lane in lanes)
+    return sum(lane.size for lane in lanes), hashlib.sha256(hashes).hexdigest()
+
+
+def lane_key(key: str, name: str) -> str:
+    return f"{key}.lane-{name}"
 
 
 def part_key(key: str, number: int) -> str:
@@ -50,6 +85,15 @@ class NonFinite:
     def __str__(self) -> str:
         count = f"{self.values:,} value{'' if self.values == 1 else 's'}"
         return f"new NaN or infinity in {some_of(self.names, self.tensors)} ({count})"
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Some of a version's files, with the digests of a checkpoint of those alone."""
+
+    name: str  # stays for as long as it holds the same tensors
+    weights: str
+    files: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +117,7 @@ class Version:
     chain_length: int  # patches since the last anchor, this one included
     chain_bytes: int
     non_finite: NonFinite | None = None
+    lanes: tuple[Lane, ...] = since(2, ())
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):
@@ -81,6 +126,31 @@ class Version:
     @property
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self.weights, self.files)
+
+    def lane(self, name: str) -> "LaneVersion | None":
+        if (lane := next((lane for lane in self.lanes if lane.name == name), None)) is None:
+            return None
+        patch, anchor = (stored and stored.lane(name) for stored in (self.patch, self.anchor))
+        own = {"weights": lane.weights, "files": lane.files, "patch": patch, "anchor": anchor, "lanes": (lane,)}
+        return LaneVersion(**vars(self) | own) if patch or anchor else None
+
+    def share_of(self, stored: StoredObject) -> StoredObject | None:
+        """As much of an object as a reader of this version needs."""
+        return stored
+
+    def alike(self, other: "Version") -> "Version | None":
+        """As much of another version."""
+        return other
+
+
+class LaneVersion(Version):
+    """One lane of a version, which a reader follows as if it were a stream of its own. It is never stored."""
+
+    def share_of(self, stored: StoredObject) -> StoredObject | None:
+        return stored.lane(self.lanes[0].name)
+
+    def alike(self, other: Version) -> Version | None:
+        return other.lane(self.lanes[0].name)
 
 
 @dataclass(frozen=True)

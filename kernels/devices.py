@@ -65,26 +65,26 @@ def _changes_by_chunk(source: np.ndarray, reference: np.ndarray, *, catch_up: bo
         yield Delta(*kernel().changes(old, new, start, catch_up))
 
 
-def whole_delta(bits: torch.Tensor) -> Delta:
-    """A copy on the host."""
-    return Delta.whole(bits.to("cpu", copy=True).numpy())
+def whole_delta(bits: torch.Tensor, *, lends: bool = False) -> Delta:
+    """On the host: a copy, unless it `lends` the memory."""
+    return Delta.whole(bits.to("cpu", copy=not lends).numpy())
 
 
-def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor) -> Callable[[], Delta]:
+def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor, *, lends: bool = False) -> Callable[[], Delta]:
     """A call that brings a mirror up to date with its source, and gives the delta, on the host."""
     if source.is_cpu and source.element_size() <= 4:
-        return functools.partial(_catch_up_on_host, mirror.numpy(), source.numpy())
+        return functools.partial(_catch_up_on_host, mirror.numpy(), source.numpy(), lends)
     return functools.partial(_catch_up_on_device, mirror, source)
 
 
-def _catch_up_on_host(mirror: np.ndarray, source: np.ndarray) -> Delta:
+def _catch_up_on_host(mirror: np.ndarray, source: np.ndarray, lends: bool) -> Delta:
     pieces, count = [], 0
     for piece in _changes_by_chunk(source, mirror, catch_up=True):
         pieces.append(piece)
         count += len(piece.values)
         if not is_worth_indices(count, len(mirror), mirror.itemsize):
             pieces.clear()
-    return Delta.joined(pieces) if pieces else Delta.whole(mirror.copy())
+    return Delta.joined(pieces) if pieces else Delta.whole(mirror if lends else mirror.copy())
 
 
 def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> Delta:

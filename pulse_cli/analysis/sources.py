@@ -10,10 +10,10 @@ from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.views import patched
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.stores.downloads import Downloads
+from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 
@@ -33,6 +33,6 @@ def last_versions(stream: Stream, patches: int, workers: Workers) -> Iterator[li
         objects = [version.patch for version in later if version.patch]
         readers = Downloads(stream.store, folder / "patches", workers.report).fetch(objects)
         for version, stored, read in zip(later, objects, readers, strict=True):
-            target = patched(checkpoints[-1], Patch(read, stored.size, stream.store.label(stored.key)))
+            target = patched(checkpoints[-1], patch_in(stream.store, stored, version, read))
             checkpoints.append(replace(target, label=f"step {version.step}"))
         yield checkpoints

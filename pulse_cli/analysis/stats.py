@@ -77,7 +77,7 @@ def stats(
 
 def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) -> Stats:
     def patch(base: Checkpoint, target: Checkpoint, search: NonFiniteSearch | None = None) -> PatchInfo:
-        return summarize(*encode_patch(base, target, len, workers, search=search))
+        return summarize(*encode_patch(base, target, len, workers, search=search)[:3])
 
     steps, notes, census = [], [], Census()
     elements, changed = Counter[str](), Counter[str]()

@@ -19,7 +19,7 @@ from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_sta
 from pulse_cli.formats import safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED, typed
-from pulse_cli.formats.layout import tensor
+from pulse_cli.formats.layout import Spec, tensor
 from pulse_cli.formats.manifest import FP8_VIEW
 from pulse_cli.formats.wording import option
 
@@ -70,13 +70,21 @@ def _not_safetensors(path: str) -> InputError:
     return InputError(f"cannot cast {path}: only safetensors files can be cast", hint=hint)
 
 
-def fp8_view(checkpoint: Checkpoint, keep: Sequence[str]) -> Checkpoint:
-    """The quantisation of a BF16 view. It covers the files that `config.json` describes."""
+def fp8_choice(specs: Collection[Spec], keep: Sequence[str], label: str) -> set[str]:
+    """The names of a model's tensors that the FP8 view quantises."""
+    return set() if is_block_fp8(specs) else to_quantise(specs, lambda name: is_kept(name, keep), label)
+
+
+def fp8_view(checkpoint: Checkpoint, keep: Sequence[str], quantised_names: Collection[str] | None = None) -> Checkpoint:
+    """The quantisation of a BF16 view. It covers the files that `config.json` describes.
+
+    A part of a model needs the `quantised_names`, since the choice depends on the whole.
+    """
     paths = [path for path in checkpoint.files if _is_of_the_model(path)]
     specs = [segment.spec for path in paths for segment in checkpoint.files[path] if segment.spec.is_tensor]
-    if is_block_fp8(specs):
+    chosen = fp8_choice(specs, keep, checkpoint.label) if quantised_names is None else set(quantised_names)
+    if not chosen:
         return checkpoint
-    chosen = to_quantise(specs, lambda name: is_kept(name, keep), checkpoint.label)
 
     files = dict(checkpoint.files)
     for path in paths:

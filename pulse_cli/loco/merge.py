@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, WrongBaseError
@@ -190,7 +191,7 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
     return max(latest.step + 1 if latest else first, run.horizons.first_kept())
 
 
-def _publish(run: Run, publisher: Publisher, first: int) -> list[int]:
+def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:
     published: list[int] = []
     while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:

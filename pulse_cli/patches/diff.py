@@ -48,7 +48,7 @@ def diff(
     old, new = NotedCast(cast, as_globs(keep)).views(*opened)
     with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
         encoded = encode_patch(old, new, write, workers, codec)
-    return summarize(*encoded)
+    return summarize(*encoded[:3])
 
 
 def _check_whole(target: Checkpoint, folder: Path) -> None:

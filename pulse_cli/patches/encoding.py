@@ -29,6 +29,7 @@ class Encoded(NamedTuple):
     manifest: Manifest
     size: int
     segment_bytes: list[int]  # what the blocks of each entry take
+    digests: list[bytes]  # of the target's segments
 
 
 class _Job(NamedTuple):
@@ -105,7 +106,7 @@ def encode_patch(
         removed=[path for path in base.files if path and path not in files] if base else [],
         view=target.view or (base.view if base else None),
     )
-    return Encoded(manifest, writer.finish(manifest), segment_bytes)
+    return Encoded(manifest, writer.finish(manifest), segment_bytes, digests)
 
 
 def _plan(old: list[tuple[str, Segment]], target: Checkpoint) -> Iterator[_Job]:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import Counter
+from collections.abc import Sequence
 
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.stream import NonFinite
@@ -25,3 +26,11 @@ class NonFiniteSearch:
         if not self._counts:
             return None
         return NonFinite(self._counts.total(), len(self._counts), tuple(sorted(self._counts)[:_MOST_NAMES]))
+
+
+def added_up(findings: Sequence[NonFinite]) -> NonFinite | None:
+    """Those of several lanes."""
+    if not findings:
+        return None
+    names = sorted(name for found in findings for name in found.names)[:_MOST_NAMES]
+    return NonFinite(sum(found.values for found in findings), sum(found.tensors for found in findings), tuple(names))

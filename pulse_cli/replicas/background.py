@@ -1,12 +1,15 @@
 """Passes over a checkpoint that run beside the caller's own work."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
 from pulse_cli.workers import Workers
 
+T = TypeVar("T")
 R = TypeVar("R")
 
 
@@ -26,6 +29,15 @@ class Background:
 
     def submit(self, job: Callable[[], R]) -> Future[R]:
         return self._pool.submit(job)
+
+    def submit_within(self, context: AbstractContextManager[T], job: Callable[[T], R]) -> Future[R]:
+        """The context is entered now, and left when the job is over."""
+        with contextlib.ExitStack() as stack:
+            entered = stack.enter_context(context)
+            future = self.submit(lambda: job(entered))
+            leaving = stack.pop_all()
+        future.add_done_callback(lambda _: leaving.close())
+        return future
 
     def _report_or_stop(self, phase: str, done: int, total: int) -> None:
         if self._is_left.is_set():

@@ -10,7 +10,6 @@ from functools import partial
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import DamagedError, InputError, WrongBaseError
 from pulse_cli.formats.layout import Read
-from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
@@ -19,6 +18,7 @@ from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.replicas.replica import NOTHING, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
+from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.routes import Route, cheapest_route
 from pulse_cli.streams.stream import Stream
 from pulse_cli.waiting import NotYetError
@@ -64,19 +64,24 @@ class Follower:
     def stage(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
         """Stage the version with this step or number, or else the head."""
         while True:
-            target = self._select(step, number, is_waiting)
+            target = self.select(step, number, is_waiting=is_waiting)
             try:
                 return self.stage_version(target)
             except PrunedError:  # the head may have been pruned while we were on our way
-                if self._select(step, number, is_waiting) == target:
+                if self.select(step, number, is_waiting=is_waiting) == target:
                     raise
 
-    def stage_version(self, target: Version) -> Fetched:
+    def begin(self, target: Version) -> Fetched:
+        """What there is to say before anything is fetched."""
         held = self._replica.receipt()
-        fetched = Fetched(target, Receipt.of(target, _ancestors([target], held)))
+        is_news = held is None or held.identity.id != target.id
+        return Fetched(target, Receipt.of(target, _ancestors([target], held)), is_news)
+
+    def stage_version(self, target: Version) -> Fetched:
+        fetched = self.begin(target)
         if self._replica.holds(target):
-            fetched.is_news = held is None or held.identity.id != target.id
             return fetched
+        held, fetched.is_news = self._replica.receipt(), True
         with self._replica.downloads() as folder:
             downloads = Downloads(self._stream.store, folder, self._workers.report)
             route = self._stage_by_any_route(fetched, downloads)
@@ -93,7 +98,7 @@ class Follower:
         with fetched.timing("apply") if "apply" in fetched.seconds else contextlib.nullcontext():
             self._replica.commit(fetched.receipt)
 
-    def _select(self, step: int | None, number: int | None, is_waiting: bool) -> Version:
+    def select(self, step: int | None, number: int | None, *, is_waiting: bool) -> Version:
         held = self._replica.receipt()
         known = held.identity.number if held else None
         target = self._stream.select(step=step, number=number, known=known, is_waiting=is_waiting)
@@ -131,7 +136,8 @@ class Follower:
                 self._travel(route, base, fetched, downloads)
                 return route
             except BrokenObjectError as error:
-                broken[error.key], first_kept = error, max(stream.horizons.first_kept(), 1)
+                broken |= {stored.key: error for stored, _ in route.hops if error.spoils(stored)}
+                first_kept = max(stream.horizons.first_kept(), 1)
                 log.warning("%s; looking for another route", error)
             except (WrongBaseError, DecodeError) as error:
                 if route.start is None:
@@ -142,16 +148,16 @@ class Follower:
     def _travel(self, route: Route, base: Checkpoint, fetched: Fetched, downloads: Downloads) -> None:
         downloads.keep_only(stored for stored, _ in route.hops)
         with fetched.timing("download"):
-            if route.start is None and self._stage_as_it_arrives(route, downloads, fetched.version):
+            if route.start is None and self._stage_as_it_arrives(route, downloads):
                 return
-            chain = self._download(route, downloads)
+            chain = self._chain(route, downloads.fetch([stored for stored, _ in route.hops]))
         with fetched.timing("apply"):
             if chain:
                 rebuild(base, chain, self._replica, self._workers)
             else:
                 self._replica.stage(replace(base, expected=fetched.version.fingerprint))
 
-    def _stage_as_it_arrives(self, route: Route, downloads: Downloads, target: Version) -> bool:
+    def _stage_as_it_arrives(self, route: Route, downloads: Downloads) -> bool:
         """Writing a large anchor takes as long as a fast link does, so the two overlap.
 
         False if anything is amiss; the slow way then resumes the download, and finds the cause.
@@ -163,26 +169,14 @@ class Follower:
             contextlib.suppress(DamagedError, InputError, WrongBaseError, DecodeError),
             downloads.started(objects) as transfer,
         ):
-            openers = [partial(Patch, transfer.reader(one), one.size, one.key, checksum=False) for one in objects]
-            arriving = Chain(openers).over(NOTHING)
-            if arriving.expected == target.fingerprint:
-                self._replica.stage(replace(arriving, last_check=transfer.check))
-                return True
+            arriving = self._chain(route, list(map(transfer.reader, objects)), checksum=False).over(NOTHING)
+            self._replica.stage(replace(arriving, last_check=transfer.check))
+            return True
         return False
 
-    def _download(self, route: Route, downloads: Downloads) -> Chain:
-        readers = downloads.fetch([stored for stored, _ in route.hops])
-        return Chain([partial(self._open, *hop, read) for hop, read in zip(route.hops, readers, strict=True)])
-
-    def _open(self, stored: StoredObject, version: Version, read: Read) -> Patch:
-        store = self._stream.store
-        try:
-            patch = Patch(read, stored.size, store.label(stored.key))
-        except DamagedError:
-            raise BrokenObjectError(store, stored, "is malformed") from None
-        if patch.manifest.target != version.fingerprint:
-            raise BrokenObjectError(store, stored, "is not what its record says")
-        return patch
+    def _chain(self, route: Route, readers: list[Read], *, checksum: bool = True) -> Chain:
+        opener = partial(patch_in, self._stream.store, checksum=checksum)
+        return Chain([partial(opener, *hop, read) for hop, read in zip(route.hops, readers, strict=True)])
 
 
 def _ancestors(versions: list[Version], held: Receipt | None) -> list[str]:

@@ -1,11 +1,13 @@
 """Objects on their way to a local folder."""
 
+import bisect
 import contextlib
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from pulse_cli import disk
@@ -24,15 +26,19 @@ class Transfer:
 
     def __init__(self, store: Store, parts: dict[_Part, Future[tuple[InputFile, bytes]]]) -> None:
         self._store, self._parts = store, parts
+        self._by_hash = {(stored.sha256, number): part for (stored, number), part in parts.items()}
 
     def reader(self, stored: StoredObject) -> Read:
-        files = {number: part for (twin, number), part in self._parts.items() if twin.sha256 == stored.sha256}
+        sizes = [size for _, size in stored.parts()]
+        starts = list(accumulate(sizes, initial=0))
+        files = [self._by_hash[one.sha256, number] for one in stored.members for number in range(len(one.parts()))]
 
         def read(offset: int, size: int) -> bytes:
             pieces = []
             while size:
-                number, start = divmod(offset, PART_BYTES)
-                pieces.append(files[number].result()[0].read(start, min(size, PART_BYTES - start)))
+                number = bisect.bisect(starts, offset) - 1
+                start = offset - starts[number]
+                pieces.append(files[number].result()[0].read(start, min(size, sizes[number] - start)))
                 offset, size = offset + len(pieces[-1]), size - len(pieces[-1])
             return b"".join(pieces)
 
@@ -62,13 +68,13 @@ class Downloads:
 
     def fetch(self, objects: Sequence[StoredObject]) -> list[Read]:
         """Readers of the verified objects. Raises BrokenObjectError."""
-        resumed = {stored for stored in objects if any(self._folder.glob(f"{stored.sha256}.*"))}
+        resumed = {path.stem for path in self._folder.glob("*")}
         with self.started(objects) as transfer:
             damaged = transfer.damaged()
         for stored in damaged:
             for number in range(len(stored.parts())):
                 disk.remove(self._file(stored, number))
-        if fresh := [stored for stored in damaged if stored not in resumed]:
+        if fresh := [stored for stored in damaged if stored.sha256 not in resumed]:
             raise BrokenObjectError(self._store, fresh[0], "is damaged")
         # The fault may lie in what a crash left here.
         return self.fetch(objects) if damaged else [transfer.reader(stored) for stored in objects]
@@ -76,7 +82,8 @@ class Downloads:
     @contextlib.contextmanager
     def started(self, objects: Sequence[StoredObject]) -> Iterator[Transfer]:
         disk.ensure_folder(self._folder)
-        distinct = {stored.sha256: stored for stored in objects}.values()  # equal objects share their files
+        # Equal objects share their files.
+        distinct = {member.sha256: member for stored in objects for member in stored.members}.values()
         parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
         parts.sort(key=lambda part: (part[1] + 1) * PART_BYTES < part[0].size)  # the manifests first
         left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
@@ -96,7 +103,7 @@ class Downloads:
             pool.close()
 
     def keep_only(self, objects: Iterable[StoredObject]) -> None:
-        wanted = {stored.sha256 for stored in objects}
+        wanted = {member.sha256 for stored in objects for member in stored.members}
         for path in self._folder.glob("*"):
             if path.stem not in wanted:
                 disk.remove(path)

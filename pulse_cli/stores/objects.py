@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
 
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
@@ -20,6 +21,9 @@ class BrokenObjectError(DamagedError):
     def __init__(self, store: Store, stored: StoredObject, problem: str) -> None:
         super().__init__(f"{store.label(stored.key)} {problem}")
         self.key = stored.key
+
+    def spoils(self, stored: StoredObject) -> bool:
+        return any(self.key == one.key for one in (stored, *stored.lanes))
 
 
 class Uploads:
@@ -107,15 +111,18 @@ def reading_object(store: Store, stored: StoredObject) -> Iterator[None]:
 def read_through(store: Store, stored: StoredObject, visit: Callable[[str, bytes], object] | None = None) -> None:
     """Check an object without keeping it. `visit` sees each part, before the whole is verified."""
 
-    def read(part: tuple[str, int]) -> bytes:
-        with reading_object(store, stored):
-            data = b"".join(store.chunks(part[0], 0, part[1]))
+    def read(part: tuple[StoredObject, str, int]) -> bytes:
+        member, key, size = part
+        with reading_object(store, member):
+            data = b"".join(store.chunks(key, 0, size))
         if visit:
-            visit(part[0], data)
+            visit(key, data)
         return hashlib.sha256(data).digest()
 
-    if combined_hash(all_of(read, stored.parts(), TRANSFERS)) != stored.sha256:
-        raise BrokenObjectError(store, stored, "is damaged")
+    hashes = iter(all_of(read, [(member, *part) for member in stored.members for part in member.parts()], TRANSFERS))
+    for member in stored.members:
+        if combined_hash(islice(hashes, len(member.parts()))) != member.sha256:
+            raise BrokenObjectError(store, member, "is damaged")
 
 
 def is_sound(store: Store, stored: StoredObject) -> bool:

@@ -32,10 +32,14 @@ class Stream:
         self.anchors = Ledger(store, "anchors", Anchor, check)
         self.horizons = Horizons(store)
 
+    def forget(self) -> None:
+        """The stream may have been deleted, restored, or made anew."""
+        self.versions.forget()
+        self.anchors.forget()
+
     def last_number(self, known: int | None = None) -> int | None:
         """A reader that knows an earlier version needs two requests if nothing is new."""
-        self.versions.forget()  # the stream may have been deleted, restored, or made anew
-        self.anchors.forget()
+        self.forget()
         return self.versions.last_since(known) if known else self.versions.last_number()
 
     def head(self, known: int | None = None) -> Version | None:
@@ -98,7 +102,7 @@ class Stream:
             return version.anchor
         if (anchor := self.anchors.find(version.number)) and anchor.version_id != version.id:
             raise DamagedError(f"{self.store.label(self.anchors.key(version.number))} is of another version")
-        return anchor.object if anchor else None
+        return version.share_of(anchor.object) if anchor else None
 
     def history(self, version: Version, first: int = 1) -> Iterator[Version]:
         """This version and its ancestors, as far as their records are sound. They are read in growing batches."""
@@ -112,10 +116,10 @@ class Stream:
                 self.versions.prefetch(range(max(fetched - batch, first, 1), fetched))
                 fetched, batch = fetched - batch, min(2 * batch, _LARGEST_BATCH)
             try:
-                parent = self.versions.get(version.number - 1)
+                parent = version.alike(self.versions.get(version.number - 1))
             except DamagedError:
                 return
-            if parent.id != version.parent:
+            if parent is None or parent.id != version.parent:
                 return
             version = parent
 

@@ -1,17 +1,19 @@
 """Writes a stream's objects and records: an object first, and then the record that commits it."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import InputError, NonFiniteError, SetupError
 from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import Anchor, NonFinite, StoredObject, Version
+from pulse_cli.formats.stream import Anchor, Lane, NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
-from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.patches.non_finite import NonFiniteSearch
+from pulse_cli.patches.encoding import Encoded, encode_patch
+from pulse_cli.patches.non_finite import NonFiniteSearch, added_up
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
@@ -27,6 +29,29 @@ class Upload(NamedTuple):
     stored: StoredObject
     info: PatchInfo
     non_finite: NonFinite | None
+    digests: list[bytes]  # of the target's segments
+    lanes: tuple[Lane, ...] = ()
+
+
+def joined_upload(key: str, lanes: Mapping[str, Upload], whole: Fingerprint) -> Upload:
+    """The uploads of a version's lanes, by name, as one."""
+    infos = [lane.info for lane in lanes.values()]
+    info = replace(
+        infos[0],
+        target_digest=whole.weights,
+        files_digest=whole.files,
+        target_bytes=sum(info.target_bytes for info in infos),
+        elements=sum(info.elements for info in infos),
+        changed=sum(info.changed for info in infos),
+        notes=max((info.notes for info in infos), key=[info.notes for info in infos].count),  # those of most lanes
+    )
+    return Upload(
+        stored=StoredObject.joined(key, [lane.stored for lane in lanes.values()]),
+        info=info,
+        non_finite=added_up([lane.non_finite for lane in lanes.values() if lane.non_finite]),
+        digests=[],
+        lanes=tuple(Lane(name, info.target_digest, info.files_digest) for name, info in zip(lanes, infos, strict=True)),
+    )
 
 
 class StreamWriter:
@@ -46,28 +71,29 @@ class StreamWriter:
         if not self._signer and open_envelope(self._record_of(head), self.stream.url).signature:
             raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
 
-    def upload_version(self, base: Checkpoint | None, target: Checkpoint, number: int, workers: Workers) -> Upload:
-        """The object of a new version. One that is refused for its NaN leaves nothing in the store."""
-        stored, info = self._upload(base, target, number, workers, search := NonFiniteSearch())
+    def new_key(self, number: int, kind: str) -> str:
+        return object_key(number, kind, token())
+
+    def upload_version(self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers) -> Upload:
+        """A patch, or without a base an anchor. One that is refused for its NaN leaves nothing in the store."""
+        stored, encoded = self._upload(base, target, key, workers, search := NonFiniteSearch())
         if (found := search.result()) and self._refuse_nan:
             self.discard(stored)
             hint = f"nothing was published; without {option('refuse_nan', True)} this is only a warning"
             raise NonFiniteError(f"{target.label} has {found}", hint=hint)
-        return Upload(stored, info, found)
+        return Upload(stored, summarize(*encoded[:3]), found, encoded.digests)
+
+    def upload_anchor(self, checkpoint: Checkpoint, key: str, workers: Workers) -> StoredObject:
+        return self._upload(None, checkpoint, key, workers, None)[0]
 
     def _upload(
-        self,
-        base: Checkpoint | None,
-        target: Checkpoint,
-        number: int,
-        workers: Workers,
-        search: NonFiniteSearch | None = None,
-    ) -> tuple[StoredObject, PatchInfo]:
-        """A patch, or without a base an anchor. Raises DecodeError if either is not what it is expected to be."""
+        self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers, search: NonFiniteSearch | None
+    ) -> tuple[StoredObject, Encoded]:
+        """Raises DecodeError if either side is not what it is expected to be."""
         with Uploads(self.stream.store) as uploads:
-            writer = ObjectWriter(uploads, object_key(number, "patch" if base else "anchor", token()))
+            writer = ObjectWriter(uploads, key)
             encoded = encode_patch(base, target, writer.write, workers, search=search)
-            return writer.finish(), summarize(*encoded)
+            return writer.finish(), encoded
 
     def discard(self, stored: StoredObject) -> None:
         discard(self.stream.store, part_keys(stored))
@@ -108,14 +134,15 @@ class StreamWriter:
             chain_length=length,
             chain_bytes=size,
             non_finite=upload.non_finite,
+            lanes=upload.lanes,
         )
 
     def commit(self, version: Version) -> bool:
         """Whether it won its number."""
         return self.stream.versions.append(version, self._signer)
 
-    def add_anchor(self, version: Version, checkpoint: Checkpoint, workers: Workers) -> StoredObject | None:
-        stored, _ = self._upload(None, replace(checkpoint, expected=version.fingerprint), version.number, workers)
+    def commit_anchor(self, version: Version, stored: StoredObject) -> StoredObject | None:
+        """Gives the anchor that won."""
         if self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
             return stored
         self.discard(stored)

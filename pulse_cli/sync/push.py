@@ -2,11 +2,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.publisher import Publisher, PushResult
 from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -55,10 +57,10 @@ def opened_publisher(
     sign_key: StrPath | None,
     workers: Workers,
     refuse_nan: bool = False,
-) -> Iterator[Publisher]:
+) -> Iterator[Publisher[Checkpoint]]:
     """Its base is a copy in the cache, since trainers delete and overwrite theirs."""
     with opened_stream(url, storage_options) as stream:
         writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
-        base = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False)
-        with Publisher(writer, base, workers) as publisher:
+        copy = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False)
+        with Publisher(writer, ReplicaBase(writer, copy, workers), workers) as publisher:
             yield publisher

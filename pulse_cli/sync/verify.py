@@ -6,7 +6,6 @@ from pathlib import Path
 from pulse_cli import staging
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
-from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
@@ -14,6 +13,7 @@ from pulse_cli.replicas.replica import NOTHING, Receipt
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
 from pulse_cli.stores.results import StoreCheck, raise_problems
+from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Workers
 
@@ -72,9 +72,7 @@ class _Rebuilder:
 
     def check(self, stored: StoredObject, version: Version, is_applicable: bool) -> None:
         self._downloads.keep_only([])
-        patch = Patch(self._downloads.fetch([stored])[0], stored.size, self._stream.store.label(stored.key))
-        if patch.manifest.target != version.fingerprint:
-            raise DamagedError(f"{patch.label} is not what its record says")
+        patch = patch_in(self._stream.store, stored, version, self._downloads.fetch([stored])[0])
         if is_applicable:
             with self._copy.locked():
                 base = self._copy.checkpoint() if patch.manifest.base else None

@@ -70,7 +70,7 @@ def watch(
 class _Watcher:
     """Decides what each save is to the stream: its next step, more files for its head, a restart, or the past."""
 
-    def __init__(self, series: Series, reader: SaveReader, publisher: Publisher, rewind: bool) -> None:
+    def __init__(self, series: Series, reader: SaveReader, publisher: Publisher[Checkpoint], rewind: bool) -> None:
         self._series, self._reader, self._rewind = series, reader, rewind
         self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
         self.unreported: deque[Published] = deque()

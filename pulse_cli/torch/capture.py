@@ -1,7 +1,6 @@
 """Takes a model's weights out of the training loop. Only what changed leaves the device."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,17 +10,16 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safet
 from pulse_cli.checkpoints.contents import Memory
 from pulse_cli.checkpoints.sensitive import quantisation_scales
 from pulse_cli.formats.layout import Spec
-from pulse_cli.kernels import devices
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated
-from pulse_cli.torch.conversions import Group
+from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.layouts import Layout, Layouts, Part
 from pulse_cli.torch.lora import check_lora
+from pulse_cli.torch.mirrors import Mirrors, Source
 from pulse_cli.torch.pretrained import declared_fp32
 from pulse_cli.torch.splits import check_is_not_split
 from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
 from pulse_cli.torch.wrappers import gathers_on_rank_0, transformers_model
-from pulse_cli.workers import call_all
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -34,30 +32,31 @@ class Capture:
 
     def __init__(self, cast: str | None, keep: Sequence[str], threads: int, lora: str = "merged") -> None:
         check_lora(lora, cast)
-        self._cast, self._keep, self._threads, self._lora = cast, keep, threads, lora
+        self._cast, self._keep, self._lora = cast, keep, lora
         self._layouts = Layouts()
         self._groups: list[Group] = []
         self._specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
-        self._mirrors: dict[tuple[Spec, ...], torch.Tensor] = {}
+        self._mirrors = Mirrors[tuple[Spec, ...]](threads)
 
     def reset(self) -> None:
         """The next capture will be whole. Call it whenever one is lost."""
-        self._mirrors = {}
+        self._mirrors.reset()
 
     def take(self, weights: Weights) -> Captured:
-        layout = self._layouts.for_saving(weights, self._lora)
+        return self.changes(self.layout(weights).parts())
+
+    def layout(self, weights: Weights, *, is_stage: bool = False) -> Layout:
+        layout = self._layouts.for_saving(weights, self._lora, is_stage=is_stage)
         if layout.groups is not self._groups:
             self._specs, self._groups = self._planned(weights, layout), layout.groups
-        deltas, on_host = {}, {}
-        for whole in layout.parts():
-            for part, specs in self._by_dtype(whole):
-                finish = self._start(part, specs)
-                if part.is_live and part.tensor.is_cpu and part.tensor.is_contiguous():
-                    on_host[specs] = finish
-                else:  # on the caller's stream, and with one temporary copy at a time
-                    deltas[specs] = finish()
-        deltas |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
-        self._mirrors = {specs: self._mirrors[specs] for specs in deltas}
+        return layout
+
+    def specs_of(self, pieces: Iterable[Piece]) -> tuple[Spec, ...]:
+        """As they are sent. They must be of the last layout."""
+        return tuple(self._specs[piece.names[0]] for piece in pieces)
+
+    def changes(self, parts: Iterable[Part]) -> Captured:
+        deltas = self._mirrors.catch_up(source for part in parts for source in self._sources(part))
         captured: Captured = {}
         for specs, delta in deltas.items():
             captured |= zip(specs, delta.split([spec.elements for spec in specs]), strict=True)
@@ -94,24 +93,15 @@ class Capture:
         kept = {name for named in layout.tensors for name in named.names if is_kept(name, self._keep)}
         return declared | scales | kept
 
-    def _by_dtype(self, part: Part) -> Iterator[tuple[Part, tuple[Spec, ...]]]:
+    def _sources(self, part: Part) -> Iterator[Source[tuple[Spec, ...]]]:
         """A part is compared in one go, unless `keep` names only some of its pieces."""
-        specs = tuple(self._specs[piece.names[0]] for piece in part.pieces)
+        whole = part.tensor.cpu() if any(named.is_sharded for named in part.held) else part.tensor
+        specs = self.specs_of(part.pieces)
         if len({spec.dtype for spec in specs}) == 1:
-            yield part, specs
+            yield Source(specs, whole, torch_dtype(specs[0]), part.is_live)
         else:
             for piece, spec in zip(part.pieces, specs, strict=True):
-                yield part._replace(tensor=piece.cut_from(part.tensor)), (spec,)
-
-    def _start(self, part: Part, specs: tuple[Spec, ...]) -> Callable[[], Delta]:
-        is_cast = torch_dtype(specs[0]) != part.tensor.dtype
-        whole = part.tensor.cpu() if any(named.is_sharded for named in part.held) else part.tensor
-        source = devices.bits_of(whole).contiguous().view(-1)
-        mirror = self._mirrors.get(specs)
-        if mirror is None or mirror.device != source.device or not len(source):
-            mirror = self._mirrors[specs] = devices.bf16_bits(source) if is_cast else source.clone()
-            return partial(devices.whole_delta, mirror)
-        return devices.prepared_catch_up(mirror, source)
+                yield Source((spec,), piece.cut_from(whole), torch_dtype(spec), part.is_live)
 
 
 def merged(earlier: Captured, later: Captured) -> Captured:
@@ -135,5 +125,6 @@ def with_captured(
         return Segment(spec, content if delta.is_empty else Updated(content, delta))
 
     files = {name: [literal(data)] for name, data in side_files.items()}
-    files[path] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
+    if captured:
+        files[path] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
     return Checkpoint("the model", dict(sorted(files.items())))

@@ -1,7 +1,7 @@
 """The BF16 weights on the host from which a sender makes each FP8 version."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from pulse_cli.checkpoints.cast_notes import fp8_notes
@@ -10,7 +10,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX
 from pulse_cli.patches.updates import folded, in_memory
 from pulse_cli.replicas.replica import NOTHING
-from pulse_cli.torch.capture import Captured, with_captured
+from pulse_cli.torch.capture import WEIGHTS_FILE, Captured, with_captured
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
@@ -24,12 +24,19 @@ class Fp8Source:
         self._weights = NOTHING
         self._stale: set[str] = set()  # what has changed since the last version
 
-    def version(self, previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes]) -> Checkpoint:
+    def version(
+        self,
+        previous: Checkpoint,
+        captured: Captured,
+        side_files: Mapping[str, bytes],
+        path: str = WEIGHTS_FILE,
+        quantised: Collection[str] | None = None,
+    ) -> Checkpoint:
         """The FP8 view of a capture, as deltas over the version before. Only tensors that changed are quantised."""
         self._stale |= {spec.name for spec, delta in captured.items() if not (delta.needs_base and delta.is_empty)}
-        self._weights = folded(with_captured(self._weights, captured, side_files))
-        view = fp8_view(self._weights, self._keep)
-        if previous is NOTHING:
+        self._weights = folded(with_captured(self._weights, captured, side_files, path))
+        view = fp8_view(self._weights, self._keep, quantised)
+        if previous is NOTHING and quantised is None:
             for note in fp8_notes(view, self._needs_config):
                 log.warning("%s", note)
         done = {segment.spec: segment for segment in previous.tensors().values()}

@@ -16,7 +16,7 @@ from pulse_cli.torch import pretrained
 from pulse_cli.torch.conversions import Conversion, Group, Piece, as_they_are, reassembled, traced
 from pulse_cli.torch.lora import adapter_conversion, has_adapters, merged_tensors
 from pulse_cli.torch.splits import check_is_not_split
-from pulse_cli.torch.tensors import Named, Weights, named_tensors
+from pulse_cli.torch.tensors import Gather, Named, Weights, named_tensors
 from pulse_cli.torch.wholeness import check_is_whole
 from pulse_cli.torch.wrappers import inner_module, is_a, transformers_model
 
@@ -40,14 +40,14 @@ class Layout:
     def pieces(self) -> list[Piece]:
         return [piece for group in self.groups for piece in group.pieces]
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self, gather: Gather | None = None) -> Iterator[Part]:
         """One group at a time is gathered, merged or converted. With sharded weights every rank must walk them."""
         for group in self.groups:
             held = [self.tensors[place] for place in group.held.values()]
             if group.tiles:
-                yield Part(held[0].whole(), group.pieces, held, held[0].is_plain)
+                yield Part(held[0].whole(gather), group.pieces, held, held[0].is_plain)
                 continue
-            saved = self.convert({name: self.tensors[place].whole() for name, place in group.held.items()})
+            saved = self.convert({name: self.tensors[place].whole(gather) for name, place in group.held.items()})
             for piece in group.pieces:
                 yield Part(saved.pop(piece.names[0]), [piece], held, is_live=False)
 
@@ -72,15 +72,16 @@ class Layouts:
         self._structure: object = None
         self._groups: dict[object, list[Group]] = {}
 
-    def for_saving(self, weights: Weights, lora: str = "merged") -> Layout:
+    def for_saving(self, weights: Weights, lora: str = "merged", *, is_stage: bool = False) -> Layout:
+        """The config is not held against what `is_stage`, since other ranks may have the rest."""
         check_is_not_split(weights)
         if lora == "adapter":
-            return self._of_adapter(weights)
+            return self._of_adapter(weights, is_stage=is_stage)
         tensors = merged_tensors(weights) if isinstance(weights, torch.nn.Module) and has_adapters(weights) else None
         tensors = tensors or named_tensors(weights)
         self._remember(weights, tensors)
         if not self._groups:
-            check_is_whole(weights, tensors, by_config=True)
+            check_is_whole(weights, tensors, by_config=not is_stage)
         if model := transformers_model(weights):
             return self._pretrained(model, tensors, 0, next(pretrained.conversions(model, tensors)))
         return self._as_held(weights, tensors)
@@ -109,10 +110,10 @@ class Layouts:
     def _as_held(self, weights: Weights, tensors: list[Named]) -> Layout:
         return Layout(tensors, self._learned("as held", weights, lambda: as_they_are(tensors)))
 
-    def _of_adapter(self, weights: Weights) -> Layout:
+    def _of_adapter(self, weights: Weights, *, is_stage: bool = False) -> Layout:
         convert, tensors = adapter_conversion(weights), named_tensors(weights)
         self._remember(weights, tensors)
-        check_is_whole(weights, tensors, by_config=not self._groups)
+        check_is_whole(weights, tensors, by_config=not is_stage and not self._groups)
         places = {name: place for place, named in enumerate(tensors) for name in named.names}
         key = tuple(inner_module(weights).active_adapters)
         return Layout(tensors, self._learned(key, weights, lambda: traced(convert, places, tensors)), convert)

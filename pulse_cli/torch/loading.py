@@ -12,6 +12,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Memory, blocks_of
 from pulse_cli.checkpoints.names import pairing_key, saved_names, unwrapped
 from pulse_cli.formats.errors import InputError, WrongBaseError
+from pulse_cli.formats.layout import Spec
 from pulse_cli.torch.casts import rounds
 from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.layouts import Layout, Layouts
@@ -28,15 +29,17 @@ class Loader:
     def __init__(self, threads: int) -> None:
         self.layouts, self._threads, self._has_warned = Layouts(), threads, False
 
-    def plan(self, weights: Weights, checkpoint: Checkpoint) -> "Load":
+    def plan(self, weights: Weights, checkpoint: Checkpoint, layout: Layout | None = None) -> "Load":
         """The load refers to the checkpoint, and to the base beneath that: neither may be folded before the commit."""
-        segments = [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
-        layout = self.layouts.that_fits(weights, [segment.spec.name for segment in segments])
-        sources, unused = _paired(layout.pieces, segments)
+        segments = model_tensors(checkpoint)
+        layout = layout or self.layouts.that_fits(weights, [segment.spec.name for segment in segments])
+        found, unused = matched(layout.pieces, [segment.spec for segment in segments])
+        sources = list(map(_the_same, layout.pieces, ([segments[place] for place in places] for places in found)))
         sharded: list[FSDPModule] = []
         if isinstance(weights, torch.nn.Module):
             sharded = [module for module in weights.modules() if isinstance(module, FSDPModule)]
-            _check_is_whole(weights, layout.tensors, unused)
+            _check_is_writable(weights, layout.tensors)
+            check_no_strangers(strangers_to(weights, unused))
         self._check_casts(layout.pieces, sources)
         in_order = iter(sources)
         writes = [
@@ -73,24 +76,32 @@ class Load:
             for device in {write.device for write in self._writes if write.device.type == "cuda"}:
                 torch.cuda.synchronize(device)
         except BaseException:
-            with contextlib.ExitStack() as undoing:  # each is tried, whatever the others do
-                for write in self._writes:
-                    undoing.callback(write.undo)
+            self.undo()
             raise
         for module in self._sharded:  # a forward pass may have left gathered copies of the old weights
             module.reshard()
 
+    def undo(self) -> None:
+        with contextlib.ExitStack() as undoing:  # each is tried, whatever the others do
+            for write in self._writes:
+                undoing.callback(write.undo)
 
-def _paired(pieces: list[Piece], segments: list[Segment]) -> tuple[list[Segment], set[str]]:
-    """The segment for each piece, and the names of those that are for none."""
-    saved = saved_names({segment.spec.name for segment in segments})
+
+def model_tensors(checkpoint: Checkpoint) -> list[Segment]:
+    """Subfolders hold other models."""
+    return [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
+
+
+def matched(pieces: list[Piece], specs: list[Spec]) -> tuple[list[list[int]], set[str]]:
+    """The places of the specs that are for each piece, and the names of those that are for none."""
+    saved = saved_names({spec.name for spec in specs})
     key = pairing_key(saved.values(), [name for piece in pieces for name in piece.names])
-    by_key: dict[str, list[Segment]] = {}
-    for segment in segments:
-        by_key.setdefault(key(saved[segment.spec.name]), []).append(segment)
-    found = [[segment for name in piece.names for segment in by_key.pop(key(name), [])] for piece in pieces]
-    _check_fit(pieces, found)
-    return list(map(_the_same, pieces, found)), set(by_key)
+    by_key: dict[str, list[int]] = {}
+    for place, spec in enumerate(specs):
+        by_key.setdefault(key(saved[spec.name]), []).append(place)
+    found = [[place for name in piece.names for place in by_key.pop(key(name), [])] for piece in pieces]
+    _check_fit(pieces, [[specs[place] for place in places] for places in found])
+    return found, set(by_key)
 
 
 def _targets(layout: Layout, group: Group, segments: list[Segment]) -> Iterator[tuple[torch.Tensor, Segment]]:
@@ -108,15 +119,23 @@ def _targets(layout: Layout, group: Group, segments: list[Segment]) -> Iterator[
         yield named.tensor, Segment(spec_of(named.names[0], value.dtype, named.shape), content)
 
 
-def _check_is_whole(model: torch.nn.Module, tensors: list[Named], unused: Collection[str]) -> None:
+def _check_is_writable(model: torch.nn.Module, tensors: list[Named]) -> None:
     own = {local_part(value.detach()).untyped_storage() for value in [*model.parameters(), *model.buffers()]}
     if copies := [named.names[0] for named in tensors if local_part(named.tensor).untyped_storage() not in own]:
         raise InputError(
             f"cannot write to {copies[0]} in place: the model gives only a copy of it, as FSDP1 does",
             hint="give `Prepared.changes()` to the model's own loader",
         )
+
+
+def strangers_to(model: torch.nn.Module, unused: Collection[str]) -> set[str]:
+    """A buffer that the model does not save is no stranger."""
     buffers = {unwrapped(name) for name, _ in model.named_buffers()}
-    if strangers := [name for name in unused if unwrapped(name) not in buffers]:
+    return {name for name in unused if unwrapped(name) not in buffers}
+
+
+def check_no_strangers(strangers: Collection[str]) -> None:
+    if strangers:
         raise WrongBaseError(
             "these weights are for another model",
             detail=f"it has no place for {len(strangers)} of them, first {min(strangers)}",
@@ -124,9 +143,9 @@ def _check_is_whole(model: torch.nn.Module, tensors: list[Named], unused: Collec
         )
 
 
-def _check_fit(pieces: list[Piece], sources: list[list[Segment]]) -> None:
+def _check_fit(pieces: list[Piece], sources: list[list[Spec]]) -> None:
     pairs = zip(pieces, sources, strict=True)
-    if unfit := [n.names[0] for n, found in pairs if {s.spec.shape for s in found} != {n.shape}]:
+    if unfit := [n.names[0] for n, found in pairs if {spec.shape for spec in found} != {n.shape}]:
         raise WrongBaseError(
             "these weights are for another model",
             detail=f"{len(unfit)} of its {len(pieces)} tensors are missing or of another shape, first {unfit[0]}",

@@ -14,7 +14,7 @@ import torch
 from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
-from pulse_cli.torch.tensors import Named, State, gathered, tensors_of
+from pulse_cli.torch.tensors import Gather, Merge, Named, State, tensors_of
 from pulse_cli.torch.wrappers import inner_module, is_a
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -50,16 +50,17 @@ def merged_tensors(weights: torch.nn.Module) -> list[Named]:
     state, layers = model.state_dict(keep_vars=True), dict(_adapted_layers(model, ""))
     state = {name: value for name, value in state.items() if not _is_within(name, layers)}
     merge = functools.lru_cache(1)(_merged_state)  # a layer's weight and bias follow each other
-    computed: dict[str, Callable[[], torch.Tensor]] = {}
+    computed: dict[str, Merge] = {}
 
-    def merged(layer: Any, path: str, key: str) -> torch.Tensor:
-        return merge(layer, path)[key]
+    def merged(layer: Any, path: str, key: str, gather: Gather) -> torch.Tensor:
+        return merge(layer, path, gather)[key]
 
     for path, layer in layers.items():
         for key, value in _plain_module(layer).state_dict(keep_vars=True).items():
             state[name := f"{path}.{key}"] = value
             if not is_a(layer, "ModulesToSaveWrapper"):
-                computed[name] = functools.partial(merged, layer, path, key)
+                sources = dict([*layer.named_parameters(path), *layer.named_buffers(path)])
+                computed[name] = Merge(functools.partial(merged, layer, path, key), sources)
     uses = Counter(map(id, state.values()))
     for name in computed:
         if uses[id(state[name])] > 1:
@@ -96,8 +97,8 @@ def _plain_module(layer: Any) -> Any:
     return plain
 
 
-def _merged_state(layer: Any, path: str) -> State:
-    twin = _private_copy(layer)
+def _merged_state(layer: Any, path: str, gather: Gather) -> State:
+    twin = _private_copy(layer, gather)
     device = next(twin.parameters()).device.type
     try:
         with torch.no_grad(), torch.autocast(device, enabled=False), warnings.catch_warnings(action="ignore"):
@@ -112,7 +113,7 @@ def _merged_state(layer: Any, path: str) -> State:
     return dict(_plain_module(twin).state_dict())
 
 
-def _private_copy(module: torch.nn.Module) -> Any:
+def _private_copy(module: torch.nn.Module, gather: Gather) -> Any:
     """With whole tensors of its own. A deep copy would bring the hooks and process groups of a sharded model."""
     kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
     twin: Any = object.__new__(kind)
@@ -122,11 +123,13 @@ def _private_copy(module: torch.nn.Module) -> Any:
     vars(twin).pop("forward", None)  # it would be bound to the original
 
     def own(value: torch.Tensor | None) -> torch.Tensor | None:
-        return None if value is None else torch.nn.Parameter(gathered(value).clone(), requires_grad=False)
+        return None if value is None else torch.nn.Parameter(gather(value).clone(), requires_grad=False)
 
     twin._parameters = {name: own(value) for name, value in module._parameters.items()}
     twin._buffers = {name: own(value) for name, value in module._buffers.items()}
-    twin._modules = {name: None if child is None else _private_copy(child) for name, child in module._modules.items()}
+    twin._modules = {
+        name: None if child is None else _private_copy(child, gather) for name, child in module._modules.items()
+    }
     return twin
 
 

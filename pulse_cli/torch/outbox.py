@@ -2,13 +2,12 @@
 
 import functools
 import logging
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pulse_cli.replicas.publisher import Published, PushResult
 from pulse_cli.torch.capture import Captured, merged
@@ -29,24 +28,37 @@ class Parcel:
     rewind: bool
     futures: list[Future[PushResult]] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
+    number: int = 0  # where other ranks have their shares of it
+    oldest: int = 0  # the number of the first that was merged into it
 
 
-def _combined(parcels: Sequence[Parcel]) -> Parcel:
+def combined(parcels: Sequence[Parcel]) -> Parcel:
     """The newest weights and step, in place of all."""
     captures = [parcel.captured for parcel in parcels if parcel.captured is not None]
-    return Parcel(
+    return replace(
+        parcels[-1],
         captured=functools.reduce(merged, captures) if captures else None,
-        step=parcels[-1].step,
         rewind=any(parcel.rewind for parcel in parcels),
         futures=[future for parcel in parcels for future in parcel.futures],
         since=parcels[0].since,
+        oldest=parcels[0].oldest,
     )
 
 
 class Outbox:
-    """With `keep_going` nothing waits for room, and a fault that may pass is outlived."""
+    """With `keep_going` nothing waits for room, and a fault that may pass is outlived.
 
-    def __init__(self, send: Callable[[Parcel], Published], max_pending: int, keep_going: bool) -> None:
+    `give_up` is told, on the sending thread, of the failure after which a parcel is not tried again.
+    """
+
+    def __init__(
+        self,
+        send: Callable[[Parcel], Published],
+        max_pending: int,
+        keep_going: bool,
+        give_up: Callable[[BaseException], None] | None = None,
+    ) -> None:
+        self._give_up = give_up
         self._send, self._max_pending, self._keep_going = send, max_pending, keep_going
         self._sender = ThreadPoolExecutor(1, "pulse-publish")
         self._changed = threading.Condition()
@@ -55,8 +67,6 @@ class Outbox:
         self._sending = self._unsettled = 0  # parcels before their commit, and before their anchor
         self._is_flushing = False
         self._owed: Parcel | None = None  # what a flush gave up on, until the next capture or flush
-        self._untaken: list[Captured] = []
-        self._process = os.getpid()
 
     def make_room(self) -> None:
         """Raises the failure of an earlier upload."""
@@ -72,15 +82,14 @@ class Outbox:
             if self._owed:
                 parcel.rewind |= self._owed.rewind
             if self._keep_going and self._is_backed_up():
-                self._waiting = deque([_combined([*self._waiting, parcel])])
+                parcel.oldest = self._waiting[0].oldest
+                self._waiting = deque([combined([*self._waiting, parcel])])
             else:
                 self._enqueue(parcel)
         return future
 
     def flush(self) -> None:
         """Whatever waits for the store gets one more attempt. Raises the first failure."""
-        if os.getpid() != self._process:  # a fork, such as a data loader's worker, has no sender, and flushes at exit
-            return
         with self._changed:
             try:
                 if self._owed:
@@ -129,11 +138,13 @@ class Outbox:
                 if complaint:
                     parcel = self._after_pause(parcel, next(gaps))
                 is_last_attempt = not self._keep_going or (self._is_flushing and not self._waiting)
-                published = self._hand_over(parcel)
+                published = self._send(parcel)
                 break
             except BaseException as error:
                 is_awaited = self._is_flushing or not self._keep_going  # a flush may have been interrupted
                 if (is_last_attempt and is_awaited) or not may_pass(error):
+                    if self._give_up:
+                        self._give_up(error)
                     self._settle(parcel, error, was_sending=True)
                     return
                 if complaint != (complaint := str(error) or repr(error)):
@@ -145,22 +156,10 @@ class Outbox:
             self._changed.notify_all()
         published.anchor.add_done_callback(lambda _: self._conclude(parcel, published))
 
-    def _hand_over(self, parcel: Parcel) -> Published:
-        """Each capture builds on the one before, so one that the sender failed to take over goes with the next."""
-        if parcel.captured is not None:
-            self._untaken.append(parcel.captured)
-        if self._untaken:
-            parcel.captured = functools.reduce(merged, self._untaken)
-        try:
-            return self._send(parcel)
-        finally:
-            if parcel.captured is None:
-                self._untaken.clear()
-
     def _after_pause(self, failed: Parcel, seconds: float) -> Parcel:
         with self._changed:
             self._changed.wait_for(lambda: self._is_flushing, seconds)
-            parcel = _combined([failed, *self._waiting])
+            parcel = combined([failed, *self._waiting])
             self._waiting.clear()
             return parcel
 
@@ -177,7 +176,7 @@ class Outbox:
             if isinstance(outcome, BaseException):
                 self._failures.append(outcome)
                 if self._keep_going and was_sending and may_pass(outcome) and not self._waiting:
-                    self._owed = Parcel(None, parcel.step, parcel.rewind)
+                    self._owed = replace(parcel, captured=None, futures=[])
             self._sending -= was_sending
             for future in parcel.futures:
                 future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)

@@ -1,10 +1,11 @@
 import atexit
 import contextlib
 import logging
+import os
+import sys
 import threading
 import weakref
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Self
 
 import torch.distributed as dist
@@ -12,23 +13,21 @@ import torch.distributed as dist
 from pulse_cli.checkpoints.casting import check_cast
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.replicas import publisher
-from pulse_cli.replicas.memory import MemoryReplica
-from pulse_cli.replicas.publisher import Published, PushResult
-from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.formats.errors import InputError
+from pulse_cli.replicas.publisher import PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.torch.capture import WEIGHTS_FILE, Capture, with_captured
-from pulse_cli.torch.fp8_source import Fp8Source
-from pulse_cli.torch.lora import ADAPTER_FILE, adapter_files
-from pulse_cli.torch.outbox import Outbox, Parcel
-from pulse_cli.torch.side_files import SideFiles, read_side_files, with_own_config
+from pulse_cli.torch.groups.sender import GroupSender
+from pulse_cli.torch.lora import check_lora
+from pulse_cli.torch.sender import LoneSender, Sender, Settings
+from pulse_cli.torch.side_files import SideFiles, read_side_files
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
+
+_open_in_groups: set["Publisher"] = set()
 
 
 class Publisher:
@@ -37,6 +36,7 @@ class Publisher:
     It keeps two copies of the published weights: one beside the model, and one on the host.
     With `cast="fp8"` those are BF16, and the host also holds the FP8 view, which the sender's thread makes.
     Under torch.distributed every rank may call it, and with sharded weights must; only `rank` uploads.
+    With a `group`, all its ranks must make, call and close it, and each keeps and uploads only its share.
 
     With `keep_going`, training never waits for the store or fails with it. The newest weights are
     published when it is back, and only `flush` and `close` raise if they cannot be.
@@ -56,35 +56,35 @@ class Publisher:
         max_pending: int = 2,
         keep_going: bool = False,
         rank: int = 0,
+        group: dist.ProcessGroup | None = None,
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
     ) -> None:
         check_cast(cast, as_globs(keep))
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
-        self._cast, self._rank, self._lora = cast, rank, lora
-        self._path = ADAPTER_FILE if lora == "adapter" else WEIGHTS_FILE
-        self._given, self._files = read_side_files(files), dict[str, bytes]()
-        workers = Workers(threads)
-        self._capture = Capture(cast, as_globs(keep), workers.threads, lora)
-        self._fp8 = Fp8Source(as_globs(keep), workers) if cast == "fp8" else None
-        self._base, self._latest = MemoryReplica("the published weights", workers), NOTHING  # the last capture
+        if group is not None and rank != 0:
+            raise InputError("give a rank or a group, not both", hint="in a group, every rank uploads")
+        check_lora(lora, cast)
+        given, workers = read_side_files(files), Workers(threads)
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(opened_stream(url, storage_options))
             writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
-            self._publisher = stack.enter_context(publisher.Publisher(writer, self._base, workers))
-            self._outbox = stack.enter_context(contextlib.closing(Outbox(self._send, max_pending, keep_going)))
+            settings = Settings(writer, workers, given, cast, as_globs(keep), lora, max_pending, keep_going)
+            self._sender: Sender = LoneSender(settings, rank) if group is None else GroupSender(settings, group)
             self._resources = stack.pop_all()
         self._lock, self._is_closed = threading.Lock(), False
+        if group is not None:  # the other ranks wait for it, so it must be closed even if it is dropped
+            _open_in_groups.add(self)
         # `atexit` would be too late: by then thread pools refuse the work of an upload.
-        getattr(threading, "_register_atexit", atexit.register)(_flush_at_exit, weakref.ref(self))
+        getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit, weakref.ref(self), os.getpid())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
-            self.close()
+            self._close(has_failed=failure is not None)
         except Exception as error:
             if failure is None:
                 raise
@@ -94,76 +94,37 @@ class Publisher:
         """Returns once the weights are captured, and waits first if `max_pending` uploads are under way.
 
         An earlier upload's failure is raised here, before anything is captured: call again to go on.
-        Ranks that do not upload get None.
+        Without a group, ranks that do not upload get None.
         """
         if self._is_closed:
             raise InputError("this publisher is closed")
-        if dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank:
-            self._capture.assist(weights)
-            return None
         with self._lock:
-            try:
-                self._outbox.make_room()
-            except Exception:
-                self._capture.assist(weights)  # the other ranks are waiting for this one
-                self._recover_from_damage()
-                raise
-            try:
-                captured = self._capture.take(weights)
-                self._files = self._files or self._side_files(weights)
-                return self._outbox.put(Parcel(captured, step, rewind))
-            except BaseException:
-                self._capture.reset()
-                raise
+            return self._sender.publish(weights, step, rewind)
 
     def flush(self) -> None:
         """Wait for all uploads, and raise the first that failed."""
         with self._lock:
-            try:
-                self._outbox.flush()
-            finally:
-                self._recover_from_damage()
+            self._sender.flush()
 
     def close(self) -> None:
+        self._close(has_failed=False)
+
+    def _close(self, *, has_failed: bool) -> None:
+        if self._is_closed:
+            return
         self._is_closed = True
-        with self._resources:
-            self.flush()
-
-    def _side_files(self, weights: Weights) -> dict[str, bytes]:
-        if self._lora == "adapter":
-            return adapter_files(weights) | self._given
-        return with_own_config(weights, self._given, self._cast)
-
-    def _send(self, parcel: Parcel) -> Published:
-        if parcel.captured is not None:
-            if self._fp8:
-                self._latest = self._fp8.version(self._latest, parcel.captured, self._files)
-            else:
-                self._latest = with_captured(self._latest, parcel.captured, self._files, self._path)
-            parcel.captured = None
-        target = replace(self._latest, last_check=self._check_undamaged)
-        published = self._publisher.publish(target, parcel.step, parcel.rewind)
-        if self._base.committed.files is target.files:
-            self._base.fold()
-            self._latest = self._base.committed
-        return published
-
-    def _check_undamaged(self) -> None:
-        """Captures are deltas over the base's memory, so they share its damage."""
-        if self._base.was_damaged:
-            raise PulseError("the host's copy of the weights is damaged", hint="publish again; check the host's memory")
-
-    def _recover_from_damage(self) -> None:
-        if self._base.was_damaged:
-            with contextlib.suppress(PulseError):
-                self._outbox.flush()
-            self._capture.reset()
-            self._base.was_damaged = False
+        _open_in_groups.discard(self)
+        with self._lock, self._resources:
+            self._sender.close(has_failed)
 
 
-def _flush_at_exit(reference: "weakref.ref[Publisher]") -> None:
+def _finish_at_exit(reference: "weakref.ref[Publisher]", process: int) -> None:
+    if os.getpid() != process or not (publisher := reference()):  # a fork, such as a data loader's, has no sender
+        return
     try:
-        if publisher := reference():
+        if publisher in _open_in_groups:
+            publisher._close(has_failed=hasattr(sys, "last_value"))
+        else:
             publisher.flush()
     except Exception as error:
         log.warning("the last upload failed: %s", error)

@@ -3,19 +3,17 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 
-from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import ConflictError
 from pulse_cli.patches.updates import Updated
-from pulse_cli.replicas.follower import Fetched, Follower
-from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.torch.loading import Load, Loader
+from pulse_cli.torch.groups.receiver import GroupReceiver
+from pulse_cli.torch.receiver import Arrival, Choice, LoneReceiver, Receiver
 from pulse_cli.torch.tensors import Weights, from_bits, local_part, to_tensor
-from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers
 
 
@@ -31,10 +29,11 @@ class TensorUpdate(NamedTuple):
 class Prepared:
     """A version that is downloaded, decoded and verified. It is void once another is prepared."""
 
-    def __init__(self, fetched: Fetched, news: Checkpoint, load: Load | None, done: Callable[[], None]):
-        self.version, self.step, self.digest = fetched.version.number, fetched.version.step, fetched.version.weights
-        self.downloaded_bytes = fetched.downloaded_bytes
-        self._news, self._load, self._done = news, load, done
+    def __init__(self, arrival: Arrival, done: Callable[[], None]):
+        version = arrival.fetched.version
+        self.version, self.step, self.digest = version.number, version.step, version.weights
+        self.downloaded_bytes = arrival.fetched.downloaded_bytes
+        self._news, self._commit, self._done = arrival.news, arrival.commit, done
         self._is_void = False
 
     def changes(self) -> Iterator[TensorUpdate]:
@@ -52,8 +51,7 @@ class Prepared:
     def commit(self) -> None:
         """Write the changes into the model, if one was given, and make this the subscriber's version."""
         self._check()
-        if self._load:
-            self._load.commit()
+        self._commit()
         self._done()
 
     def _check(self) -> None:
@@ -61,26 +59,39 @@ class Prepared:
             raise ConflictError(f"version {self.version} is void, since another was prepared after it")
 
     def _void(self) -> None:
-        self._is_void, self._news, self._load = True, NOTHING, None
+        self._is_void, self._news, self._commit = True, NOTHING, self._check
 
 
 class Subscriber:
-    """Keeps a model in memory at a stream's versions. It holds one copy of the checkpoint on the host."""
+    """Keeps a model in memory at a stream's versions. It holds one copy of the checkpoint on the host.
+
+    With a `group`, all its ranks must make the same calls. Each downloads only its share, and keeps that and its
+    own slices of the weights.
+    """
 
     def __init__(
-        self, url: Url, *, trust: Keys = (), storage_options: StorageOptions | None = None, threads: int | None = None
+        self,
+        url: Url,
+        *,
+        trust: Keys = (),
+        group: dist.ProcessGroup | None = None,
+        storage_options: StorageOptions | None = None,
+        threads: int | None = None,
     ) -> None:
         self._store, self._workers = open_store(url, storage_options), Workers(threads)
-        self._replica = MemoryReplica("this subscriber", self._workers)
-        self._follower = Follower(Stream(self._store, trust), self._replica, self._workers)
-        self._loader = Loader(self._workers.threads)
+        stream = Stream(self._store, trust)
+        self._receiver: Receiver
+        self._receiver = (
+            LoneReceiver(stream, self._workers) if group is None else GroupReceiver(stream, self._workers, group)
+        )
         self._prepared: Prepared | None = None
         self._loaded: object = None  # the storages that hold the replica's weights
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._receiver.close(has_failed=failure is not None)
         self.close()
 
     def close(self) -> None:
@@ -89,11 +100,11 @@ class Subscriber:
     @property
     def version(self) -> int | None:
         """The last that was committed."""
-        return held.identity.number if (held := self._replica.receipt()) else None
+        return held.identity.number if (held := self._receiver.replica.receipt()) else None
 
     @property
     def step(self) -> int | None:
-        return held.identity.step if (held := self._replica.receipt()) else None
+        return held.identity.step if (held := self._receiver.replica.receipt()) else None
 
     def sync(
         self,
@@ -125,17 +136,14 @@ class Subscriber:
         """
         if self._prepared:
             self._prepared._void()
-        self._replica.fold()  # here, and not in the pause
-        fetched = wait_for(lambda: self._follower.stage(step, version, is_waiting=wait is not None), wait, interval=0.5)
-        news, storages, load = self._replica.staged, None if model is None else _storages(model), None
-        if model is not None and (news or mend_drift or storages != self._loaded):
-            load = self._loader.plan(model, news or self._replica.committed)
+        storages = None if model is None else _storages(model)
+        needs_load = model is not None and (mend_drift or storages != self._loaded)
+        arrival = self._receiver.receive(model, Choice(step, version, wait), needs_load)
 
         def done() -> None:
-            self._follower.commit(fetched)
             self._loaded = storages
 
-        self._prepared = Prepared(fetched, news or NOTHING, load, done)
+        self._prepared = Prepared(arrival, done)
         return self._prepared
 
 

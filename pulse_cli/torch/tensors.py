@@ -28,16 +28,27 @@ DTYPES = {
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+Gather = Callable[[torch.Tensor], torch.Tensor]
+"""Gives the whole of a tensor that may be sharded."""
+
+
+class Merge(NamedTuple):
+    """How a tensor is made where an adapter adds to it, and from which tensors."""
+
+    compute: Callable[[Gather], torch.Tensor]
+    sources: State
+
+
 class Named(NamedTuple):
     """A tensor as the model holds it, which may be only this rank's part. A tied one has several names."""
 
     names: list[str]
     tensor: torch.Tensor
-    compute: Callable[[], torch.Tensor] | None = None  # where an adapter adds to it
+    merge: Merge | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(getattr(self.tensor, "ds_shape", self.tensor.shape))
+        return shape_of(self.tensor)
 
     @property
     def is_sharded(self) -> bool:
@@ -45,11 +56,17 @@ class Named(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return not self.is_sharded and self.compute is None
+        return not self.is_sharded and self.merge is None
 
-    def whole(self) -> torch.Tensor:
+    def whole(self, gather: Gather | None = None) -> torch.Tensor:
         """If it is sharded, every rank must ask for it."""
-        return self.compute() if self.compute else gathered(self.tensor)
+        gather = gather or gathered
+        return self.merge.compute(gather) if self.merge else gather(self.tensor)
+
+
+def shape_of(value: torch.Tensor) -> tuple[int, ...]:
+    """Of the whole."""
+    return tuple(getattr(value, "ds_shape", value.shape))
 
 
 def spec_of(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
@@ -68,7 +85,7 @@ def named_tensors(weights: Weights) -> list[Named]:
     return tensors_of(state, {})
 
 
-def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Callable[[], torch.Tensor]]) -> list[Named]:
+def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[Named]:
     tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}  # not extra state
     saved = saved_names(tensors)
     found: dict[object, Named] = {}

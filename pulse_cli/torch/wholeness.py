@@ -1,7 +1,7 @@
 """Refuses weights that are only a part of a model, and that cannot be made whole."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch.distributed as dist
 
@@ -17,11 +17,16 @@ def check_is_whole(weights: Weights, tensors: Sequence[Named], *, by_config: boo
         raise only_a_part("all its tensors are empty", "under ZeRO-3, give the model and not its state dict")
     if hollow := [named for named in tensors if named.shape == (0,) and named.names[0].endswith(".weight")]:
         raise only_a_part(f"{hollow[0].names[0]} is empty", "under ZeRO-3, give the model and not its state dict")
-    if not by_config or (model := transformers_model(weights)) is None:
+    if by_config:
+        check_fits_config(weights, {name: named.shape for named in tensors for name in named.names})
+
+
+def check_fits_config(weights: Weights, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if (model := transformers_model(weights)) is None:
         return
-    held = {base_name(name): named.shape for named in tensors for name in named.names}
+    held = {base_name(name): shape for name, shape in shapes.items()}
     is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    hint = "a pipeline stage cannot be published; to publish a part on purpose, give the state dict"
+    hint = "a pipeline's stages need a `group` with them all; to publish a part on purpose, give the state dict"
     for name, value in outline(model).items():
         shape = tuple(value.shape)
         if name not in held:

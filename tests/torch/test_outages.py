@@ -11,7 +11,8 @@ import torch
 import pulse_cli
 from pulse_cli import ConflictError, PulseError, StoreError
 from pulse_cli.stores.store import Store
-from pulse_cli.torch import Publisher, Subscriber, outbox, subscriber
+from pulse_cli.torch import Publisher, Subscriber, outbox
+from pulse_cli.torch.loading import Loader
 from tests.support.cli import eventually
 from tests.support.models import bits, nudge, tiny_llama
 from tests.support.proxy import proxy_to
@@ -144,7 +145,7 @@ def test_damage_to_the_hosts_copy_is_never_published():
     trainer = tiny_llama()
     with Publisher("stream") as publisher:
         publisher.publish(trainer, 0).result()
-        publisher._base.committed.tensors()["model.norm.weight"].content.data[0] ^= 1
+        publisher._sender._copy.base.committed.tensors()["model.norm.weight"].content.data[0] ^= 1
         publisher.publish(nudge(trainer), 1)
         with pytest.raises(PulseError, match="damaged"):
             publisher.flush()
@@ -153,8 +154,8 @@ def test_damage_to_the_hosts_copy_is_never_published():
 
 
 def test_an_idle_sync_can_leave_the_weights_unread(monkeypatch):
-    loads, load = [], subscriber.Loader.plan
-    monkeypatch.setattr(subscriber.Loader, "plan", lambda *given: loads.append(1) or load(*given))
+    loads, load = [], Loader.plan
+    monkeypatch.setattr(Loader, "plan", lambda *given: loads.append(1) or load(*given))
     trainer, served, other = tiny_llama(), tiny_llama(1, torch.bfloat16), tiny_llama(2, torch.bfloat16)
     with Publisher("stream") as publisher, Subscriber("stream") as reader:
         for _ in range(2):
@@ -190,7 +191,7 @@ def out_of_memory(*_):
 def test_a_retry_that_runs_out_of_memory_leaves_no_flush_waiting(s3, traffic, monkeypatch):
     trainer = tiny_llama()
     with Publisher(s3, keep_going=True) as publisher:
-        monkeypatch.setattr(outbox, "_combined", out_of_memory)
+        monkeypatch.setattr(outbox, "combined", out_of_memory)
         traffic.fault = lambda *_: 403
         assert isinstance(publisher.publish(trainer, 0).exception(60), MemoryError)
         with pytest.raises(MemoryError):
@@ -214,7 +215,7 @@ def test_a_capture_that_the_sender_failed_to_take_is_not_lost(monkeypatch):
     with Publisher("stream") as publisher:
         publisher.publish(trainer, 0).result()
         with monkeypatch.context() as patched:
-            patched.setattr("pulse_cli.torch.publisher.with_captured", out_of_memory)
+            patched.setattr("pulse_cli.torch.host_copy.with_captured", out_of_memory)
             publisher.publish(nudge(trainer), 1)
             with pytest.raises(MemoryError):
                 publisher.flush()
@@ -226,7 +227,11 @@ def test_an_interrupted_flush_leaves_no_outage_for_publish_to_raise(monkeypatch,
     was_interrupted, put, trainer = threading.Event(), Store.put, tiny_llama()
 
     def interrupt_the_flush(store, key, data):
-        if publisher._outbox._is_flushing and "training goes on" in caplog.text and not was_interrupted.is_set():
+        if (
+            publisher._sender._outbox._is_flushing
+            and "training goes on" in caplog.text
+            and not was_interrupted.is_set()
+        ):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             was_interrupted.wait(60)
         elif was_interrupted.is_set():

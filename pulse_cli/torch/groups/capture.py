@@ -1,0 +1,158 @@
+"""Each rank compares its own slices, and sends what changed to the rank that owns the tensor's lane."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from pulse_cli.formats.layout import Spec
+from pulse_cli.kernels import devices
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.torch.capture import Captured
+from pulse_cli.torch.conversions import Group
+from pulse_cli.torch.groups.plan import Duties, Held, Inventory, Unit, planned
+from pulse_cli.torch.groups.slices import Slice, assembled, own_part, slice_of
+from pulse_cli.torch.groups.team import Channel
+from pulse_cli.torch.layouts import Layout
+from pulse_cli.torch.mirrors import Mirrors, Source
+from pulse_cli.torch.sender import Settings
+from pulse_cli.torch.tensors import State, Weights, from_bits, shape_of, spec_of, torch_dtype
+from pulse_cli.torch.wholeness import check_fits_config
+
+_SAMPLE = 1024  # weights
+
+
+class _Input(NamedTuple):
+    tensor: torch.Tensor
+    spec: Spec  # of the whole, in the dtype in which it travels
+    slice: Slice
+
+
+class GroupCapture:
+    """`duties` are those that the last capture was made under."""
+
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self._channel, self._settings, self._capture = channel, settings, settings.new_capture()
+        self._mirrors = Mirrors[str](settings.workers.threads)
+        self._wholes: dict[str, np.ndarray] = {}  # the sharded inputs of what this rank converts
+        self._inventories: list[Inventory] = []  # on the leader
+        self._planned_for: object = None
+        self.duties = Duties()
+
+    def reset(self) -> None:
+        """If any rank does this, the next capture of all is whole."""
+        self._planned_for = None
+
+    def take(self, weights: Weights) -> Captured:
+        """The changes to this rank's lanes."""
+        if duties := self._channel.together(lambda: self._report(weights), lambda new: self._plan(weights, new)):
+            self.duties, self._wholes = duties, {}
+            self._mirrors.reset()
+            self._capture.reset()
+        try:
+            slices = self._channel.exchange(self._changed_slices)
+            captured = self._channel.agree(lambda: self._assemble(slices))
+            if self.duties.has_conversions:
+                for made in self._channel.exchange(self._converted).values():
+                    captured |= made
+        except BaseException:
+            self.reset()
+            raise
+        finally:
+            del self._layout, self._inputs  # they would keep a state dict alive
+        self._planned_for = self._seen
+        return captured
+
+    def _report(self, weights: Weights) -> Inventory | None:
+        """None if nothing has changed but the weights."""
+        self._layout = self._capture.layout(weights, is_stage=True)
+        self._inputs: dict[str, _Input] = {}
+        self._groups = {self._unit(group): group for group in self._layout.groups}
+        self._seen = list(self._groups), [(name, spec, part) for name, (_, spec, part) in self._inputs.items()]
+        if self._seen == self._planned_for:
+            return None
+        self.reset()
+        held = {name: Held(spec, part, _sample(value)) for name, (value, spec, part) in self._inputs.items()}
+        shapes = {name: named.shape for named in self._layout.tensors for name in named.names}
+        return Inventory(list(self._groups), held, shapes)
+
+    def _unit(self, group: Group) -> Unit:
+        held = [self._layout.tensors[place] for place in group.held.values()]
+        outputs = self._capture.specs_of(group.pieces)
+        is_direct = group.tiles and not held[0].merge and len({spec.dtype for spec in outputs}) == 1
+        inputs: State = {}
+        for named in held:
+            inputs |= named.merge.sources if named.merge else {named.names[0]: named.tensor}
+        for name, value in inputs.items():
+            spec = spec_of(name, torch_dtype(outputs[0]) if is_direct else value.dtype, shape_of(value))
+            self._inputs[name] = _Input(value, spec, slice_of(name, value))
+        return Unit(outputs, tuple(inputs), is_direct)
+
+    def _plan(self, weights: Weights, reports: list[Inventory | None]) -> list[Duties] | list[None]:
+        if not any(reports):
+            return [None] * len(reports)
+        self._inventories = [new or self._inventories[rank] for rank, new in enumerate(reports)]
+        self.reset()  # so that a refusal comes again
+        check_fits_config(weights, {name: shape for one in self._inventories for name, shape in one.shapes.items()})
+        single_file = self._settings.path if self._settings.lora == "adapter" else None
+        return planned(self._inventories, single_file, self._settings.fp8_keep)
+
+    def _changed_slices(self) -> dict[int, dict[str, Delta]]:
+        sent = {name: self._inputs[name] for name in self.duties.sends}
+        sources = (Source(name, own_part(value), torch_dtype(spec), True) for name, (value, spec, _) in sent.items())
+        outgoing: dict[int, dict[str, Delta]] = {}
+        for name, delta in self._mirrors.catch_up(sources, lends=True).items():
+            if not delta.is_whole and sent[name].slice.elements < 1 << 32:
+                delta = Delta(delta.indices.astype(np.uint32), delta.values)
+            for rank in self.duties.sends[name]:
+                is_kept_here = rank == self._channel.team.rank and delta.is_whole and sent[name].slice.is_whole
+                outgoing.setdefault(rank, {})[name] = Delta.whole(delta.values.copy()) if is_kept_here else delta
+        return outgoing
+
+    def _assemble(self, slices: dict[int, dict[str, Delta]]) -> Captured:
+        """The slices of a tensor are let go as soon as it is whole."""
+        direct, captured = {unit.inputs[0]: unit for unit in self.duties.direct}, Captured()
+        for name, senders in self.duties.receives.items():
+            parts = [(part, slices[rank].pop(name)) for rank, part in senders.items()]
+            delta = assembled(parts) if parts else Delta.whole(np.empty(0, np.uint8))
+            if unit := direct.get(name):
+                captured |= zip(unit.outputs, delta.split([spec.elements for spec in unit.outputs]), strict=True)
+            elif not delta.needs_base or not parts:
+                self._wholes[name] = delta.values
+            else:
+                kernel().write(delta, self._wholes[name].view(np.uint8))
+        return captured
+
+    def _converted(self) -> dict[int, Captured]:
+        """Merges adapters and rearranges tensors, on whole ones, and compares the results in their turn."""
+        by_identity = {id(value): (name, spec) for name, (value, spec, _) in self._inputs.items()}
+
+        def whole(value: torch.Tensor) -> torch.Tensor:
+            name, spec = by_identity[id(value)]
+            if name not in self._wholes:
+                return own_part(value).view(spec.shape)
+            return from_bits(self._wholes[name], spec).view(spec.shape).to(value.device)
+
+        units = [unit for unit in self._groups if unit.name in self.duties.makes]
+        layout: Layout = replace(self._layout, groups=[self._groups[unit] for unit in units])
+        made, outgoing = self._capture.changes(layout.parts(whole)), dict[int, Captured]()
+        for unit in units:
+            outgoing.setdefault(self.duties.makes[unit.name], {}).update(_picked(made, unit.outputs))
+        return outgoing
+
+
+def _picked(captured: Captured, specs: Iterable[Spec]) -> Captured:
+    return {spec: captured[spec] for spec in specs}
+
+
+def _sample(value: torch.Tensor) -> int | None:
+    """Only of matrices: ranks keep running statistics of their own."""
+    if len(shape_of(value)) < 2:
+        return None
+    own = own_part(value)
+    few = devices.bits_of(own).reshape(-1)[:: max(own.numel() // _SAMPLE, 1)]
+    return xxhash.xxh3_64_intdigest(few.cpu().numpy().tobytes())

@@ -1,0 +1,202 @@
+"""The lanes that one rank owns, and the base that the leader's publisher makes of those of all ranks."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.formats import digests
+from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.stream import StoredObject, Version, lane_key
+from pulse_cli.replicas.background import Background
+from pulse_cli.replicas.bases import AnchorJob, ReplicaBase
+from pulse_cli.replicas.replica import Receipt
+from pulse_cli.streams.writer import Upload, joined_upload
+from pulse_cli.torch.capture import Captured
+from pulse_cli.torch.groups.plan import LanePlan
+from pulse_cli.torch.groups.team import Channel
+from pulse_cli.torch.host_copy import HostCopy
+from pulse_cli.torch.sender import Settings
+from pulse_cli.workers import Pool, Workers, all_of
+
+T = TypeVar("T")
+
+SIDE_FILES = "files"  # the lane of the config, the tokenizer and the index
+
+_FEWEST_AT_ONCE = 2  # lanes, so that one is encoded while another waits for the store
+
+
+class _Hashed(NamedTuple):
+    """What the digests of the whole need of one lane."""
+
+    files: dict[str, list[Spec]]
+    digests: list[bytes]
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, digests: list[bytes]) -> "_Hashed":
+        return cls({path: [s.spec for s in segments] for path, segments in checkpoint.files.items()}, digests)
+
+
+class _Owned(NamedTuple):
+    copy: HostCopy
+    base: ReplicaBase
+
+
+class OwnLanes:
+    """The leader calls the public methods by name, on every rank at once."""
+
+    def __init__(self, settings: Settings, anchors: Channel) -> None:
+        self._writer, self._fp8_keep, self._threads = settings.writer, settings.fp8_keep, settings.workers.threads
+        self._anchors, self._lanes = anchors, dict[str, _Owned]()
+        self.background = Background(settings.workers)
+        self.anchor_job: AbstractContextManager[AnchorJob] | None = None  # for the leader's own publisher to run
+
+    @property
+    def is_damaged(self) -> bool:
+        return any(lane.copy.is_damaged for lane in self._lanes.values())
+
+    def advance(self, plans: Sequence[LanePlan], captured: Captured, side_files: dict[str, bytes] | None) -> None:
+        names = [plan.name for plan in plans] + ([SIDE_FILES] if side_files is not None else [])
+        self._lanes = {name: self._lanes.get(name) or self._new_lane(len(plans)) for name in names}
+
+        with contextlib.closing(Pool(self._threads)) as pool:  # each lane must get its capture, or know that it has not
+            jobs = [pool.submit(partial(self._advance, plan, captured)) for plan in plans]
+            futures.wait(jobs)
+        if side_files is not None:
+            self._lanes[SIDE_FILES].copy.advance({}, side_files, "")
+        for job in jobs:
+            job.result()
+
+    def _advance(self, plan: LanePlan, captured: Captured) -> None:
+        own = {spec: captured[spec] for spec in plan.specs}
+        self._lanes[plan.name].copy.advance(own, {}, plan.path, plan.quantised)
+
+    def _new_lane(self, count: int) -> _Owned:
+        workers = Workers(max(self._threads // max(count, 1), 1))
+        copy = HostCopy(workers, self._fp8_keep)
+        return _Owned(copy, ReplicaBase(self._writer, copy.base, workers))
+
+    def _each(self, work: Callable[[str, _Owned], T]) -> dict[str, T]:
+        lanes = self._lanes
+        results = all_of(lambda name: work(name, lanes[name]), lanes, max(self._threads, _FEWEST_AT_ONCE))
+        return dict(zip(lanes, results, strict=True))
+
+    def hash(self) -> dict[str, _Hashed]:
+        return self._each(
+            lambda _, lane: _Hashed.of(lane.copy.target, scan(lane.copy.target, lane.base.workers, "hash"))
+        )
+
+    def fetch(self, version: Version) -> dict[str, bool]:
+        if not self._anchors.team.is_leader:  # which has just looked for the head
+            self._writer.stream.forget()
+        return self._each(lambda name, lane: (own := version.lane(name)) is not None and lane.base.fetch(own))
+
+    def upload(self, key: str, is_patch: bool) -> dict[str, tuple[Upload, _Hashed]]:
+        def upload(name: str, lane: _Owned) -> tuple[Upload, _Hashed]:
+            uploaded = lane.base.upload(lane.copy.target, lane_key(key, name), is_patch=is_patch)
+            brief = uploaded._replace(info=replace(uploaded.info, tensors=[]), digests=[])
+            return brief, _Hashed.of(lane.copy.target, uploaded.digests)
+
+        return self._each(upload)
+
+    def keep(self, version: Version) -> dict[str, None]:
+        def keep(name: str, lane: _Owned) -> None:
+            if own := version.lane(name):
+                lane.base.keep(lane.copy.target, own)
+                lane.copy.fold()
+
+        return self._each(keep)
+
+    def distrust(self) -> dict[str, None]:
+        return self._each(lambda _, lane: lane.base.distrust(lane.copy.target))
+
+    def start_anchor(self, key: str) -> dict[str, None]:
+        """The lanes are frozen now, and uploaded in the background."""
+        job = self._frozen_anchor(key)
+        if self._anchors.team.is_leader:
+            self.anchor_job = job
+        else:
+            self.background.submit_within(job, lambda upload: upload(self.background.workers))
+        return {}
+
+    @contextlib.contextmanager
+    def _frozen_anchor(self, key: str) -> Iterator[AnchorJob]:
+        with contextlib.ExitStack() as stack:
+            frozen = {name: stack.enter_context(lane.copy.base.frozen()) for name, lane in self._lanes.items()}
+
+            def upload_own(workers: Workers) -> list[StoredObject]:
+                return [self._writer.upload_anchor(frozen[name], lane_key(key, name), workers) for name in frozen]
+
+            def upload(workers: Workers) -> StoredObject:
+                return self._anchors.together(partial(upload_own, workers), partial(_for_all, key))
+
+            yield upload
+
+
+def _for_all(key: str, shares: list[list[StoredObject]]) -> list[StoredObject]:
+    lanes = sorted((lane for share in shares for lane in share), key=lambda lane: lane.key)
+    return [StoredObject.joined(key, lanes)] * len(shares)
+
+
+class GroupBase:
+    """The base of a version in lanes. Its target is whatever the ranks have last captured."""
+
+    def __init__(self, orders: Channel, own: OwnLanes) -> None:
+        self._orders, self._own = orders, own
+        self._receipt: Receipt | None = None
+
+    def _on_all(self, method: str, *arguments: object) -> dict[str, Any]:
+        self._orders.lead(lambda: (method, arguments))
+        shares = self._orders.gather(lambda: getattr(self._own, method)(*arguments))
+        return dict(sorted(item for share in shares for item in share.items()))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def receipt(self) -> Receipt | None:
+        return self._receipt
+
+    def fingerprint(self, target: None) -> Fingerprint:
+        return _fingerprint(list(self._on_all("hash").values()))
+
+    def fetch(self, version: Version) -> bool:
+        """A version that one process wrote, or one of another model, has not these lanes."""
+        if not version.lanes:
+            return False
+        fetched = self._on_all("fetch", version)
+        return all(fetched.values()) and len(fetched) == len(version.lanes)
+
+    def upload(self, target: None, key: str, *, is_patch: bool) -> Upload:
+        shares: dict[str, tuple[Upload, _Hashed]] = self._on_all("upload", key, is_patch)
+        whole = _fingerprint([hashed for _, hashed in shares.values()])
+        return joined_upload(key, {name: upload for name, (upload, _) in shares.items()}, whole)
+
+    def keep(self, target: None, version: Version) -> None:
+        self._on_all("keep", version)
+        self._receipt = Receipt.of(version)
+
+    def distrust(self, target: None) -> None:
+        self._on_all("distrust")
+
+    def anchor_job(self, target: None, version: Version, key: str) -> AbstractContextManager[AnchorJob] | None:
+        if not self.fetch(version):
+            return None
+        self._on_all("start_anchor", key)
+        return self._own.anchor_job
+
+
+def _fingerprint(lanes: list[_Hashed]) -> Fingerprint:
+    files: dict[str, tuple[list[Spec], list[bytes]]] = {}
+    for lane in lanes:
+        hashes = iter(lane.digests)
+        files |= {path: (specs, [next(hashes) for _ in specs]) for path, specs in lane.files.items()}
+    paths = sorted(files)
+    return digests.fingerprint(
+        [(path, files[path][0]) for path in paths], [d for path in paths for d in files[path][1]]
+    )

@@ -1,0 +1,237 @@
+"""A Subscriber on every rank. Each fetches and verifies its lanes, and sends the others their slices of them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.contents import Memory, read_into
+from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.formats.stream import Version
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.patches.updates import Updated, element_type, folded
+from pulse_cli.replicas.follower import Fetched, Follower, PrunedError
+from pulse_cli.replicas.memory import MemoryReplica
+from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.streams.stream import Stream
+from pulse_cli.torch.capture import Captured, with_captured
+from pulse_cli.torch.conversions import Group, Piece
+from pulse_cli.torch.groups.slices import Slice, assembled, slice_of
+from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Team
+from pulse_cli.torch.layouts import Layout
+from pulse_cli.torch.loading import Load, Loader, check_no_strangers, matched, model_tensors, strangers_to
+from pulse_cli.torch.receiver import Arrival, Choice
+from pulse_cli.torch.tensors import Named, Weights
+from pulse_cli.waiting import wait_for
+from pulse_cli.workers import Workers, all_of
+
+_WHOLE = ""  # the one lane of a version that has none
+_FEWEST_AT_ONCE = 4
+
+
+class _Want(NamedTuple):
+    """A slice of some saved tensors, end to end. The rank that asks for it keeps it as `spec`."""
+
+    spec: Spec
+    pieces: tuple[Spec, ...]
+    slice: Slice
+
+
+class _Order(NamedTuple):
+    """`held` is the id of the version that the rank has, and the flags say whether it has each slice of that."""
+
+    held: str | None
+    wants: list[tuple[_Want, bool]]
+
+
+class GroupReceiver:
+    """Each rank keeps its lanes on the host, and its own slices, against which it mends drift."""
+
+    def __init__(self, stream: Stream, workers: Workers, group: dist.ProcessGroup) -> None:
+        self._stream, self._workers, self._team = stream, workers, Team(group)
+        self._steps, self._waits = Channel(self._team, 0, IN_STEP), Channel(self._team, 1, UNHURRIED)
+        self.replica = MemoryReplica("this group of subscribers", workers)  # it holds only the receipt
+        self._follower, self._loader = Follower(stream, self.replica, workers), Loader(workers.threads)
+        self._lanes: dict[str, MemoryReplica] = {}
+        self._slices, self._wants = NOTHING, set[_Want]()
+
+    def close(self, has_failed: bool) -> None:
+        if has_failed:
+            self._team.abandon()
+
+    def receive(self, model: Weights | None, choice: Choice, needs_load: bool) -> Arrival:
+        self._slices = folded(self._slices)
+        fetched, lanes = self._fetch(choice)
+        if not self._steps.together(lambda: fetched.is_news or needs_load, _for_all(any)):
+            return Arrival(fetched, NOTHING, lambda: None)
+
+        staged = {s.spec: s for lane in lanes for s in model_tensors(lane.staged or lane.committed)}
+        unchanged = {s.spec for lane in lanes if not lane.staged for s in model_tensors(lane.committed)}
+        catalogs = self._steps.exchange(lambda: dict.fromkeys(range(self._team.size), tuple(staged)))
+        owners = {spec: rank for rank, specs in catalogs.items() for spec in specs}
+        layout, wants, strangers = self._steps.agree(lambda: self._wanted(model, owners))
+        self._steps.together(lambda: strangers, _check_all_is_taken)
+        orders = self._steps.exchange(lambda: self._orders(wants, owners))
+        answers = self._steps.exchange(lambda: self._answers(orders, staged, unchanged))
+
+        def plan() -> tuple[Checkpoint, Checkpoint, Load | None]:
+            captured = {spec: delta for answer in answers.values() for spec, delta in answer.items()}
+            slices = with_captured(self._slices, captured, {})
+            changed = [s for s in model_tensors(slices) if not captured[s.spec].is_empty]
+            load = None if model is None or layout is None else self._loader.plan(model, slices, layout)
+            return slices, Checkpoint("the changes", {"": changed}), load
+
+        slices, news, load = self._steps.agree(plan)
+
+        def commit() -> None:
+            self._commit_everywhere(load)
+            for lane, own in lanes.items():
+                lane.commit(own.receipt)
+            self.replica.commit(fetched.receipt)
+            self._slices, self._wants = slices, set(wants)
+
+        return Arrival(fetched, news, commit)
+
+    def _commit_everywhere(self, load: Load | None) -> None:
+        written: list[Load] = []
+
+        def write() -> None:
+            if load:
+                load.commit()
+                written.append(load)
+
+        try:
+            self._steps.agree(write)
+        except BaseException:
+            for done in written:
+                done.undo()
+            raise
+
+    def _fetch(self, choice: Choice) -> tuple[Fetched, dict[MemoryReplica, Fetched]]:
+        def select() -> Version:
+            return self._follower.select(choice.step, choice.number, is_waiting=choice.wait is not None)
+
+        failed: Version | None = None
+        while True:
+            version = self._waits.lead(lambda: wait_for(select, choice.wait, interval=0.5))
+            lanes: dict[MemoryReplica, Fetched] = {}
+
+            def is_pruned(version: Version = version, lanes: dict[MemoryReplica, Fetched] = lanes) -> bool:
+                try:
+                    lanes.update(self._stage_own_lanes(version))
+                except PrunedError:  # the head may have been pruned while we were on our way
+                    if version == failed:  # noqa: B023
+                        raise
+                    return True
+                return False
+
+            if not self._waits.together(is_pruned, _for_all(any)):
+                fetched = self._follower.begin(version)
+                fetched.downloaded_bytes = sum(own.downloaded_bytes for own in lanes.values())
+                return fetched, lanes
+            failed = version
+
+    def _stage_own_lanes(self, version: Version) -> dict[MemoryReplica, Fetched]:
+        if not self._team.is_leader:
+            self._stream.forget()
+        names = [lane.name for lane in version.lanes] or [_WHOLE]
+        own = names[self._team.rank :: self._team.size]
+        workers = Workers(max(self._workers.threads // max(len(own), 1), 1))
+        self._lanes = {name: self._lanes.get(name) or MemoryReplica("a lane in memory", workers) for name in own}
+
+        def stage(name: str) -> tuple[MemoryReplica, Fetched]:
+            (lane := self._lanes[name]).fold()
+            return lane, Follower(self._stream, lane, workers).stage_version(version.lane(name) or version)
+
+        return dict(all_of(stage, own, max(self._workers.threads, _FEWEST_AT_ONCE)))
+
+    def _wanted(self, model: Weights | None, owners: dict[Spec, int]) -> tuple[Layout | None, list[_Want], set[str]]:
+        """The model's layout with slices in place of DTensors, what that needs, and what it has no place for."""
+        if model is None:
+            return None, [_whole(spec) for spec in owners], set()
+        layout = self._loader.layouts.that_fits(model, [spec.name for spec in owners])
+        found, unused = matched(layout.pieces, catalog := list(owners))
+        candidates, tensors, groups, wants = iter(found), list(layout.tensors), [], []
+        for group in layout.groups:
+            specs = [catalog[place] for _ in group.pieces for place in next(candidates)]
+            name, place = next(iter(group.held.items()))
+            held = tensors[place].tensor
+            is_alike = len({(owners[spec], spec.dtype) for spec in specs}) == 1 and len(specs) == len(group.pieces)
+            if not (group.tiles and is_alike and isinstance(held, DTensor)):
+                groups.append(group)
+                wants += map(_whole, specs)
+                continue
+            local, name = held.to_local(), specs[0].name if len(specs) == 1 else name
+            tensors[place] = Named([name], local)
+            groups.append(Group({name: place}, [Piece([name], tuple(local.shape), local.dtype)], tiles=True))
+            wants.append(_Want(tensor(name, specs[0].dtype, tuple(local.shape)), tuple(specs), slice_of(name, held)))
+        strangers = strangers_to(model, unused) if isinstance(model, torch.nn.Module) else set()
+        return replace(layout, tensors=tensors, groups=groups), wants, strangers
+
+    def _held_id(self) -> str | None:
+        return receipt.identity.id if (receipt := self.replica.receipt()) else None
+
+    def _orders(self, wants: list[_Want], owners: dict[Spec, int]) -> dict[int, _Order]:
+        orders: dict[int, _Order] = {}
+        for want in wants:
+            orders.setdefault(owners[want.pieces[0]], _Order(self._held_id(), [])).wants.append(
+                (want, want in self._wants)
+            )
+        return orders
+
+    def _answers(
+        self, orders: dict[int, _Order], staged: dict[Spec, Segment], unchanged: set[Spec]
+    ) -> dict[int, Captured]:
+        askers: dict[tuple[tuple[Spec, ...], bool], list[tuple[int, _Want]]] = {}
+        for rank, order in orders.items():
+            for want, has_it in order.wants:
+                askers.setdefault((want.pieces, has_it and order.held == self._held_id()), []).append((rank, want))
+        answers: dict[int, Captured] = {rank: {} for rank in orders}
+        for (pieces, is_current), wanting in askers.items():
+            delta = _end_to_end([(s, _delta_of(staged[s], is_current, s in unchanged)) for s in pieces])
+            cuts = {part: part.cut(delta) for part in {want.slice for _, want in wanting}}
+            for rank, want in wanting:
+                cut = cuts[want.slice]
+                is_lent = rank == self._team.rank and cut.is_whole  # a lane's memory changes when it is folded
+                answers[rank][want.spec] = Delta.whole(cut.values.copy()) if is_lent else cut
+        return answers
+
+
+def _whole(spec: Spec) -> _Want:
+    return _Want(spec, (spec,), Slice.whole(spec.elements))
+
+
+def _delta_of(segment: Segment, is_current: bool, is_unchanged: bool) -> Delta:
+    """Since the committed version if the rank that asks `is_current`, and else whole."""
+    content, dtype = segment.content, element_type(segment.spec)
+    if is_current and is_unchanged:
+        return Delta(np.empty(0, np.int64), np.empty(0, dtype))
+    if is_current and isinstance(content, Updated):
+        return content.delta
+    if isinstance(content, Memory):
+        return Delta.whole(content.data.view(dtype))
+    read_into(content, data := np.empty(content.size, np.uint8))
+    return Delta.whole(data.view(dtype))
+
+
+def _end_to_end(pieces: list[tuple[Spec, Delta]]) -> Delta:
+    total, parts, start = sum(spec.elements for spec, _ in pieces), [], 0
+    for spec, delta in pieces:
+        parts.append((Slice((total,), (((start, start + spec.elements),),)), delta))
+        start += spec.elements
+    return assembled(parts)
+
+
+def _for_all(decide: Callable[[list[bool]], bool]) -> Callable[[list[bool]], list[bool]]:
+    return lambda answers: [decide(answers)] * len(answers)
+
+
+def _check_all_is_taken(strangers: list[set[str]]) -> list[None]:
+    """The stages of a pipeline each take their own layers."""
+    check_no_strangers(set.intersection(*strangers))
+    return [None] * len(strangers)

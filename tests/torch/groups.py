@@ -1,0 +1,295 @@
+"""One rank of a gloo group that publishes and subscribes in lanes: groups.py RANK RANKS SCENE..., in the test's folder."""
+
+import copy
+import os
+import sys
+import threading
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import pulse_cli
+from pulse_cli import InputError, PulseError, StoreError
+from pulse_cli.stores.store import Store
+from pulse_cli.torch import Publisher, Subscriber, loading
+from tests.support.cli import eventually
+from tests.support.models import bits, logits, tiny_llama, tiny_moe
+
+
+def whole(weights):
+    state = weights.state_dict() if isinstance(weights, torch.nn.Module) else weights
+    return {name: value.full_tensor() if isinstance(value, DTensor) else value for name, value in state.items()}
+
+
+def mesh(*shape, names=None):
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+
+
+@torch.no_grad()
+def step(weights, seed, share=0.01):
+    """The same simulated step for a model, however it is sharded."""
+    state = dict(weights.named_parameters()) if isinstance(weights, torch.nn.Module) else weights
+    for name, value in state.items():
+        if value.is_floating_point() and (value.requires_grad or state is weights):
+            draws = torch.Generator().manual_seed(seed + sum(name.encode()))
+            move = ((torch.rand(value.shape, generator=draws) < share) * 0.01).to(value.dtype)
+            if isinstance(value, DTensor):
+                move = distribute_tensor(move, value.device_mesh, value.placements, src_data_rank=None)
+                value, move = value.to_local(), move.to_local()
+            value += move
+    return weights
+
+
+def digest_alone(weights, **options):
+    """What one process would publish."""
+    with Publisher(f"alone-{os.urandom(8).hex()}", rank=dist.get_rank(), **options) as publisher:
+        return publisher.publish(weights).result().digest
+
+
+def everywhere(value):
+    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+    return values
+
+
+def odd_tensors(seed):
+    torch.manual_seed(seed)
+    shapes = {
+        "uneven": (7, 50),
+        "short": (1, 300),
+        "experts": (6, 10, 21),
+        "vector": (101,),
+        "scalar": (),
+        "none": (0, 3),
+    }
+    return {name: torch.randn(shape) for name, shape in shapes.items()} | {"count": torch.randint(1 << 40, (33,))}
+
+
+def placed(state, over, *placements):
+    def fit(placement, value):
+        return placement if not placement.is_shard() or placement.dim < value.ndim else Replicate()
+
+    return {
+        name: distribute_tensor(value, over, [fit(p, value) for p in placements], src_data_rank=None)
+        for name, value in state.items()
+    }
+
+
+def placements(group):
+    """Uneven and empty shards, in one and two dimensions, read by subscribers that are sharded otherwise."""
+    ranks = group.size()
+    ways = [(mesh(ranks), Shard(0)), (mesh(ranks), Shard(1)), (mesh(ranks), Replicate())]
+    if ranks % 2 == 0:
+        grid = mesh(2, ranks // 2)
+        ways += [(grid, Replicate(), Shard(0)), (grid, Shard(0), Shard(2)), (grid, Shard(0), Shard(0))]
+    for number, way in enumerate(ways):
+        trainer, plain = placed(odd_tensors(0), *way), odd_tensors(0)
+        served = placed(odd_tensors(1), *ways[(number + 1) % len(ways)])
+        url = f"placed-{ranks}-{number}"
+        with Publisher(url, group=group, cast=None) as publisher, Subscriber(url, group=group) as subscriber:
+            for seed, share in enumerate([0, 0.01, 0.2, 1, 0]):
+                result = publisher.publish(step(trainer, seed, share), seed).result()
+                served["uneven"].to_local()[:1] += 1  # drift
+                subscriber.sync(served, step=seed)
+                assert bits(whole(served)) == bits(step(plain, seed, share))
+        assert result.digest == digest_alone(plain, cast=None)
+
+
+def resumed(group):
+    """Each launch goes on from the one before, which had another number of ranks."""
+    trainer, plain = fully_shard(tiny_moe(), mesh=mesh(group.size())), tiny_moe()
+    done = pulse_cli.log("moe").versions[-1].step if Path("moe").exists() else -1
+    for seed in range(done + 1):
+        step(trainer, seed), step(plain, seed)
+    chunks, downloaded = Store.chunks, []
+
+    def counted(*arguments):
+        for chunk in chunks(*arguments):
+            downloaded.append(len(chunk))
+            yield chunk
+
+    dist.barrier()
+    with (
+        mock.patch.object(Store, "chunks", counted),
+        Publisher("moe", group=group, anchor_every=3, sign_key="key") as publisher,
+    ):
+        results = [publisher.publish(step(trainer, seed), seed).result() for seed in (done + 1, done + 2)]
+    assert [result.density < 0.02 for result in results] == [done >= 0, True]
+    shares = everywhere(sum(downloaded))
+    assert max(shares) <= 1.5 * sum(shares) / len(shares)
+    assert results[-1].digest == digest_alone(step(step(plain, done + 1), done + 2))
+
+    served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=mesh(group.size()))
+    with Subscriber("moe", group=group, trust="key.pub") as subscriber:
+        fetched = subscriber.sync(served).downloaded_bytes
+        assert sum(everywhere(fetched)) == pulse_cli.pull("moe", f"dest-{os.urandom(8).hex()}").downloaded_bytes
+        assert not subscriber.sync(served, mend_drift=False).downloaded_bytes
+    expected = tiny_moe(2, torch.bfloat16)
+    expected.load_state_dict(plain.state_dict())
+    assert logits(served) == logits(expected)
+
+
+def two_dimensions(group):
+    """FSDP2 over tensor parallelism, which strides its shards, and HSDP."""
+    grid = mesh(group.size() // 2, 2, names=("data", "model"))
+    parallel, hybrid, plain = tiny_llama(), fully_shard(tiny_llama(1), mesh=grid), tiny_llama()
+    for layer in parallel.model.layers:
+        styles = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
+        parallelize_module(layer.mlp, grid["model"], styles)
+    fully_shard(parallel, mesh=grid["data"])
+    for url, source, served in (("strided", parallel, hybrid), ("hybrid", hybrid, parallel)):
+        with Publisher(url, group=group, cast=None) as publisher, Subscriber(url, group=group) as subscriber:
+            for seed in range(2):
+                result = publisher.publish(step(source, seed)).result()
+                subscriber.sync(served)
+                assert bits(whole(served)) == bits(step(plain, seed))
+        assert result.digest == digest_alone(plain, cast=None)
+
+
+def stages(group):
+    def stage(model):
+        for number in range(2):
+            if number != group.rank() % 2:
+                model.model.layers[number] = torch.nn.Identity()
+        return model
+
+    trainer, served, plain = stage(tiny_moe()), stage(tiny_moe(1)), tiny_moe()
+    with Publisher("stages", group=group, cast=None) as publisher, Subscriber("stages", group=group) as subscriber:
+        for seed in range(2):
+            result = publisher.publish(step(trainer, seed)).result()
+            subscriber.sync(served)
+            assert bits(served).items() < bits(step(plain, seed)).items()
+        assert result.digest == digest_alone(plain, cast=None)
+        served.model.layers[0] = trainer.model.layers[0] = torch.nn.Identity()
+        with pytest.raises(InputError, match="only a part"):
+            publisher.publish(trainer)
+        with pytest.raises(pulse_cli.WrongBaseError, match="no place"):
+            subscriber.sync(served)
+        with pytest.raises(InputError, match="do not agree on w"):
+            publisher.publish({"w": torch.full((2, 2), group.rank())})
+
+
+def views(group):
+    from peft import LoraConfig, get_peft_model
+
+    adapted = get_peft_model(tiny_moe(), LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"]))
+    kept = {"keep": "*.experts.3.up_proj.weight"}
+    cases = [(adapted, {}), (adapted, {"lora": "adapter"}), (adapted, {"cast": "fp8"}), (tiny_moe(), kept)]
+    for number, (model, options) in enumerate(cases):
+        plain, trainer = copy.deepcopy(model), fully_shard(copy.deepcopy(model), mesh=mesh(group.size()))
+        with Publisher(f"view-{number}", group=group, **options) as publisher:
+            for seed in range(3):
+                result = publisher.publish(step(trainer, seed, 0.1)).result()
+                assert result.digest == digest_alone(step(plain, seed, 0.1), **options)
+    if group.rank() == 0:
+        with Publisher("fp8-alone", cast="fp8") as publisher:
+            publisher.publish(adapted)
+
+
+def failures(group):
+    trainer, served = placed(odd_tensors(0), mesh(group.size()), Shard(0)), odd_tensors(1)
+    is_last, put, is_down = group.rank() == group.size() - 1, Store.put, threading.Event()
+
+    def unless_down(*arguments):
+        if is_down.is_set() and is_last:
+            raise StoreError("down")
+        put(*arguments)
+
+    with mock.patch.object(Store, "put", unless_down), Publisher("faults", group=group, cast=None) as publisher:
+        publisher.publish(trainer, 0).result()
+        is_down.set()
+        assert isinstance(publisher.publish(step(trainer, 1), 1).exception(), StoreError)
+        with pytest.raises(StoreError):
+            publisher.publish(trainer, 2)
+        is_down.clear()
+        with pytest.raises(InputError):
+            publisher.publish(trainer | {"bad": torch.empty(1, device="meta")} if is_last else trainer, 2)
+        assert publisher.publish(step(trainer, 2), 2).result().version == 2
+
+    with (
+        mock.patch.object(Store, "put", unless_down),
+        Publisher("faults", group=group, cast=None, keep_going=True) as publisher,
+    ):
+        is_down.set()
+        futures = [publisher.publish(step(trainer, seed, 0.3), seed) for seed in range(3, 30)]
+        is_down.clear()
+        assert futures[-1].result(120).step == 29
+    assert len(pulse_cli.log("faults").versions) < 15
+
+    with Subscriber("faults", group=group) as subscriber:
+        subscriber.sync(served, step=0)
+        before, commit = bits(served), loading.Load.commit
+        with (
+            mock.patch.object(loading.Load, "commit", (lambda _: 1 / 0) if is_last else commit),
+            pytest.raises(ZeroDivisionError if is_last else PulseError),
+        ):
+            subscriber.sync(served)
+        assert (bits(served), subscriber.step) == (before, 0)
+        prepared = subscriber.prepare()
+        assert {update.name for update in prepared.changes()} >= {"uneven", "experts"}
+        subscriber.sync(served)
+    assert bits(served) == bits(whole(trainer))
+
+
+def slow_anchor(group):
+    trainer, put = placed(odd_tensors(0), mesh(group.size()), Shard(0)), Store.put
+
+    def late(store, key, data):
+        if "0003-anchor" in key:
+            eventually(Path("slow/versions/0000000004.json").exists)
+        put(store, key, data)
+
+    with (
+        mock.patch.object(Store, "put", late),
+        Publisher("slow", group=group, anchor_every=2, max_pending=1) as publisher,
+    ):
+        for seed in range(4):
+            publisher.publish(step(trainer, seed), seed)
+            dist.barrier()  # the training's own collectives go on meanwhile
+    assert [bool(version.anchor_bytes) for version in pulse_cli.log("slow").versions] == [True, False, True, False]
+
+
+def killed(group):
+    """The rank that KILLED names dies at its first upload of the second version, and the others must end."""
+    trainer, put = placed(odd_tensors(0), mesh(group.size()), Shard(0)), Store.put
+
+    def fatal(store, key, data):
+        if "0002-patch" in key and str(group.rank()) == os.environ["KILLED"]:
+            os.kill(os.getpid(), 9)
+        put(store, key, data)
+
+    def train():
+        with Publisher("killed", group=group) as publisher:
+            publisher.publish(trainer, 0).result()
+            publisher.publish(step(trainer, 1), 1)
+
+    with mock.patch.object(Store, "put", fatal), pytest.raises(PulseError, match="gone"):
+        train()
+    sys.exit(0)
+
+
+def raised(group):
+    """One rank's training fails while its publisher is open, and the others wait for it in the next publish."""
+    publisher = Publisher("raised", group=group)
+    publisher.publish(odd_tensors(0), 0).result()
+    if group.rank() == 1:
+        raise RuntimeError("the training fails")
+    with pytest.raises(PulseError, match="gone"):
+        publisher.publish(odd_tensors(0), 1)
+    sys.exit(0)
+
+
+if __name__ == "__main__":
+    rank, ranks = map(int, sys.argv[1:3])
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting-{ranks}", timedelta(seconds=300), ranks, rank)
+    for scene in sys.argv[3:]:
+        globals()[scene](dist.group.WORLD)
+    dist.barrier()
+    dist.destroy_process_group()
