@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
@@ -131,8 +131,10 @@ class Version:
         if (lane := next((lane for lane in self.lanes if lane.name == name), None)) is None:
             return None
         patch, anchor = (stored and stored.lane(name) for stored in (self.patch, self.anchor))
-        own = {"weights": lane.weights, "files": lane.files, "patch": patch, "anchor": anchor, "lanes": (lane,)}
-        return LaneVersion(**vars(self) | own) if patch or anchor else None
+        if not patch and not anchor:
+            return None
+        own = replace(self, weights=lane.weights, files=lane.files, patch=patch, anchor=anchor, lanes=(lane,))
+        return LaneVersion(**vars(own))
 
     def share_of(self, stored: StoredObject) -> StoredObject | None:
         """As much of an object as a reader of this version needs."""

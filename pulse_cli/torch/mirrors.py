@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Source(NamedTuple, Generic[K]):
-    """`dtype` is the tensor's own, or BF16 for FP32. It is `live` if it is the model's memory, and no temporary copy."""
+    """`dtype` is the tensor's own, or BF16 for FP32. It is `live` if it is the model's memory, and no copy."""
 
     key: K
     tensor: torch.Tensor
@@ -32,7 +32,7 @@ class Mirrors(Generic[K]):
         self._mirrors = {}
 
     def catch_up(self, sources: Iterable[Source[K]], *, lends: bool = False) -> dict[K, Delta]:
-        """The deltas, on the host. If it `lends`, a whole one may be the mirror itself, and lasts until the next call."""
+        """The deltas, on the host. If it `lends`, a whole one may be the mirror itself, until the next call."""
         deltas, on_host = dict[K, Delta](), {}
         for source in sources:
             bits = devices.bits_of(source.tensor).contiguous().view(-1)

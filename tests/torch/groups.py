@@ -1,4 +1,4 @@
-"""One rank of a gloo group that publishes and subscribes in lanes: groups.py RANK RANKS SCENE..., in the test's folder."""
+"""Ranks of a gloo group that publish and subscribe in lanes: groups.py RANKS SCENE..., in the test's folder."""
 
 import copy
 import os
@@ -123,7 +123,7 @@ def resumed(group):
         results = [publisher.publish(step(trainer, seed), seed).result() for seed in (done + 1, done + 2)]
     assert [result.density < 0.02 for result in results] == [done >= 0, True]
     shares = everywhere(sum(downloaded))
-    assert max(shares) <= 1.5 * sum(shares) / len(shares)
+    assert max(shares) <= sum(shares) * (1 / len(shares) + 1 / 4)  # one tensor is a fifth of this model
     assert results[-1].digest == digest_alone(step(step(plain, done + 1), done + 2))
 
     served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=mesh(group.size()))
@@ -190,7 +190,7 @@ def views(group):
                 assert result.digest == digest_alone(step(plain, seed, 0.1), **options)
     if group.rank() == 0:
         with Publisher("fp8-alone", cast="fp8") as publisher:
-            publisher.publish(adapted)
+            publisher.publish(step(step(step(adapted, 0, 0.1), 1, 0.1), 2, 0.1))
 
 
 def failures(group):
@@ -286,10 +286,23 @@ def raised(group):
     sys.exit(0)
 
 
+def forked(ranks):
+    """Forking spares each rank the imports. Gives the rank; the parent prints the exit codes."""
+    if {"resumed", "two_dimensions", "stages", "views"} & set(sys.argv):
+        tiny_moe(), tiny_llama()
+    children = []
+    for rank in range(ranks):
+        if not (child := os.fork()):
+            return rank
+        children.append(child)
+    print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children])
+    sys.exit(0)
+
+
 if __name__ == "__main__":
-    rank, ranks = map(int, sys.argv[1:3])
-    dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting-{ranks}", timedelta(seconds=300), ranks, rank)
-    for scene in sys.argv[3:]:
+    ranks, meeting = int(sys.argv[1]), f"file://{Path.cwd()}/meeting-{os.getpid()}"
+    dist.init_process_group("gloo", meeting, timedelta(seconds=300), ranks, forked(ranks))
+    for scene in sys.argv[2:]:
         globals()[scene](dist.group.WORLD)
     dist.barrier()
     dist.destroy_process_group()

@@ -156,7 +156,8 @@ class GroupReceiver:
             return None, [_whole(spec) for spec in owners], set()
         layout = self._loader.layouts.that_fits(model, [spec.name for spec in owners])
         found, unused = matched(layout.pieces, catalog := list(owners))
-        candidates, tensors, groups, wants = iter(found), list(layout.tensors), [], []
+        candidates, tensors, groups = iter(found), list(layout.tensors), []
+        wants: list[_Want] = []
         for group in layout.groups:
             specs = [catalog[place] for _ in group.pieces for place in next(candidates)]
             name, place = next(iter(group.held.items()))

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.distributed as dist
 
@@ -146,7 +145,7 @@ class _Member:
             self._failure = None
 
     def put(self, share: _Share, weights: Weights, steps: Channel) -> Future[PushResult]:
-        oldest = steps.lead(int)  # of those that the leader has merged into this one
+        oldest = steps.hear()  # of those that the leader has merged into this one
         share.futures.append(future := Future[PushResult]())
         future.set_running_or_notify_cancel()
         with self._changed:
@@ -176,7 +175,7 @@ class _Member:
     def _serve(self) -> None:
         try:
             while True:
-                method, arguments = self._orders.lead(tuple[str, Any])
+                method, arguments = self._orders.hear()
                 if method == "stop":
                     self._failure = arguments[0]
                     return

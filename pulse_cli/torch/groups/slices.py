@@ -114,7 +114,7 @@ def _sorted(delta: Delta) -> Delta:
 def own_part(value: torch.Tensor) -> torch.Tensor:
     """This rank's elements, in the order of its slice."""
     if isinstance(value, DTensor):
-        return value.detach().to_local()
+        return value.to_local().detach()
     if is_partitioned(value):
         parameter: Any = value
         part: torch.Tensor = parameter.ds_tensor.detach()

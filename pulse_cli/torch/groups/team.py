@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import PrefixStore  # type: ignore[attr-defined]
 
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.kernels.words import DecodeError
@@ -43,8 +44,8 @@ class Team:
         self.sent_bytes = 0
         store = group.get_group_store()
         generation = (store.add("pulse/teams", 1) - 1) // self.size
-        own_store = dist.PrefixStore(f"pulse/{generation}", store)
-        self.gloo = dist.ProcessGroupGloo(own_store, self.rank, self.size, IN_STEP)
+        own_store = PrefixStore(f"pulse/{generation}", store)
+        self.gloo: Any = dist.ProcessGroupGloo(own_store, self.rank, self.size, IN_STEP)
 
     def abandon(self) -> None:
         """End every wait of this rank, and every wait for it. gloo closes all connections when a wait times out."""
@@ -87,6 +88,10 @@ class Channel:
         answers = dict.fromkeys(range(self.team.size), self._outcome(work)) if self.team.is_leader else {}
         result: T = _unless_failed(self._transfer(answers, [LEADER])[LEADER])
         return result
+
+    def hear(self) -> Any:
+        """What a rank that is surely not the leader calls in place of `lead`."""
+        return _unless_failed(self._transfer({}, [LEADER])[LEADER])
 
     def exchange(self, work: Callable[[], Mapping[int, T]]) -> dict[int, T]:
         """`work` gives what this rank has for any others. If it fails on one rank, all raise."""

@@ -1,0 +1,109 @@
+"""Real processes over gloo. groups.py has what each rank does."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import pulse_cli
+from pulse_cli import DamagedError
+from pulse_cli.torch import Publisher, Subscriber
+from tests.support.files import ROOT, contents, flip
+from tests.support.models import bits, logits, saved_bits, tiny_moe
+from tests.torch.groups import step
+
+ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
+
+
+def run(*command, **environment):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, *command], env=os.environ | ENVIRONMENT | environment, **pipes) as process:
+        try:
+            return process.communicate(timeout=400)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            raise
+
+
+def launch(ranks, *scenes, codes=None, **environment):
+    out, errors = run("-m", "tests.torch.groups", str(ranks), *scenes, **environment)
+    assert json.loads(out) == (codes or [0] * ranks), errors
+
+
+def trained(steps):
+    model = tiny_moe()
+    for seed in range(steps):
+        step(model, seed)
+    return model
+
+
+def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_reads_them():
+    pulse_cli.keygen("key")
+    launch(3, "resumed", "placements", "failures")
+    launch(8, "resumed")
+    launch(1, "resumed")
+    expected = tiny_moe(1, torch.bfloat16)
+    expected.load_state_dict(trained(6).state_dict())
+    assert [bool(version.anchor_bytes) for version in pulse_cli.log("moe").versions] == [True, False, False] * 2
+    assert pulse_cli.verify("moe", deep=True, trust="key.pub").head == 6
+    assert pulse_cli.stats("moe").pairs
+
+    trained(1).bfloat16().save_pretrained("seed")
+    assert pulse_cli.pull("moe", "dest", version=3, seed="seed").anchor is None
+    assert pulse_cli.prune("moe", keep_last=1, grace=0).first_kept == 4
+    assert not list(Path("moe/objects").glob("000000000[123]-*"))
+    pulse_cli.mirror("moe", "mirror")
+    assert pulse_cli.pull("mirror", "dest", in_place=True, trust="key.pub").patches == 3
+    assert logits(AutoModelForCausalLM.from_pretrained("dest")) == logits(expected)
+    Subscriber("mirror").sync(served := tiny_moe(2, torch.bfloat16))
+    assert bits(served) == bits(expected)
+
+    flip(min(Path("mirror/objects").glob("*5-patch*")))
+    for refused in (lambda: pulse_cli.verify("mirror"), lambda: pulse_cli.pull("mirror", "victim")):
+        with pytest.raises(DamagedError, match="lane-"):
+            refused()
+
+    trained(7).save_pretrained("saved")
+    assert pulse_cli.push("saved", "moe", cast="bf16", sign_key="key").density < 0.02
+    with Publisher("moe", sign_key="key") as publisher:
+        publisher.publish(trained(8))
+    shutil.rmtree("saved")
+    trained(8).bfloat16().save_pretrained("saved")
+    pulse_cli.pull("moe", "dest")
+    assert saved_bits("dest") == saved_bits("saved")
+
+
+def test_meshes_of_two_dimensions_stages_and_views():
+    launch(4, "placements", "two_dimensions", "stages", "views", "slow_anchor")
+    for url in ("view-2", "fp8-alone", "view-1"):
+        pulse_cli.pull(url, f"pulled-{url}")
+    assert contents("pulled-view-2/config.json") == contents("pulled-fp8-alone/config.json")
+    index = json.loads(contents("pulled-view-2/model.safetensors.index.json"))
+    assert set(index["weight_map"]) == set(saved_bits("pulled-view-2")) == set(saved_bits("pulled-fp8-alone"))
+    assert {"adapter_model.safetensors", "adapter_config.json"} <= set(contents("pulled-view-1"))
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_rank_commits_nothing_and_hangs_no_other(victim):
+    launch(3, "killed", codes=[-9 if rank == victim else 0 for rank in range(3)], KILLED=str(victim))
+    assert pulse_cli.verify("killed", deep=True).head == 1
+
+
+def test_a_rank_whose_training_fails_hangs_no_other():
+    launch(3, "raised", codes=[0, 1, 0])
+
+
+def test_the_torchrun_example():
+    torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    out, errors = run(*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "examples.fsdp", "stream")
+    assert "step 2" in out, errors
+    pulse_cli.pull("stream", "dest")
+    assert pulse_cli.log("stream").versions[-1].density < 0.1
+    assert logits(AutoModelForCausalLM.from_pretrained("dest"))
