@@ -20,10 +20,12 @@ from pulse_cli.formats.wording import option, some_of
 _NUMBERED_SHARD = re.compile(r"(.*[-_])(\d{1,9})([-_]of[-_](\d{1,9})(?:\.\w+)+)", re.DOTALL)
 _WRITING_RANK = re.compile(r"(^|/)shard-\d{5}-")  # torch's ranks each write only the shards that they have a slice of
 _RANK_OF_WORLD = re.compile(r"(.*world_size_(\d{1,9})_rank_)\d+(\.\w+)", re.DOTALL)
-_RANK = re.compile(r"(?:[mptde]p_rank_|consolidated\.|model-rank-)(\d{1,9})")
+_RANK = re.compile(r"(?:(?<![a-z])[mptde]p_rank_|consolidated\.(?=\d\d\.)|model-rank-)(\d{1,9})")
+_COUNTS_TIME = re.compile(r"(epoch|step|iter|round|fold)[-_]$", re.IGNORECASE)
 _DISTCP_METADATA = re.compile(r"(__\d+)?\.metadata")
 _ZERO3_SKELETON = re.compile(r"zero_pp_rank_\d+_mp_rank_\d+_model_states\.pt$")  # its weights are in the optimizer's
-_MAY_BE_UNSAVED = ("lm_head.weight", "embed_tokens.weight", "shared.weight", "inv_freq")  # tied, or computed
+# Tied, or computed.
+_MAY_BE_UNSAVED = ("lm_head.weight", "embed_tokens.weight", "shared.weight", "inv_freq", "position_ids")
 _SMALL_ZIP = 1 << 16
 
 
@@ -72,7 +74,8 @@ def _uncounted(paths: Iterable[str], present: Collection[str]) -> Iterator[str]:
     series = {(shard[1], shard[3], int(shard[4])) for shard in map(_NUMBERED_SHARD.fullmatch, paths) if shard}
     for stem, tail, count in sorted(series):
         there, width = numbers[stem, tail], widths[stem, tail]
-        if width == 5 or tail.endswith(WEIGHT_SUFFIXES):  # and not page-1-of-3.png
+        # Neither page-1-of-3.png nor epoch_3_of_10.pt is a shard.
+        if width == 5 or (tail.endswith(WEIGHT_SUFFIXES) and not _COUNTS_TIME.search(stem)):
             first = 0 if 0 in there else 1
             yield from (f"{stem}{n:0{width}}{tail}" for n in range(first, first + count) if n not in there)
 

@@ -17,11 +17,11 @@ UPDATING = b"\xffPULSE\xff\xff"
 """How a file starts while it is updated in place. No loader accepts it."""
 
 _LFS_POINTER = b"version https://git-lfs"
-_SIDE_SUFFIXES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml", ".tiktoken")
+_SIDE_SUFFIXES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml", ".tiktoken", ".jsonl", ".log", ".csv")
 
 
 def may_hold_weights(path: str, size: int) -> bool:
-    is_large_and_unknown = size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES)
+    is_large_and_unknown = size > 1 << 16 and not path.endswith(_SIDE_SUFFIXES) and ".tfevents." not in path
     return path.endswith(WEIGHT_SUFFIXES) or is_large_and_unknown
 
 

@@ -10,6 +10,7 @@ _LITTER = re.compile(
     r"""(?:^|/)(?:
         \._[^/]* | \.DS_Store | __MACOSX | Thumbs\.db | desktop\.ini | [^/]*:Zone\.Identifier
         | \.nfs[0-9a-f]{4,} | \.fuse_hidden[0-9a-f]+ | \.smbdelete\w+  # deleted, but still open somewhere
+        | \.tmp[0-9A-Za-z]{6}  # safetensors writes there, and renames when it is done
         | \.Trash-\d+ | \.ipynb_checkpoints | \.[^/]+\.swp
         | \.cache/huggingface | \.huggingface/download
     )(?:/|$)""",

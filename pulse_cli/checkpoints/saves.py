@@ -9,11 +9,14 @@ from pathlib import Path
 from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, missing_weights, no_weights, refuse_any
+from pulse_cli.checkpoints.indexes import rival_models
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.reading import Note, StrPath, open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
+
+log = logging.getLogger("pulse")
 
 _REMEMBERED_NOTES = 256
 
@@ -40,7 +43,7 @@ class SaveReader:
     @cached_property
     def _note(self) -> Note:
         """A watcher opens an unfinished save again and again, and gives each note once."""
-        return lru_cache(_REMEMBERED_NOTES)(logging.getLogger("pulse").info)
+        return lru_cache(_REMEMBERED_NOTES)(log.info)
 
     def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
@@ -57,6 +60,9 @@ class SaveReader:
         if not is_folder:
             refuse_any(missing_shards(checkpoint, present), self.allow_missing)
         refuse_any(chain(missing_parts(checkpoint, set(present)), missing_weights(checkpoint)), self.allow_missing)
+        for index, whole in rival_models(checkpoint.files):
+            message = "%s holds two models: transformers loads %s, and other loaders the shards of %s"
+            log.warning(message, checkpoint.label, whole, index)
         return self._cast.views(checkpoint)[0], left_out
 
 

@@ -63,6 +63,8 @@ def assert_refused(folder, cause):
         ({}, "holds no weights"),
         ({"training_args.bin": {"lr": 1}}, "holds no weights"),
         ({"model.safetensors": {}}, "holds no weights"),
+        ({".tmp2UWQW8": "x" * 100_000}, "holds no weights"),
+        ({"runs/events.out.tfevents.17.host": "x" * 100_000, "log.jsonl": "x" * 100_000}, "holds no weights"),
         ({"pytorch_model.bin": {}}, "holds no weights"),
         ({"pytorch_model.bin": ""}, "is an empty file"),
         ({"model.safetensors": {"w": torch.ones(0, 4)}}, "tensors are empty"),
@@ -93,6 +95,9 @@ def test_a_save_that_lacks_something_is_refused_with_the_cause(files, cause):
         {"model.safetensors": WEIGHTS | {"a.g_idx": torch.ones(0)}, "page-1-of-3.png": "picture"},
         {"model.safetensors": WEIGHTS, SKELETON: {"module": HOLLOW}},
         {"lora_rank_16.safetensors": WEIGHTS},
+        {"step_rank_4.pt": WEIGHTS, "consolidated.500.pth": WEIGHTS},
+        {"epoch_3_of_10.pt": WEIGHTS, "model-fold-2-of-5.safetensors": WEIGHTS},
+        {"a.safetensors": WEIGHTS, INDEX: index(**dict.fromkeys([*WEIGHTS, "bert.position_ids"], "a.safetensors"))},
         {f"model-{number}-of-10.safetensors": WEIGHTS for number in range(1, 11)},
         {f"model-0000{number}-of-00002.safetensors": WEIGHTS for number in range(3)},
         {"a.safetensors": WEIGHTS, INDEX: index(**dict.fromkeys([*WEIGHTS, "lm_head.weight"], "a.safetensors"))},
@@ -170,6 +175,7 @@ def test_what_was_made_of_opaque_dtensors_applies_and_goes_on(sharded, monkeypat
     [
         {"._model.safetensors": "fork", ".DS_Store": "view"},
         {".nfs000000000000123400000001": "old"},
+        {".tmp2UWQW8": "what safetensors writes before it renames"},
         {".cache/huggingface/download/model.safetensors.01.incomplete": "half", "notes.txt.part": "half"},
         {INDEX: index(a="model-1-of-2.safetensors", b="model-2-of-2.safetensors"), "model-1-of-2.safetensors": WEIGHTS},
         {"pytorch_model.bin.index.json": index(a="pytorch_model-00001-of-00001.bin")},
@@ -181,6 +187,14 @@ def test_leftovers_and_stale_indexes_stay_behind_with_a_note(strays, caplog):
     pulse_cli.pull("stream", "model")
     assert set(contents("model")) == {"config.json", "model.safetensors"}
     assert all(name in caplog.text for name in strays)
+
+
+def test_a_whole_model_beside_whole_shards_gets_a_warning(caplog):
+    shards = {"model-1-of-1.safetensors": WEIGHTS, INDEX: index(**dict.fromkeys(WEIGHTS, "model-1-of-1.safetensors"))}
+    pulse_cli.push(saved(shards), "stream")
+    assert not caplog.text
+    pulse_cli.push(saved({"model.safetensors": WEIGHTS}), "stream")
+    assert "transformers loads model.safetensors" in caplog.text
 
 
 def test_a_patch_that_was_coded_against_a_leftover_still_applies(monkeypatch):
