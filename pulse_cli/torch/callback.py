@@ -1,6 +1,8 @@
 """Publishes from the Hugging Face Trainer, and so from TRL's trainers."""
 
+import contextlib
 import inspect
+import logging
 import time
 from collections import deque
 from concurrent.futures import Future
@@ -15,6 +17,8 @@ from pulse_cli.replicas.publisher import PushResult
 from pulse_cli.stores.urls import Url
 from pulse_cli.torch.publisher import Publisher
 from pulse_cli.torch.tensors import Weights
+
+log = logging.getLogger("pulse")
 
 Figures = dict[str, float]
 
@@ -31,7 +35,7 @@ class PublishCallback(TrainerCallback):
         if every < 1:
             raise InputError("every must be 1 or more")
         self._url, self._every, self._rewind, self._options = url, every, rewind, options
-        self._published = -1
+        self._published, self._unfinished = -1, contextlib.ExitStack()
         self._reporter = _Reporter(self)
 
     def on_train_begin(
@@ -39,7 +43,8 @@ class PublishCallback(TrainerCallback):
     ) -> None:
         model, tokenizer = kwargs["model"], kwargs.get("processing_class")
         options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
-        self._publisher = Publisher(self._url, **options | self._options)
+        self._end_failed_run()
+        self._publisher = self._unfinished.enter_context(Publisher(self._url, **options | self._options))
         self._reporter.start()
         self._publish(model, state, rewind=self._rewind or state.global_step > 0)
 
@@ -50,9 +55,16 @@ class PublishCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        with self._publisher:
+        with self._unfinished:
             self._reporter.stop()
             self._finish(kwargs["model"], state)
+
+    def _end_failed_run(self) -> None:
+        """A run that raised got no `on_train_end`. What its publisher still retries would land after the rewind."""
+        try:
+            self._unfinished.close()
+        except Exception as error:
+            log.warning("the last upload of the run before failed: %s", error)
 
     def _finish(self, model: Weights, state: TrainerState) -> None:
         if self._published != state.global_step:

@@ -1,6 +1,8 @@
 import threading
+from types import SimpleNamespace
 
 import pytest
+import torch
 from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer, TrainerCallback, TrainingArguments
 
@@ -110,3 +112,32 @@ def test_a_last_upload_that_fails_is_raised_once_the_loggers_have_closed(monkeyp
     with pytest.raises(pulse_cli.StoreError, match="away"):
         trainer.train()
     assert logger.is_closed
+
+
+@pytest.mark.parametrize("is_back_in_time", [True, False])
+def test_a_second_run_leaves_no_upload_of_a_failed_one_to_land_after_its_rewind(monkeypatch, is_back_in_time):
+    callback, weights, failed, put = PublishCallback("stream"), {"w": torch.zeros(9)}, threading.Event(), Store.put
+
+    def call(event, step):
+        weights["w"][0] = step
+        event(None, SimpleNamespace(global_step=step), None, model=weights)
+
+    def refuse(*_, **__):
+        failed.set()
+        raise pulse_cli.StoreError("the store is away")
+
+    call(callback.on_train_begin, 0)
+    (first := callback._publisher).flush()
+    monkeypatch.setattr(Store, "put", refuse)
+    call(callback.on_step_end, 50)
+    assert failed.wait(60)
+    if is_back_in_time:
+        monkeypatch.setattr(Store, "put", put)
+    call(callback.on_train_begin, 40)
+    monkeypatch.setattr(Store, "put", put)
+    call(callback.on_train_end, 41)
+    with pytest.raises(pulse_cli.InputError, match="closed"):
+        first.publish(weights)
+    steps = [version.step for version in pulse_cli.log("stream").versions]
+    assert steps[-1] == 41
+    assert (steps[1] == 50) == (50 in steps) == is_back_in_time
