@@ -15,7 +15,7 @@ from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.torch.tensors import Gather, Merge, Named, State, tensors_of
-from pulse_cli.torch.wrappers import inner_module, is_a
+from pulse_cli.torch.wrappers import inner_module, is_a, within_peft
 
 ADAPTER_FILE = "adapter_model.safetensors"
 
@@ -43,10 +43,9 @@ def base_name(name: str) -> str:
 
 def merged_tensors(weights: torch.nn.Module) -> list[Named]:
     """A layer is merged only when it is read, on a copy, and by PEFT's own code."""
-    model = inner_module(weights)
-    if is_a(model, "PeftModel"):
-        _check_is_no_prompt(model)
-        model = model.get_base_model()
+    if is_a(inner_module(weights), "PeftModel"):
+        _check_is_no_prompt(inner_module(weights))
+    model = within_peft(weights)
     state, layers = model.state_dict(keep_vars=True), dict(_adapted_layers(model, ""))
     state = {name: value for name, value in state.items() if not _is_within(name, layers)}
     merge = functools.lru_cache(1)(_merged_state)  # a layer's weight and bias follow each other
@@ -61,6 +60,7 @@ def merged_tensors(weights: torch.nn.Module) -> list[Named]:
             if not is_a(layer, "ModulesToSaveWrapper"):
                 sources = dict([*layer.named_parameters(path), *layer.named_buffers(path)])
                 computed[name] = Merge(functools.partial(merged, layer, path, key), sources)
+        _check_is_in_use(layer, path)
     uses = Counter(map(id, state.values()))
     for name in computed:
         if uses[id(state[name])] > 1:
@@ -68,6 +68,16 @@ def merged_tensors(weights: torch.nn.Module) -> list[Named]:
         if state[name].dtype not in _MERGEABLE or type(state[name]).__name__ in ("Params4bit", "Int8Params"):
             raise _not_mergeable(name, "it is quantised")
     return tensors_of(state, computed)
+
+
+def _check_is_in_use(layer: Any, path: str) -> None:
+    """PEFT merges the active adapters even where the model computes without them."""
+    if not is_a(layer, "BaseTunerLayer"):
+        return
+    if layer.disable_adapters:
+        raise _not_mergeable(path, "the adapter is disabled, so the model computes without it")
+    if layer.merged and not set(layer.active_adapters) <= set(layer.merged_adapters):
+        raise _not_mergeable(path, "another adapter is merged into it, so the model computes without the active one")
 
 
 def _adapted_layers(module: torch.nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -58,6 +58,8 @@ def saved_places(model: Any, tensors: Sequence[Named]) -> dict[str, int]:
     for place, named in enumerate(tensors):
         if names := [name for name in named.names if name not in ignored]:
             originals = [name for name in names if len(names) == 1 or not _matches(name, duplicates)]
+            if len(originals) > 1:  # `save_pretrained` refuses it too
+                raise ValueError(f"{originals[0]} and {originals[1]} are one tensor, which no loader would know")
             places[originals[0] if originals else max(names)] = place
     return places
 

@@ -1,6 +1,8 @@
 """The config and tokenizer that make published weights a folder that transformers loads."""
 
+import contextlib
 import copy
+import logging
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -13,13 +15,15 @@ from pulse_cli.checkpoints.casting import with_dtypes
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.checkpoints.indexes import is_index
 from pulse_cli.checkpoints.listing import list_files
+from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.torch.capture import WEIGHTS_FILE
-from pulse_cli.torch.lora import has_adapters
 from pulse_cli.torch.tensors import Weights
-from pulse_cli.torch.wrappers import transformers_model
+from pulse_cli.torch.wrappers import inner_module, transformers_model
+
+log = logging.getLogger("pulse")
 
 SideFiles = StrPath | Mapping[str, bytes | StrPath] | Iterable[Any] | Any
 """A file, a folder, files by name, anything with `save_pretrained`, or a list of these."""
@@ -57,12 +61,30 @@ def with_own_config(weights: Weights, files: dict[str, bytes], cast: str | None)
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = next(model.parameters()).dtype
-        if has_adapters(weights) and getattr(config, "tie_word_embeddings", False):  # `modules_to_save` unties them
-            ends = model.get_input_embeddings(), model.get_output_embeddings()
-            config.tie_word_embeddings = None in ends or ends[0].weight is ends[1].weight
+        _state_the_tie(model, config)
+        _warn_if_nested(weights, model)
         files = read_side_files(config) | files
         if generation := getattr(model, "generation_config", None):
             files.setdefault("generation_config.json", generation.to_json_string().encode())
     if cast and "config.json" in files:
         return files | {"config.json": with_dtypes(files["config.json"], {("F32", "BF16")})}
     return files
+
+
+def _state_the_tie(model: Any, config: Any) -> None:
+    """A trainer, or PEFT's `modules_to_save`, may have tied or untied the head. Loaders go by the config."""
+    ties = getattr(model, "_tied_weights_keys", None)
+    # Where the setting ties more than the head, or scales an encoder-decoder's output, it must stay.
+    if len(ties or ()) != 1 or config.is_encoder_decoder or not hasattr(config, "tie_word_embeddings"):
+        return
+    with contextlib.suppress(AttributeError, NotImplementedError):  # it has no head, or no plain one
+        is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight
+        if is_tied != config.tie_word_embeddings:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
+
+
+def _warn_if_nested(weights: Weights, model: Any) -> None:
+    if isinstance(weights, torch.nn.Module) and transformers_model(weights) is None:
+        path = next(unwrapped(name) for name, module in weights.named_modules() if transformers_model(module) is model)
+        message = "%s is sent under its own names, which transformers would not find; for that, publish its `%s`"
+        log.warning(message, type(inner_module(weights)).__name__, path)

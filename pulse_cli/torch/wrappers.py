@@ -36,9 +36,16 @@ def inner_module(weights: object) -> Any:
     return inner_module(children[0][1]) if is_wrapper else weights
 
 
-def transformers_model(weights: object) -> Any:
-    """The model whose `save_pretrained` says what a checkpoint of these weights is, if there is one."""
+def within_peft(weights: object) -> Any:
+    """The model whose layers PEFT has adapted."""
     module = inner_module(weights)
     if is_a(module, "PeftModel"):
-        module = inner_module(module.get_base_model())
+        return module.get_base_model()
+    tuner = module.base_model if is_a(module, "PeftMixedModel") else module
+    return tuner.model if is_a(tuner, "BaseTuner") else module
+
+
+def transformers_model(weights: object) -> Any:
+    """The model whose `save_pretrained` says what a checkpoint of these weights is, if there is one."""
+    module = inner_module(within_peft(weights))
     return module if is_a(module, "PreTrainedModel") else None

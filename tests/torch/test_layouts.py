@@ -1,5 +1,8 @@
 """What a Publisher sends is what `save_pretrained` would save, and every reader agrees."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, DeepseekV3Config
@@ -129,3 +132,36 @@ def test_loco_trains_a_mixture_of_experts_and_checks_it_on_entry():
         loco.sync()
     pulse_cli.loco_pull("run", "dest")
     assert bits(AutoModelForCausalLM.from_pretrained("dest")) == bits(model) != bits(tiny_moe())
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_moe])
+def test_the_config_says_whether_the_head_is_tied_now(build):
+    model = build()
+    embedding, is_tied = model.model.embed_tokens.weight, not model.config.tie_word_embeddings
+    model.lm_head.weight = embedding if is_tied else torch.nn.Parameter(torch.randn_like(embedding))
+    with Publisher("stream", cast=None) as publisher:
+        publisher.publish(model)
+    pulse_cli.pull("stream", "dest")
+    assert json.loads(Path("dest/config.json").read_text())["tie_word_embeddings"] == is_tied
+    assert logits(AutoModelForCausalLM.from_pretrained("dest")) == logits(model)
+
+
+def test_shared_layers_that_no_loader_would_share_again_are_refused():
+    model, served = tiny_llama(), tiny_llama(1)
+    for each in (model, served):
+        each.model.layers[1].mlp = each.model.layers[0].mlp
+    with Publisher("stream", cast=None) as publisher:
+        with pytest.raises(InputError, match=r"layers\.0\.mlp.* and .*layers\.1\.mlp.* are one tensor"):
+            publisher.publish(model)
+        publisher.publish(model.state_dict())
+    Subscriber("stream").sync(served)
+    assert logits(served) == logits(model)
+
+
+def test_a_model_within_another_module_gets_a_warning_that_its_config_does_not_fit(caplog):
+    with Publisher("plain") as publisher:
+        publisher.publish(torch.nn.DataParallel(tiny_llama()))
+    assert not caplog.text
+    with Publisher("stream") as publisher:
+        publisher.publish(torch.nn.ModuleDict({"policy": tiny_llama(), "value": torch.nn.Linear(64, 1)}))
+    assert "publish its `policy`" in caplog.text

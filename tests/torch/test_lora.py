@@ -106,3 +106,26 @@ def test_a_learned_prompt_is_refused(lora):
     model = get_peft_model(tiny_llama(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with Publisher("stream", lora=lora) as publisher, pytest.raises(InputError, match="learned prompt"):
         publisher.publish(model)
+
+
+def test_an_adapter_that_the_model_does_not_compute_with_is_not_merged_in():
+    model = trained(adapted("lora"))
+    with Publisher("stream") as publisher:
+        with model.disable_adapter(), pytest.raises(InputError, match="disabled"):
+            publisher.publish(model)
+        model.add_adapter("other", LoraConfig(target_modules=PROJECTIONS))
+        model.merge_adapter(["other"])
+        with pytest.raises(InputError, match="another adapter"):
+            publisher.publish(model)
+
+
+@pytest.mark.parametrize("kind", ["mixed", "tuner", "already merged"])
+def test_other_forms_of_a_peft_model_are_merged_under_the_saved_names(kind):
+    model = trained(get_peft_model(tiny_moe(), LoraConfig(target_modules=["q_proj"]), mixed=kind == "mixed"))
+    if kind == "already merged":
+        model.merge_adapter()
+    with Publisher("stream", cast=None) as publisher:
+        publisher.publish(model.base_model if kind == "tuner" else model)
+    model.merge_and_unload().save_pretrained("saved")
+    pulse_cli.pull("stream", "dest")
+    assert saved_bits("dest") == saved_bits("saved")
