@@ -1,31 +1,50 @@
 """The `pulse` command."""
 
 import gc
+import importlib
 import re
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Annotated
 
 import typer
 
 import pulse_cli
-from pulse_cli.commands import cache, loco, patches, stats, streams, sync
+from pulse_cli.commands.command import Command, Group
 from pulse_cli.commands.output import Output, reporting
 from pulse_cli.commands.signals import INTERRUPTED, watchdog
 from pulse_cli.formats.errors import InputError
 
-# Plain help starts in half the time of rich's, and leaves the examples ready to copy.
-app = typer.Typer(
-    rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-)
+# Each command's module, in the order of the help.
+_HOMES = {
+    **dict.fromkeys(["diff", "apply", "inspect", "verify"], "patches"),
+    "stats": "stats",
+    **dict.fromkeys(["push", "pull"], "sync"),
+    **dict.fromkeys(["log", "status", "prune"], "streams"),
+    "mirror": "sync",
+    "keygen": "streams",
+    **dict.fromkeys(["loco-init", "loco-pull", "loco-push", "loco-merge", "loco-status", "loco-set"], "loco"),
+    "cache": "cache",
+}
 
-for command in (
-    *(patches.diff, patches.apply, patches.inspect, patches.verify, stats.stats),
-    *(sync.push, sync.pull, streams.log, streams.status, streams.prune, sync.mirror, streams.keygen),
-    *(loco.loco_init, loco.loco_pull, loco.loco_push, loco.loco_merge, loco.loco_status, loco.loco_set),
-    cache.cache,
-):
-    app.command(command.__name__.replace("_", "-"))(command)
+
+def _app_with(names: Iterable[str]) -> typer.Typer:
+    settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
+    # Plain help starts in half the time of rich's, and leaves the examples ready to copy.
+    app = typer.Typer(cls=Group, rich_markup_mode=None, context_settings=settings)
+    app.callback(invoke_without_command=True)(pulse)
+    for name in names:
+        module = importlib.import_module(f"pulse_cli.commands.{_HOMES[name]}")
+        app.command(name, cls=Command)(getattr(module, name.replace("-", "_")))
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command, so it is made only for those who ask."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _app_with(_HOMES)
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -37,7 +56,6 @@ def _print_version(is_wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(invoke_without_command=True)
 def pulse(
     context: typer.Context,
     version: Annotated[
@@ -58,15 +76,13 @@ def pulse(
 
 def run() -> None:
     watchdog.start()
-    gc.set_threshold(100_000)  # at the default, collections take a fifth of the start
+    gc.set_threshold(10_000_000)  # each collection walks the objects of every tensor, and finds no garbage
     if not sys.warnoptions:  # what libraries tell their developers would make cron send mail
         warnings.simplefilter("ignore")
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", dict)(errors="backslashreplace")
-    # typer prepares every command that it knows before it runs one.
-    if named := [command for command in app.registered_commands if command.name in sys.argv[1:2]]:
-        app.registered_commands = named
     try:
+        app = _app_with(_HOMES.keys() & sys.argv[1:2] or _HOMES)  # typer prepares every command that it knows
         sys.exit(app(prog_name="pulse", standalone_mode=False))
     except KeyboardInterrupt:  # before or after the command itself
         sys.exit(INTERRUPTED)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import errno
+import gc
 import importlib
 import json
 import logging
@@ -140,6 +141,8 @@ def reporting(as_json: bool, quiet: bool, *, is_service: bool = False) -> Iterat
     level = logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(output)
+    if is_service:  # a command that ends soon hardly ever collects garbage
+        gc.set_threshold(100_000)
     try:
         with watchdog.guarding(is_service, output.interrupted), naming_flags():
             _load_numpy()

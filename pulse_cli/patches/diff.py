@@ -2,7 +2,6 @@ import logging
 from pathlib import Path
 from typing import get_args
 
-from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
@@ -45,7 +44,11 @@ def diff(
     opened = [open_checkpoint(path, selection, allow_missing=allow_missing) for path in (base, target)]
     if Path(target).is_dir() and not allow_missing:
         _check_whole(opened[1], Path(target))
-    old, new = NotedCast(cast, as_globs(keep)).views(*opened)
+    old, new = opened
+    if cast is not None or as_globs(keep):
+        from pulse_cli.checkpoints.cast_notes import NotedCast
+
+        old, new = NotedCast(cast, as_globs(keep)).views(old, new)
     with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
         encoded = encode_patch(old, new, write, workers, codec)
     return summarize(*encoded[:3])

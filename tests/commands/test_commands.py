@@ -38,6 +38,30 @@ def test_file_commands_import_nothing_slow(steps):
         assert not slow & {line.rpartition("|")[2].strip() for line in imports.splitlines()}
 
 
+def test_diff_of_two_files_imports_only_what_it_uses(steps):
+    files = [min(Path(step).glob("*.safetensors")) for step in steps[:2]]
+    lister = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import numpy, typer; "
+
+    def modules(code):
+        command = [sys.executable, "-c", lister + code, "diff", *files, "-o", "p", "-q"]
+        return set(subprocess.check_output(command, text=True).split())
+
+    added = modules("from pulse_cli.commands.main import run; run()") - modules("")
+    outside = {name.partition(".")[0] for name in added} - sys.stdlib_module_names
+    assert outside <= {"pulse_cli", "numpy", "typer", "click", "xxhash", "zstandard"}
+    assert not added & {"zipfile", "pickletools", "hashlib", "socket", "asyncio", "importlib.metadata"}
+    unused = (
+        "commands.loco",
+        "commands.sync",
+        "checkpoints.casting",
+        "formats.stream",
+        "formats.records",
+        "stores.store",
+    )
+    assert "pulse_cli.patches.diff" in added
+    assert not added & {f"pulse_cli.{name}" for name in unused}
+
+
 def test_version_names_the_kernel():
     assert "portable" in pulse("--version", env={"PULSE_KERNEL": "portable"}).stdout
     assert "slow path" in pulse("--version", env={"PULSE_KERNEL": "numpy"}).stdout
