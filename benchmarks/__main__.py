@@ -9,6 +9,7 @@ NAMES = [
     "sizes",
     "codec",
     "processes",
+    "overheads",
     "streams",
     "round_trips",
     "in_memory",

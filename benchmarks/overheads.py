@@ -1,0 +1,115 @@
+"""What pulse spends beside the weights: on each tensor, against the first release, and on starting."""
+
+import json
+import os
+import resource
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import report
+from benchmarks.timing import THREADS, assert_same, race, scratch
+from pulse_cli.formats.layout import tensor
+from pulse_cli.formats.safetensors import in_standard_order, standard_header
+
+RELEASE = "b25bf0d"
+CHANGED = 0.01
+SHAPE = (32, 64)
+TENSORS_A_SHARD = 5000
+
+_TREE = Path(__file__).parents[1]
+
+
+def _released_tree(folder: Path) -> Path:
+    """The one that PULSE_RELEASED_TREE names, with its kernels built; or else a new one."""
+    if given := os.environ.get("PULSE_RELEASED_TREE"):
+        return Path(given)
+    (tree := folder / "released").mkdir()
+    subprocess.run(["tar", "-x"], input=subprocess.check_output(["git", "archive", RELEASE], cwd=_TREE), cwd=tree)
+    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tree, check=True)
+    return tree
+
+
+def _name(number: int) -> str:
+    layer, expert, projection = number // 768, number // 3 % 256, ("gate", "up", "down")[number % 3]
+    return f"model.layers.{layer}.mlp.experts.{expert}.{projection}_proj.weight"
+
+
+def save_steps(base: Path, target: Path, tensors: int) -> None:
+    """Two sharded saves of simulated experts in BF16, one step apart."""
+    random, homes = np.random.default_rng(0), {}
+    starts = range(0, tensors, TENSORS_A_SHARD)
+    base.mkdir()
+    target.mkdir()
+    for number, start in enumerate(starts, 1):
+        shard = f"model-{number:05}-of-{len(starts):05}.safetensors"
+        names = [_name(place) for place in range(start, min(start + TENSORS_A_SHARD, tensors))]
+        homes |= dict.fromkeys(names, shard)
+        header = standard_header(in_standard_order(tensor(name, "BF16", SHAPE) for name in names), b'{"format":"pt"}')
+        floats = 0.02 * random.standard_normal((len(names), *SHAPE), np.float32)
+        words = (floats.view(np.uint32) >> 16).astype(np.uint16).ravel()
+        (base / shard).write_bytes(header + words.tobytes())
+        words[random.integers(len(words), size=int(CHANGED * len(words)))] ^= 1
+        (target / shard).write_bytes(header + words.tobytes())
+    for save in (base, target):
+        (save / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}, indent=2, sort_keys=True))
+
+
+def _python(tree: Path, work: Path, *arguments: Any) -> float:
+    """Runs Python on a tree's code, with bytecode as an installed package has it. Gives the CPU seconds."""
+    settings = {"PYTHONPYCACHEPREFIX": f"{work}/bytecode", "PYTHONDONTWRITEBYTECODE": "", "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**os.environ, **settings, "PYTHONPATH": str(tree), "PULSE_CACHE_DIR": f"{work}/cache"}
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    command = [sys.executable, *map(str, arguments)]
+    subprocess.run(command, cwd=tree, env=environment, check=True, stdout=subprocess.DEVNULL)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def _pulse(tree: Path, work: Path, *arguments: Any) -> float:
+    return _python(tree, work, "-m", "pulse_cli", *arguments, "--threads", THREADS)
+
+
+def _verbs(tree: Path, work: Path, base: Path, target: Path) -> dict[str, float]:
+    """The CPU seconds of one step, for a publisher and a subscriber that hold the step before."""
+    pulse, stream, pulled = partial(_pulse, tree, work), work / "stream", work / "pulled"
+    pulse("push", base, stream)
+    pulse("pull", stream, pulled)
+    seconds = {
+        "diff": pulse("diff", base, target, "-o", work / "patch"),
+        "push": pulse("push", target, stream),
+        "pull": pulse("pull", stream, pulled),
+    }
+    assert_same(pulled, target)
+    return seconds
+
+
+def _many_tensors(folder: Path, released: Path, tensors: int) -> str:
+    save_steps(base := folder / "base", target := folder / "target", tensors)
+    then, now = _verbs(released, folder / "then", base, target), _verbs(_TREE, folder / "now", base, target)
+    assert_same(folder / "then" / "patch", folder / "now" / "patch")
+    rows = [(f"`{v}`", f"{then[v]:.1f} s", f"{now[v]:.1f} s", f"**{now[v] / then[v]:.2f}x**") for v in now]
+    return report.table([f"CPU time, {tensors:,} simulated tensors of 4 KB", RELEASE, "today", "ratio"], rows)
+
+
+def _start_up(folder: Path) -> str:
+    save_steps(folder / "one", folder / "two", 3)
+    files = [next(save.glob("*.safetensors")) for save in (folder / "one", folder / "two")]
+    rivals: dict[str, Callable[[], object]] = {
+        "imports": lambda: _python(_TREE, folder / "now", "-c", "import numpy, typer"),
+        "diff": lambda: _python(_TREE, folder / "now", "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
+    }
+    seconds = race(rivals, 21)
+    times = [f"{1000 * seconds[rival]:.0f} ms" for rival in rivals]
+    ratio = f"**{seconds['diff'] / seconds['imports']:.2f}x**"
+    return report.table(["importing numpy and typer", "`pulse diff` of two tiny files", "ratio"], [(*times, ratio)])
+
+
+def measure(tensors: int = 140_000) -> str:
+    with scratch() as folder:
+        return f"{_many_tensors(folder, _released_tree(folder), tensors)}\n\n{_start_up(folder)}"
