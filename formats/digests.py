@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from pulse_cli.formats.fields import compact_json
+from pulse_cli.formats.fields import table_json
 from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.kernels.words import Bytes
 
@@ -40,9 +40,11 @@ def fingerprint(files: Sequence[tuple[str, Sequence[Spec]]], digests: Sequence[b
     """`digests` has one entry for each segment of each file, in order."""
     specs = [spec for _, layout in files for spec in layout]
     outline = [(path, [spec.size for spec in layout]) for path, layout in files]
-    whole = xxhash.xxh3_128_hexdigest(compact_json(outline) + b"".join(digests))
-    tensors = sorted(entry for entry in zip(specs, digests, strict=True) if entry[0].dtype)
+    whole = xxhash.xxh3_128_hexdigest(table_json(outline, len(specs)) + b"".join(digests))
+    tensors = [entry for entry in zip(specs, digests, strict=True) if entry[0].dtype]
+    tensors.sort(key=lambda entry: entry[0].name)  # quick, and it leaves only equal names to the next
+    tensors.sort()
     if not tensors:
         return Fingerprint(whole, whole)
-    listing = compact_json([spec for spec, _ in tensors]) + b"".join(digest for _, digest in tensors)
+    listing = table_json([spec for spec, _ in tensors], len(tensors)) + b"".join([digest for _, digest in tensors])
     return Fingerprint(xxhash.xxh3_128_hexdigest(listing), whole)

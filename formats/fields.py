@@ -1,13 +1,18 @@
 """Checked reading of JSON that came from outside. Everything here raises ValueError."""
 
+import contextlib
 import json
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any, TypeVar
 
 from pulse_cli.formats import limits
 
 T = TypeVar("T")
+Row = TypeVar("Row", bound=tuple[Any, ...])
 
 _CHUNK = 1 << 20
+_LONG_TEXT, _MANY_ROWS = 1 << 16, 1000  # from here on, msgspec's speed is worth its import
 
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, RecursionError)
 """What reading well-formed JSON of the wrong structure can raise."""
@@ -19,8 +24,13 @@ class UnknownError(ValueError):
 
 def parse_json(text: bytes, most_values: int = limits.JSON_VALUES) -> Any:
     """The values are counted first, since two bytes of JSON can take ninety in memory."""
-    if _count_marks(text) > most_values and _count_values(text) > most_values:
+    if len(text) > most_values and _count_marks(text) > most_values and _count_values(text) > most_values:
         raise ValueError(f"its JSON has more than the limit of {most_values:,} values")
+    if len(text) > _LONG_TEXT:
+        import msgspec
+
+        with contextlib.suppress(msgspec.DecodeError, ValueError, RecursionError):  # json also takes NaN and surrogates
+            return msgspec.json.decode(text)
     try:
         return json.loads(text.decode())
     except RecursionError:
@@ -44,7 +54,19 @@ def _count_values(text: bytes) -> int:
 
 
 def compact_json(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return json.dumps(value, separators=(",", ":"), check_circular=False).encode()
+
+
+def table_json(value: Any, rows: int) -> bytes:
+    """`compact_json` of a value without floats, in a tenth of the time if it has many rows."""
+    if rows >= _MANY_ROWS:
+        import msgspec
+
+        with contextlib.suppress(UnicodeEncodeError):
+            text = msgspec.json.encode(value)
+            if text.isascii() and b"\x7f" not in text:  # json escapes the rest, and msgspec does not
+                return text
+    return compact_json(value)
 
 
 def typed(value: Any, kind: type[T]) -> T:
@@ -58,3 +80,21 @@ def natural(value: Any) -> int:
     if not 0 <= number < 1 << 63:
         raise ValueError("a number is out of range")
     return number
+
+
+def check_typed(values: Sequence[Any], kind: type) -> None:
+    """`typed` for a whole column, with no Python call for each value."""
+    if set(map(type, values)) - {kind}:
+        for value in values:
+            typed(value, kind)
+
+
+def check_naturals(values: Sequence[Any]) -> None:
+    check_typed(values, int)
+    natural(min(values, default=0))
+    natural(max(values, default=0))
+
+
+def from_columns(kind: type[Row], *columns: Iterable[Any]) -> list[Row]:
+    """Named tuples, from a column for every field. Calling their class takes three times as long."""
+    return list(map(tuple.__new__, repeat(kind), zip(*columns, strict=True)))

@@ -1,11 +1,12 @@
 """A file is a run of segments: tensors, or opaque bytes. A segment is a run of blocks."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from pulse_cli.formats import limits
-from pulse_cli.formats.fields import natural, typed
+from pulse_cli.formats.fields import check_naturals, check_typed, from_columns
 from pulse_cli.kernels.words import word_format
 
 BLOCK = 2 << 20
@@ -53,13 +54,24 @@ def tensor(name: str, dtype: str, shape: tuple[int, ...]) -> Spec:
 
 
 def checked_spec(name: Any, dtype: Any, shape: Any, size: Any) -> Spec:
-    """A spec from untrusted values. Raises ValueError."""
-    if len(typed(shape, list)) > limits.DIMENSIONS:
+    return checked_specs([name], [dtype], [shape], [size])[0]
+
+
+def checked_specs(
+    names: Sequence[Any], dtypes: Sequence[Any], shapes: Sequence[Any], sizes: Sequence[Any]
+) -> list[Spec]:
+    """Specs from columns of untrusted values. Raises ValueError."""
+    check_typed(shapes, list)
+    if max(map(len, shapes), default=0) > limits.DIMENSIONS:
         raise ValueError(f"a shape has more than {limits.DIMENSIONS} dimensions")
-    spec = Spec(typed(name, str), typed(dtype, str), tuple(map(natural, shape)), natural(size))
-    if dtype in DTYPE_BITS and spec.elements * DTYPE_BITS[dtype] != 8 * size:
-        raise ValueError(f"tensor {name} has {size} bytes, which does not fit {dtype} {shape}")
-    return spec
+    check_typed([*names, *dtypes], str)
+    check_naturals([*chain.from_iterable(shapes), *sizes])
+    shapes = list(map(tuple, shapes))
+    one_name_of = dict(zip(zip(dtypes, shapes, sizes, strict=True), names, strict=True))  # most tensors are alike
+    for (dtype, shape, size), name in one_name_of.items():
+        if dtype in DTYPE_BITS and math.prod(shape) * DTYPE_BITS[dtype] != 8 * size:
+            raise ValueError(f"tensor {name} has {size} bytes, which does not fit {dtype} {list(shape)}")
+    return from_columns(Spec, names, dtypes, shapes, sizes)
 
 
 def block_count(size: int) -> int:

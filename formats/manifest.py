@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -10,15 +11,25 @@ from numpy.typing import NDArray
 from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.fields import MALFORMED, UnknownError, compact_json, natural, parse_json, typed
-from pulse_cli.formats.layout import Spec, block_count, checked_spec, opaque
+from pulse_cli.formats.fields import (
+    MALFORMED,
+    UnknownError,
+    check_typed,
+    from_columns,
+    natural,
+    parse_json,
+    table_json,
+    typed,
+)
+from pulse_cli.formats.layout import Spec, block_count, checked_spec, checked_specs, opaque
 from pulse_cli.formats.paths import check_paths
 
 Column = NDArray[np.int64]
 
 FP8_VIEW = "fp8-e4m3-128x128"
 
-_ROW_KINDS = {"literal", "header", "new", "same", "from"}
+_LITERAL_KINDS = {"literal", "header"}
+_ROW_KINDS = {*_LITERAL_KINDS, "new", "same", "from"}
 
 
 class Source(NamedTuple):
@@ -57,7 +68,7 @@ class Manifest:
     view: str | None = None  # how to make the sources from unquantised weights; a reader may ignore it
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
-        return ((path, entry) for path, entries in self.files.items() for entry in entries)
+        return chain.from_iterable(zip(repeat(path), entries) for path, entries in self.files.items())
 
 
 def pack(manifest: Manifest, modes: list[int], sizes: list[int]) -> bytes:
@@ -79,7 +90,7 @@ def pack(manifest: Manifest, modes: list[int], sizes: list[int]) -> bytes:
         _pack_column(modes, 1),
         _pack_column(sizes, 4),
     ]
-    return b"".join([compact_json(outline), b"\n", *literals, *columns])
+    return b"".join([table_json(outline, len(coded)), b"\n", *literals, *columns])
 
 
 def _rows(path: str, entries: list[Entry], literals: list[bytes]) -> list[list[Any]]:
@@ -92,7 +103,7 @@ def _rows(path: str, entries: list[Entry], literals: list[bytes]) -> list[list[A
             rows.append(["literal" if metadata is None else "header", len(literals[-1])])
         elif source is None:
             rows.append(["new", *entry.spec])
-        elif (source.path, source.spec) == (path, entry.spec):
+        elif source.spec == entry.spec and source.path == path:
             rows.append(["same", *entry.spec])
         else:
             rows.append(["from", *entry.spec, source.path, *source.spec])
@@ -150,42 +161,48 @@ def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
         raise ValueError("there are no files")
 
     rows = [row for rows in files.values() for row in rows]
-    if unknown := {typed(row[0], str) for row in rows} - _ROW_KINDS:
+    check_typed(kinds := [row[0] for row in rows], str)
+    if unknown := set(kinds) - _ROW_KINDS:
         raise UnknownError(f"it has a segment of kind {min(unknown)[:40]!r}")
-    literals = [cursor.take(natural(row[1])) for row in rows if row[0] in ("literal", "header")]
-    columns = [cursor.column(len(rows) - len(literals), width).tolist() for width in (4, 4, 8)]
-    unused_literals, numbers = iter(literals), zip(*columns, strict=True)
+    literals = [cursor.take(natural(row[1])) for row in rows if row[0] in _LITERAL_KINDS]
+    unused_literals, unused_coded = iter(literals), iter(_coded_entries(files, cursor))
     manifest = Manifest(
         codec=outline["codec"],
         base=None if outline["base"] is None else typed(outline["base"], str),
         target=Fingerprint(typed(outline["target"]["weights"], str), typed(outline["target"]["files"], str)),
-        files={path: _entries(path, rows, unused_literals, numbers) for path, rows in files.items()},
+        files={path: _entries(rows, unused_literals, unused_coded) for path, rows in files.items()},
         removed=removed,
         view=typed(outline["view"], str) if "view" in outline else None,
     )
     entries = [entry for _, entry in manifest.entries()]
     limits.require(sum(entry.spec.size for entry in entries), limits.CHECKPOINT_BYTES, "the target's size")
-    blocks = sum(entry.blocks for entry in entries)
+    blocks = sum(block_count(entry.spec.size) for entry in entries if entry.literal is None)
     modes, sizes = cursor.column(blocks, 1), cursor.column(blocks, 4)
     cursor.finish()
     return manifest, modes, sizes
 
 
-def _entries(
-    path: str, rows: list[list[Any]], literals: Iterator[bytes], numbers: Iterator[tuple[int, ...]]
-) -> list[Entry]:
-    entries = []
-    for kind, *fields in rows:
-        if kind in ("literal", "header"):
-            entries.append(literal_entry(next(literals)))
-            continue
-        spec, (tag, source_tag, changed) = checked_spec(*fields[:4]), next(numbers)
-        source = Source(path, spec, source_tag) if kind == "same" else None
-        if kind == "from":
-            source = Source(typed(fields[4], str), checked_spec(*fields[5:]), source_tag)
-        if not 0 <= changed <= spec.words or (source and source.spec.dtype != spec.dtype):
-            raise ValueError("a segment does not fit its source")
-        entries.append(Entry(spec, tag, changed, source))
+def _coded_entries(files: dict[str, list[list[Any]]], cursor: _Cursor) -> list[Entry]:
+    """Those of all files that are not literal, in order."""
+    paths = [path for path, rows in files.items() for row in rows if row[0] not in _LITERAL_KINDS]
+    coded = [row for rows in files.values() for row in rows if row[0] not in _LITERAL_KINDS]
+    tags, source_tags, changes = (cursor.column(len(coded), width).tolist() for width in (4, 4, 8))
+    specs = checked_specs(*([row[field] for row in coded] for field in range(1, 5)))
+    sources: list[Source | None] = [*from_columns(Source, paths, specs, source_tags)]  # as for the kind "same"
+    for number, row in enumerate(coded):
+        if row[0] == "new":
+            sources[number] = None
+        elif row[0] == "from":
+            sources[number] = source = Source(typed(row[5], str), checked_spec(*row[6:]), source_tags[number])
+            if source.spec.dtype != specs[number].dtype:
+                raise ValueError("a segment does not fit its source")
+    if not all(0 <= changed <= spec.words for spec, changed in zip(specs, changes, strict=True)):
+        raise ValueError("a segment does not fit its source")
+    return from_columns(Entry, specs, tags, changes, sources, [None] * len(coded))
+
+
+def _entries(rows: list[list[Any]], literals: Iterator[bytes], coded: Iterator[Entry]) -> list[Entry]:
+    entries = [literal_entry(next(literals)) if row[0] in _LITERAL_KINDS else next(coded) for row in rows]
     if rows and rows[0][0] == "header":
         tensors = [entry.spec for entry in entries[1:]]
         entries[0] = literal_entry(safetensors.standard_header(tensors, entries[0].literal or b""))

@@ -4,12 +4,14 @@ The safetensors library gives tensors, and a lossless patch needs their offsets.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from json.encoder import encode_basestring as quoted
 from typing import Any
 
 from pulse_cli.formats import limits
-from pulse_cli.formats.fields import MALFORMED, natural, parse_json, typed
-from pulse_cli.formats.layout import DTYPE_BITS, Read, Spec, checked_spec, opaque
+from pulse_cli.formats.fields import MALFORMED, check_naturals, natural, parse_json, typed
+from pulse_cli.formats.layout import DTYPE_BITS, Read, Spec, checked_specs, opaque
 
 _PREFIX = 8
 _METADATA = "__metadata__"
@@ -23,7 +25,24 @@ def header_size(start: bytes) -> int:
     return _PREFIX + int.from_bytes(start[:_PREFIX], "little")
 
 
-def read_layout(read: Read, size: int) -> list[Spec]:
+def tensors_in(text: bytes) -> list[Spec]:
+    """Those that a header's JSON lists, in the order of their data. Raises ValueError."""
+    try:
+        starts, specs = _entries(text)
+    except MALFORMED as error:
+        raise ValueError(f"its header is malformed ({error})") from None
+    places = [(start, spec.size) for start, spec in zip(starts, specs, strict=True)]
+    tensors, end = [], 0
+    for number in sorted(range(len(specs)), key=places.__getitem__):
+        start, size = places[number]
+        if start != end:
+            raise ValueError(f"there is a gap or an overlap before tensor {specs[number].name}")
+        tensors.append(specs[number])
+        end += size
+    return tensors
+
+
+def read_layout(read: Read, size: int, parse: Callable[[bytes], list[Spec]] = tensors_in) -> list[Spec]:
     """The header, then the tensors in the order of their data. Raises ValueError."""
     if size < _PREFIX:
         raise ValueError(f"it is truncated: it has only {size} bytes")
@@ -33,17 +52,13 @@ def read_layout(read: Read, size: int) -> list[Spec]:
     if start > size:
         raise ValueError("it is truncated inside its header")
 
-    layout, end = [opaque(start)], 0
-    for offset, spec in sorted(_entries(read(_PREFIX, start - _PREFIX)), key=lambda e: (e[0], e[1].size)):
-        if offset != end:
-            raise ValueError(f"there is a gap or an overlap before tensor {spec.name}")
-        layout.append(spec)
-        end += spec.size
+    tensors = parse(read(_PREFIX, start - _PREFIX))
+    end = sum(spec.size for spec in tensors)
     if start + end > size:
         raise ValueError(f"it is truncated: it has {size:,} of {start + end:,} bytes")
     if start + end < size:
         raise ValueError(f"{size - start - end:,} stray bytes follow its last tensor")
-    return layout
+    return [opaque(start), *tensors]
 
 
 def _parsed(text: bytes) -> dict[str, Any]:
@@ -52,16 +67,16 @@ def _parsed(text: bytes) -> dict[str, Any]:
     return typed(parse_json(text, limits.json_values_for(tensors)), dict)
 
 
-def _entries(text: bytes) -> list[tuple[int, Spec]]:
-    entries = []
-    try:
-        for name, entry in _parsed(text).items():
-            if name != _METADATA:
-                first, last = map(natural, entry["data_offsets"])
-                entries.append((first, checked_spec(name, entry["dtype"] or None, entry["shape"], last - first)))
-    except MALFORMED as error:
-        raise ValueError(f"its header is malformed ({error})") from None
-    return entries
+def _entries(text: bytes) -> tuple[list[int], list[Spec]]:
+    """Where each tensor starts, and what it is."""
+    entries = _parsed(text)
+    entries.pop(_METADATA, None)
+    offsets = [entry["data_offsets"] for entry in entries.values()]
+    starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+    check_naturals(starts + ends)
+    dtypes = [entry["dtype"] or None for entry in entries.values()]
+    shapes = [entry["shape"] for entry in entries.values()]
+    return starts, checked_specs(list(entries), dtypes, shapes, [end - start for start, end in offsets])
 
 
 def in_standard_order(specs: Iterable[Spec]) -> list[Spec]:
@@ -71,15 +86,17 @@ def in_standard_order(specs: Iterable[Spec]) -> list[Spec]:
 
 def standard_header(tensors: Sequence[Spec], metadata: bytes = b"") -> bytes:
     """The header that the safetensors library writes. `metadata` is JSON text, or empty."""
-    quoted = json.JSONEncoder(ensure_ascii=False).encode
+
+    @cache
+    def described(dtype: str, shape: tuple[int, ...]) -> str:
+        return f'"dtype":{quoted(dtype)},"shape":[{",".join(map(str, shape))}]'
+
     entries, end = [], 0
     for name, dtype, shape, size in tensors:
-        entries.append(
-            f'{quoted(name)}:{{"dtype":{quoted(dtype)},"shape":[{",".join(map(str, shape))}],'
-            f'"data_offsets":[{end},{end + size}]}}'.encode(errors="backslashreplace")
-        )
+        entries.append(f'{quoted(name)}:{{{described(dtype, shape)},"data_offsets":[{end},{end + size}]}}')
         end += size
-    text = b"{%b}" % b",".join([_METADATA_START[1:] + metadata, *entries] if metadata else entries)
+    parts = [metadata and _METADATA_START[1:] + metadata, ",".join(entries).encode(errors="backslashreplace")]
+    text = b"{%b}" % b",".join(filter(None, parts))
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(_PREFIX, "little") + text
 

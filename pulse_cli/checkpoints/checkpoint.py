@@ -34,7 +34,7 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        return sum(segment.spec.size for _, segment in self.segments())
+        return sum(segment.spec.size for segments in self.files.values() for segment in segments)
 
     def segments(self) -> Iterator[tuple[str, Segment]]:
         return ((path, segment) for path, segments in self.files.items() for segment in segments)
@@ -67,7 +67,7 @@ class Checkpoint:
 
 
 def is_safetensors(segments: Sequence[Segment]) -> bool:
-    if len(segments) < 2 or segments[0].spec.is_tensor or not all(s.spec.is_tensor for s in segments[1:]):
+    if len(segments) < 2 or segments[0].spec.is_tensor or not all(s.spec.dtype for s in segments[1:]):
         return False
     return safetensors.header_size(read_all(segments[0].content)) == segments[0].spec.size
 

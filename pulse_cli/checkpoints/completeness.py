@@ -12,7 +12,7 @@ from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES, may_hold_weights
 from pulse_cli.checkpoints.indexes import fault_of, is_index, shards_named_by, weight_map
 from pulse_cli.checkpoints.leftovers import unfinished_weights
-from pulse_cli.formats import limits, safetensors, torch_zip
+from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED
 from pulse_cli.formats.wording import option, some_of
@@ -124,6 +124,8 @@ def _missing_distcp_files(checkpoint: Checkpoint, present: Collection[str]) -> I
         content = checkpoint.files[path][0].content
         if content.size > limits.PICKLE_BYTES:
             continue
+        from pulse_cli.formats import torch_zip
+
         names = torch_zip.distcp_items(pickle := read_all(content))
         if not names and folder in folders and not pickle.endswith(b"."):  # a pickle's last opcode
             yield InputError(f"{shown} is cut off")
@@ -149,7 +151,8 @@ def _missing_slices(checkpoint: Checkpoint) -> Iterator[InputError]:
     """The files do not state a tensor's whole shape, so only a gap before the last slice shows."""
     boxes: dict[tuple[str, str], set[tuple[tuple[int, int], ...]]] = defaultdict(set)
     for path, segments in checkpoint.files.items():
-        offsets = _slice_offsets(segments)
+        if not (offsets := _slice_offsets(segments)):
+            continue
         for spec in (segment.spec for segment in segments if segment.spec.name in offsets):
             if spec.size and len(offsets[spec.name]) == len(spec.shape):
                 boxes[posixpath.dirname(path), spec.name].add(tuple(zip(offsets[spec.name], spec.shape, strict=True)))
@@ -171,7 +174,7 @@ def missing_weights(checkpoint: Checkpoint) -> Iterator[InputError]:
         shown = Path(checkpoint.label, path) if Path(checkpoint.label).is_dir() else checkpoint.label
         if path.endswith(WEIGHT_SUFFIXES) and not path.endswith(".distcp") and not any(s.spec.size for s in segments):
             yield InputError(f"{shown} is an empty file")
-        hollow = [spec.name for spec, *_ in segments if spec.shape == (0,) and spec.name.endswith(".weight")]
+        hollow = [spec.name for spec, _, _ in segments if spec.shape == (0,) and spec.name.endswith(".weight")]
         if hollow and not _may_be_hollow(path, segments):
             yield _hollow(f"{shown} has empty tensors in place of weights", f"{len(hollow):,}, first {hollow[0]}")
 
@@ -206,6 +209,8 @@ def _holds_weights(path: str, segments: list[Segment]) -> bool:
     size = sum(segment.spec.size for segment in segments)
     if not size or path.endswith((".safetensors", ".metadata", "training_args.bin")):
         return False
+    from pulse_cli.formats import torch_zip
+
     if size <= _SMALL_ZIP and (data := read_all(segments[0].content)).startswith(torch_zip.MAGIC):
         return b"/data/" in data or (b"/data.pkl" not in data and may_hold_weights(path, size))
     return may_hold_weights(path, size)

@@ -4,12 +4,17 @@ import contextlib
 import functools
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pulse_cli.checkpoints.contents import InputFile
-from pulse_cli.formats import gguf, limits, safetensors, torch_zip
+from pulse_cli.checkpoints.parses import Parses
+from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec, opaque
 from pulse_cli.formats.patch import PATCH
+
+if TYPE_CHECKING:
+    from pulse_cli.formats.torch_zip import Item
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf")
 
@@ -18,6 +23,7 @@ UPDATING = b"\xffPULSE\xff\xff"
 
 _LFS_POINTER = b"version https://git-lfs"
 _SIDE_SUFFIXES = (".json", ".txt", ".md", ".jinja", ".model", ".py", ".yaml", ".tiktoken", ".jsonl", ".log", ".csv")
+_HEADERS = Parses(safetensors.tensors_in)
 
 
 def may_hold_weights(path: str, size: int) -> bool:
@@ -44,7 +50,10 @@ class LayoutReader:
     def _known_layout(self, file: InputFile, start: bytes) -> list[Spec] | None:
         suffix = file.shown.suffix
         if suffix == ".safetensors" or re.match(rb'...[\0-\5]\0\0\0\0\{"', start, re.DOTALL):
-            return safetensors.read_layout(file.read, file.size)
+            return safetensors.read_layout(file.read, file.size, functools.partial(_HEADERS.of, file))
+
+        from pulse_cli.formats import gguf, torch_zip  # zipfile and pickletools would slow every start
+
         if suffix == ".distcp":
             items = self._distcp_items(file.shown.with_name(".metadata")).get(file.shown.name, [])
             return torch_zip.read_distcp_layout(file.read, file.size, items)
@@ -56,7 +65,9 @@ class LayoutReader:
         return gguf.read_layout(file.read, file.size) if gguf.is_readable(start) else None
 
 
-def _distcp_items(path: Path) -> dict[str, list[torch_zip.Item]]:
+def _distcp_items(path: Path) -> dict[str, list["Item"]]:
+    from pulse_cli.formats import torch_zip
+
     if not path.is_file() or path.stat().st_size > limits.PICKLE_BYTES:
         return {}
     return torch_zip.distcp_items(path.read_bytes())

@@ -6,9 +6,11 @@ import posixpath
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Segment
-from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.checkpoints.contents import FileRange, read_all
+from pulse_cli.checkpoints.parses import Parses
 from pulse_cli.formats import limits
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
 
@@ -19,18 +21,33 @@ def is_index(path: str) -> bool:
     return _INDEX.fullmatch(path) is not None
 
 
+def _homes_in(text: bytes) -> dict[str, Any]:
+    homes: dict[str, Any] = parse_json(text.removeprefix(b"\xef\xbb\xbf"))["weight_map"]
+    return homes
+
+
+_INDEXES = Parses(_homes_in)
+
+
+def _homes(path: str, index: list[Segment]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each tensor's shard as the index spells it, and each such shard's path in the checkpoint."""
+    limits.require(index[0].spec.size, limits.MANIFEST_BYTES, f"the size of {path}")
+    content, folder = index[0].content, posixpath.dirname(path)
+    text = read_all(content)
+    homes = _INDEXES.of(content.file, text) if isinstance(content, FileRange) else _homes_in(text)
+    return homes, {name: posixpath.normpath(posixpath.join(folder, typed(name, str))) for name in set(homes.values())}
+
+
 def weight_map(path: str, index: list[Segment]) -> dict[str, str]:
     """Each tensor's shard, by its path in the checkpoint. Raises one of `fields.MALFORMED`."""
-    limits.require(index[0].spec.size, limits.MANIFEST_BYTES, f"the size of {path}")
-    homes = parse_json(read_all(index[0].content).removeprefix(b"\xef\xbb\xbf"))["weight_map"]
-    folder = posixpath.dirname(path)
-    paths = {name: posixpath.normpath(posixpath.join(folder, typed(name, str))) for name in set(homes.values())}
+    homes, paths = _homes(path, index)
     return {tensor: paths[name] for tensor, name in homes.items()}
 
 
 def shards_named_by(path: str, index: list[Segment]) -> set[str]:
     """Raises one of `fields.MALFORMED`."""
-    return set(weight_map(path, index).values())
+    _, paths = _homes(path, index)
+    return set(paths.values())
 
 
 def fault_of(error: Exception) -> str:
@@ -42,6 +59,8 @@ def fault_of(error: Exception) -> str:
 
 def stale_files(files: dict[str, list[Segment]], present: Collection[str]) -> set[str]:
     """Each index that lacks shards and lies beside a model that loaders prefer, and what is left of its shards."""
+    if not any(files.keys() & _preferred_to(path) for path in filter(is_index, files)):
+        return set()
     stale, needed = set[str](), set[str]()
     for path in filter(is_index, files):
         try:

@@ -16,6 +16,7 @@ from pulse_cli.checkpoints.leftovers import is_leftover
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.fields import from_columns
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import some_of
 
@@ -77,7 +78,7 @@ def open_files(root: Path, paths: list[str]) -> Checkpoint:
             raise InputError(f"{root / path} is {kind}", hint="move it away, or leave it out by a glob")
         inputs.append(file := InputFile(root / path))
         files[path] = segments_of(file, reader)
-        tensors += sum(segment.spec.is_tensor for segment in files[path])
+        tensors += sum(1 for segment in files[path] if segment.spec.dtype)
         limits.require(tensors, limits.TENSORS, f"the number of tensors in {root}")
     checkpoint = Checkpoint(str(root), files, inputs)
     limits.require(checkpoint.size, limits.CHECKPOINT_BYTES, f"the size of {root}")
@@ -86,8 +87,9 @@ def open_files(root: Path, paths: list[str]) -> Checkpoint:
 
 def segments_of(file: InputFile, reader: LayoutReader) -> list[Segment]:
     layout = reader.layout(file)
-    offsets = itertools.accumulate((spec.size for spec in layout), initial=0)
-    return [Segment(spec, FileRange(file, at, spec.size)) for spec, at in zip(layout, offsets, strict=False)]
+    sizes = [spec.size for spec in layout]
+    contents = map(FileRange, itertools.repeat(file), itertools.accumulate(sizes, initial=0), sizes)
+    return from_columns(Segment, layout, contents, [None] * len(layout))
 
 
 def input_paths(checkpoint: Checkpoint) -> list[Path]:

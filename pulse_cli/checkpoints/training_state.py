@@ -16,14 +16,13 @@ TRAINING_STATE = (
 )
 """As Trainer, Accelerate, DeepSpeed, Megatron, torchtune, NeMo-RL and verl name them."""
 
-_OPTIMIZER_TENSOR = re.compile(
-    r"^(optim|optimizers?)(_states?|_state_dict)?\.|^state\.\d+\.\w+$|^opt_state\."
-    r"|\.(exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)(\.|$)"
-)
+_OPTIMIZER_START = re.compile(r"(optim|optimizers?)(_states?|_state_dict)?\.|state\.\d+\.\w+$|opt_state\.")
+_MOMENT = re.compile(r"\.(exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)(\.|$)")
 
 
 def is_optimizer_tensor(name: str) -> bool:
-    return _OPTIMIZER_TENSOR.search(name) is not None
+    may_be_moment = "_avg" in name or "_buffer" in name  # far quicker than the search
+    return bool(_OPTIMIZER_START.match(name) or (may_be_moment and _MOMENT.search(name)))
 
 
 def is_training_state(path: str, layout: Iterable[Spec]) -> bool:

@@ -39,19 +39,13 @@ class Matcher:
     def __init__(self, base: Sequence[tuple[str, Segment]]) -> None:
         self._base, self._buffer = base, Scratch()
         self._by_file: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-        self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
-        self._by_shape: dict[tuple[str, tuple[int, ...]], list[int]] = defaultdict(list)
-        for number, (path, (spec, *_)) in enumerate(base):
-            self._by_file[path, spec.name, spec.dtype].append(number)
-            if spec.is_tensor:
-                self._by_name[unwrapped(spec.name), spec.dtype].append(number)
-            if spec.size >= (_SAMPLE if spec.is_tensor else _LARGE_FILE):
-                self._by_shape[spec.dtype, spec.shape].append(number)
+        for number, (path, segment) in enumerate(base):
+            self._by_file[path, segment.spec.name, segment.spec.dtype].append(number)
 
     def source_of(self, path: str, segment: Segment) -> int | None:
         """The place in the base's list."""
         spec = segment.spec
-        if not spec.size:
+        if not spec.size or not self._base:
             return None
         if same_file := self._by_file.get((path, spec.name, spec.dtype)):
             return self._best(path, segment, same_file)
@@ -81,6 +75,22 @@ class Matcher:
         return best if self._likeness(segment, self._base[best][1]) > _RELATED else None
 
     @cached_property
+    def _by_name(self) -> dict[tuple[str, str], list[int]]:
+        found = defaultdict(list)
+        for number, (_, (spec, _, _)) in enumerate(self._base):
+            if spec.is_tensor:
+                found[unwrapped(spec.name), spec.dtype].append(number)
+        return found
+
+    @cached_property
+    def _by_shape(self) -> dict[tuple[str, tuple[int, ...]], list[int]]:
+        found = defaultdict(list)
+        for number, (_, (spec, _, _)) in enumerate(self._base):
+            if spec.size >= (_SAMPLE if spec.is_tensor else _LARGE_FILE):
+                found[spec.dtype, spec.shape].append(number)
+        return found
+
+    @cached_property
     def _by_ending(self) -> dict[_Key, list[int]]:
         return self._tensors_by(_endings)
 
@@ -98,7 +108,9 @@ class Matcher:
     def _best(self, path: str, segment: Segment, candidates: list[int]) -> int:
         if len(candidates) == 1:
             return candidates[0]
+        return self._most_alike(path, segment, candidates)
 
+    def _most_alike(self, path: str, segment: Segment, candidates: list[int]) -> int:
         def distance(number: int) -> tuple[int, bool]:
             other_path, other = self._base[number]
             return abs(other.spec.size - segment.spec.size), posixpath.basename(other_path) != posixpath.basename(path)

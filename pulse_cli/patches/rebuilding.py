@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from pulse_cli.checkpoints.casting import rounded
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.earlier_reading import with_sources
@@ -23,7 +25,6 @@ def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], workers: Wo
 
     At first the base is taken on trust, since a right result proves it right, and hashing it would cost a whole pass.
     """
-    base = with_sources(base, (entry.source[:2] for _, entry in chain.open(0).manifest.entries() if entry.source))
     base = _as_the_patch_sees_it(base, chain.open(0))
     try:
         _check_overwritten_sources(base, chain.open(0), workers)
@@ -52,7 +53,10 @@ def _done_already(base: Checkpoint, chain: Chain) -> int:
 
 def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
     """A patch between views also applies to the weights behind its base."""
-    sources = [entry.source.spec for _, entry in patch.manifest.entries() if entry.source]
+    places = [entry.source[:2] for _, entry in patch.manifest.entries() if entry.source]
+    if places == [(path, spec) for path, (spec, _, _) in base.segments() if spec.dtype]:  # as usual
+        return replace(base, expected=None)
+    base, sources = with_sources(base, places), [spec for _, spec in places]
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}
     matrices = {(spec.name, spec.shape) for spec in sources if spec.dtype == FP8 and len(spec.shape) == 2}
@@ -69,13 +73,16 @@ def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
 
 def _check_overwritten_sources(base: Checkpoint, patch: Patch, workers: Workers) -> None:
     """Dense and plain blocks overwrite their source, so a right result says nothing about it."""
-    catalog, unproven = Catalog(base), []
-    for (_, entry), blocks in zip(patch.manifest.entries(), patch.blocks, strict=True):
-        source = entry.source
-        overwrites = source and (
-            source.spec.size > entry.spec.size or patch.modes_of(blocks) & {Mode.DENSE, Mode.PLAIN}
-        )
-        if source and overwrites and (found := catalog.find(source)):
-            unproven.append(found._replace(tag=source.tag))
+    modes = np.frombuffer(patch.modes, np.uint8)
+    overwriting = set(np.flatnonzero((modes == Mode.DENSE) | (modes == Mode.PLAIN)).tolist())
+    sources = [
+        entry.source
+        for (_, entry), blocks in zip(patch.manifest.entries(), patch.blocks, strict=True)
+        if entry.source and (entry.source.spec.size > entry.spec.size or not overwriting.isdisjoint(blocks))
+    ]
+    if not sources:
+        return
+    catalog = Catalog(base)
+    unproven = [found._replace(tag=source.tag) for source in sources if (found := catalog.find(source))]
     if unproven:
         scan(Checkpoint(base.label, {"": unproven}), workers, "check base")

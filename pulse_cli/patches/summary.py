@@ -13,7 +13,7 @@ _UNUSUAL_RATIO = 10
 _WORTH_A_NOTE = 0.05  # of a patch
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)  # a frozen one takes four times as long to make
 class TensorChange:
     """`elements` and `changed` count words, which for most dtypes are the tensor's elements."""
 
@@ -54,24 +54,25 @@ def summarize_patch(patch: Patch) -> PatchInfo:
 
 
 def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], format: int = 1) -> PatchInfo:
-    entries = list(zip(manifest.entries(), segment_bytes, strict=True))
-    tensors = [
-        TensorChange(e.spec.name, path, e.spec.dtype, e.spec.shape, e.spec.words, e.changed, stored, not e.source)
-        for (path, e), stored in entries
-        if e.spec.is_tensor
-    ]
+    tensors, unread, bytes_by_file, target_bytes = [], [], dict.fromkeys(manifest.files, 0), 0
+    for (path, entry), stored in zip(manifest.entries(), segment_bytes, strict=True):
+        name, dtype, shape, length = spec = entry.spec
+        target_bytes += length
+        bytes_by_file[path] += stored
+        if dtype:
+            tensors.append(TensorChange(name, path, dtype, shape, spec.words, entry.changed, stored, not entry.source))
+        elif entry.literal is None:
+            unread.append((path, entry))
     elements, changed = sum(t.elements for t in tensors), sum(t.changed for t in tensors)
-    target_bytes = sum(entry.spec.size for (_, entry), _ in entries)
-    unread = [(path, entry) for (path, entry), _ in entries if not entry.spec.is_tensor and entry.literal is None]
     notes = _unread_note(unread) if manifest.base and not changed else []
     if not tensors:  # all that there is to count
         elements, changed = sum(entry.spec.size for _, entry in unread), sum(entry.changed for _, entry in unread)
 
-    files = manifest.files.items()
-    training_state = {path: 0 for path, held in files if is_training_state(path, (entry.spec for entry in held))}
-    for (path, _), stored in entries:
-        if path in training_state:
-            training_state[path] += stored
+    training_state = {
+        path: bytes_by_file[path]
+        for path, entries in manifest.files.items()
+        if is_training_state(path, (entry.spec for entry in entries))
+    }
     others = [tensor for tensor in tensors if tensor.file not in training_state]
     notes += _training_state_note(training_state, size) if others or not tensors else []
     notes += _inner_state_note(others, size)
