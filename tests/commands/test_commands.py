@@ -54,7 +54,6 @@ def test_diff_of_two_files_imports_only_what_it_uses(steps):
         "commands.loco",
         "commands.sync",
         "checkpoints.casting",
-        "formats.stream",
         "formats.records",
         "stores.store",
     )
