@@ -3,11 +3,14 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pulse_cli.formats.layout import Spec
-from pulse_cli.formats.stream import NonFinite
 from pulse_cli.kernels.non_finite import count_new
 from pulse_cli.kernels.words import Bytes
+
+if TYPE_CHECKING:  # `diff` starts without the records of streams
+    from pulse_cli.formats.stream import NonFinite
 
 _MOST_NAMES = 16  # a diverged model has them in every tensor, and a record stays small
 
@@ -22,14 +25,18 @@ class NonFiniteSearch:
             with self._lock:
                 self._counts[spec.name] += count
 
-    def result(self) -> NonFinite | None:
+    def result(self) -> "NonFinite | None":
+        from pulse_cli.formats.stream import NonFinite
+
         if not self._counts:
             return None
         return NonFinite(self._counts.total(), len(self._counts), tuple(sorted(self._counts)[:_MOST_NAMES]))
 
 
-def added_up(findings: Sequence[NonFinite]) -> NonFinite | None:
+def added_up(findings: Sequence["NonFinite"]) -> "NonFinite | None":
     """Those of several lanes."""
+    from pulse_cli.formats.stream import NonFinite
+
     if not findings:
         return None
     names = sorted(name for found in findings for name in found.names)[:_MOST_NAMES]
