@@ -17,9 +17,12 @@ from pulse_cli.formats.layout import Spec
 
 def as_published(checkpoint: Checkpoint, elements: int) -> Checkpoint:
     """A version's count of words shows how its publisher read it. A receipt of that release has 0."""
+    others = [path for path in checkpoint.files if not path.endswith(".safetensors")]
+    if not any(segment.spec.is_tensor for path in others for segment in checkpoint.files[path]):
+        return checkpoint
     if elements == sum(segment.spec.words for _, segment in checkpoint.segments() if segment.spec.is_tensor):
         return checkpoint
-    return _with_opaque_dtensors(checkpoint, [path for path in checkpoint.files if not path.endswith(".safetensors")])
+    return _with_opaque_dtensors(checkpoint, others)
 
 
 def _with_opaque_dtensors(checkpoint: Checkpoint, paths: Collection[str]) -> Checkpoint:

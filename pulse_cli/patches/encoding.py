@@ -92,11 +92,12 @@ def encode_patch(
 
     all_base_digests = _complete(base_digests, old, workers)
     files: dict[str, list[Entry]] = {path: [] for path in target.files}
-    for job, entry in zip(jobs, entries, strict=True):
-        if job.source is not None:
-            path, origin = old[job.source]
-            entry = entry._replace(source=Source(path, origin.spec, tag_of(all_base_digests[job.source])))
-        files[job.path].append(entry)
+    for (path, _, _, source), entry in zip(jobs, entries, strict=True):
+        if source is not None:
+            old_path, origin = old[source]
+            coded_against = Source(old_path, origin.spec, tag_of(all_base_digests[source]))
+            entry = Entry(entry.spec, entry.tag, entry.changed, coded_against)
+        files[path].append(entry)
 
     manifest = Manifest(
         codec=codec,

@@ -54,8 +54,10 @@ def _done_already(base: Checkpoint, chain: Chain) -> int:
 def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
     """A patch between views also applies to the weights behind its base."""
     places = [entry.source[:2] for _, entry in patch.manifest.entries() if entry.source]
-    if places == [(path, spec) for path, (spec, _, _) in base.segments() if spec.dtype]:  # as usual
-        return replace(base, expected=None)
+    tensors = [(path, spec) for path, (spec, _, _) in base.segments() if spec.dtype]
+    if tensors == [(path, spec) for path, spec in places if spec.dtype]:  # as usual, so only side files can differ
+        side_files = [(path, spec) for path, spec in places if not spec.dtype]
+        return replace(with_sources(base, side_files) if side_files else base, expected=None)
     base, sources = with_sources(base, places), [spec for _, spec in places]
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}

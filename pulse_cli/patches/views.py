@@ -5,6 +5,7 @@ A view of a view is a chain: each block goes through all its patches while it is
 
 from array import array
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 
@@ -55,20 +56,26 @@ class Catalog:
     """Finds segments of a base. One whose tag is not known yet is taken on trust, by its name."""
 
     def __init__(self, base: Checkpoint) -> None:
+        self._base = base
         self._by_place: dict[tuple[str, Spec], list[Segment]] = defaultdict(list)
-        self._by_spec: dict[Spec, Segment] = {}
-        self._by_tag: dict[tuple[int | None, str, int], Segment] = {}
         for path, segment in base.segments():
             self._by_place[path, segment.spec].append(segment)
-            self._by_tag[segment.tag, segment.spec.dtype, segment.spec.size] = segment
-            if segment.spec.is_tensor:
-                self._by_spec[segment.spec] = segment
+
+    @cached_property
+    def _by_spec(self) -> dict[Spec, Segment]:
+        return {segment.spec: segment for _, segment in self._base.segments() if segment.spec.is_tensor}
+
+    @cached_property
+    def _by_tag(self) -> dict[tuple[int | None, str, int], Segment]:
+        return {(segment.tag, segment.spec.dtype, segment.spec.size): segment for _, segment in self._base.segments()}
 
     def find(self, wanted: Source) -> Segment | None:
         path, spec, tag = wanted
-        for segment in [*self._by_place.get((path, spec), ()), self._by_spec.get(spec)]:
-            if segment and segment.tag in (None, tag):
+        for segment in self._by_place.get((path, spec), ()):
+            if segment.tag in (None, tag):
                 return segment
+        if (moved := self._by_spec.get(spec)) and moved.tag in (None, tag):
+            return moved
         return self._by_tag.get((tag, spec.dtype, spec.size))
 
     def find_result(self, path: str, entry: Entry) -> Segment | None:
@@ -88,12 +95,12 @@ def patched(base: Checkpoint, patch: Patch, *, reuse: bool = False) -> Checkpoin
     With `reuse`, a segment that is its own result is not patched again.
     """
     sources = _sources(base, patch, reuse)
-    layers = next((source.layers for source in sources if isinstance(source, Patched)), None) or Layers()
+    layers = next((source.layers for source in sources if type(source) is Patched), None) or Layers()
     tops = _add_layers(layers, patch, sources)
     files: dict[str, list[Segment]] = {path: [] for path in patch.manifest.files}
     for (path, entry), blocks, source in zip(patch.manifest.entries(), patch.blocks, sources, strict=True):
         if not isinstance(source, Segment):
-            inner = source.inner if isinstance(source, Patched) and source.layers is layers else source
+            inner = source.inner if type(source) is Patched and source.layers is layers else source
             words = word_format(entry.spec.dtype)
             content = Patched(inner, entry.spec.size, words, layers, tops[blocks.start : blocks.stop])
             files[path].append(Segment(entry.spec, content, entry.tag))
@@ -126,14 +133,15 @@ def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segm
 def _add_layers(layers: Layers, patch: Patch, sources: list[Content | Segment]) -> "array[int]":
     """Gives the top layer of each of the patch's blocks."""
     below, lengths, cut = array("q", [NOTHING]) * len(patch.modes), array("q", [BLOCK]) * len(patch.modes), []
+    inner = array("q", [INNER])
     for (_, entry), blocks, source in zip(patch.manifest.entries(), patch.blocks, sources, strict=True):
         if isinstance(source, Segment) or not blocks:
             continue
         kept = min(len(blocks), block_count(source.size))
-        if isinstance(source, Patched) and source.layers is layers:
+        if type(source) is Patched and source.layers is layers:
             below[blocks.start : blocks.start + kept] = source.tops[:kept]
         else:
-            below[blocks.start : blocks.start + kept] = array("q", [INNER]) * kept
+            below[blocks.start : blocks.start + kept] = inner * kept
         lengths[blocks[-1]] = (entry.spec.size - 1) % BLOCK + 1
         if entry.spec.size < source.size:
             cut.append(blocks[-1])
