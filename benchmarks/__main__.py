@@ -13,6 +13,7 @@ NAMES = [
     "streams",
     "round_trips",
     "in_memory",
+    "ranks",
     "moe",
     "memory",
     "sparsity",
