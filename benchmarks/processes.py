@@ -1,4 +1,4 @@
-"""Whole commands against `cat` and `cp`, at several sizes; and a projection from the measured rates."""
+"""Whole commands against `cat` and `cp`, at several sizes."""
 
 import shutil
 from functools import partial
@@ -8,7 +8,7 @@ import pulse_cli
 from benchmarks import report
 from benchmarks.timing import PULSE, THREADS, assert_same, peak_bytes, race, remove, run, scratch
 from benchmarks.workloads import ROOT, enlarged, pair
-from pulse_cli.commands.text import duration, size
+from pulse_cli.commands.text import size
 
 _RAM_DISK = Path("/dev/shm")
 
@@ -55,22 +55,6 @@ def _in_ram_disk() -> str:
     return f"{seconds['pulse']:.2f} s, **{seconds['pulse'] / seconds['cp']:.2f}x** the time of `cp`"
 
 
-def _projection(measured: dict[str, float]) -> str:
-    rows = []
-    for name, weights in (("7B", 7e9), ("70B", 70e9), ("1T", 1e12)):
-        scale, cells = 2 * weights / measured["bytes"], []
-        for link in (1e8, 1e9, 1e10):
-            parts = {
-                "diff": scale * measured["diff"],
-                "link": 16 * weights / measured["ratio"] / link,
-                "apply": scale * measured["apply"],
-            }
-            limit, full = max(parts, key=parts.__getitem__), duration(16 * weights / link)
-            cells.append(f"{duration(sum(parts.values()))} ({limit}) / {full}")
-        rows.append([name, size(2 * weights / measured["ratio"]), *cells])
-    return report.table(["model", "patch", "0.1 Gbit/s", "1 Gbit/s", "10 Gbit/s"], rows)
-
-
 def measure() -> str:
     one = (pair("typical")[0] / "model.safetensors").stat().st_size
     has_room = shutil.disk_usage(ROOT).free > 4 * 52 * one
@@ -99,9 +83,4 @@ def measure() -> str:
 
 - Ten times the size takes {growth[0]} the time to diff, and {growth[1]} to apply.
 - `apply --in-place` of {example} in a RAM disk: {_in_ram_disk()}.
-- `pulse --help`: {race({"help": partial(run, PULSE, "--help")}, 9)["help"]:.2f} s.
-
-**A projection, not a measurement.** Each cell is diff + transfer + apply at the rates of the {example}
-row, with the phase that limits it, and after the slash the transfer of a full copy.
-
-{_projection(results[10])}"""
+- `pulse --help`: {race({"help": partial(run, PULSE, "--help")}, 9)["help"]:.2f} s."""

@@ -24,6 +24,7 @@ RANKS, STEPS = 8, 3
 LINK = 10e9 / 8  # bytes a second
 DENSITY, BITS_A_CHANGE = 0.01, 6.3  # the bits are those of the typical pair
 CORES_A_RANK = 4
+PHASES = ["compare", "encode", "upload", "download", "decode and load"]
 FLEETS = {"7B": (7e9, 8), "70B": (70e9, 64), "1T": (1e12, 512)}  # weights, and ranks on either side
 
 
@@ -111,8 +112,9 @@ def _projection(costs: list[Cost], size: int) -> str:
         share = 2 * weights / ranks / CORES_A_RANK
         link = weights * DENSITY * BITS_A_CHANGE / 8 / LINK
         parts = [capture * share, encode * share, link, link, decode * share]
-        rows.append((name, ranks, *(f"{seconds:.2f} s" for seconds in parts), f"**{sum(parts):.1f} s**"))
-    heads = ["projected", "ranks", "compare", "encode", "upload", "download", "decode and load", "in all"]
+        limit = PHASES[parts.index(max(parts))]
+        rows.append((name, ranks, *(f"{seconds:.2f} s" for seconds in parts), f"**{sum(parts):.1f} s**", limit))
+    heads = ["projected", "ranks", *PHASES, "in all", "limited by"]
     rates = f"{1e9 * capture:.2f} to compare, {1e9 * encode:.2f} to encode and {1e9 * decode:.2f} to decode and load"
     return (
         f"Measured CPU seconds for each GB of weights, over all {RANKS} ranks: {rates}.\n\n{report.table(heads, rows)}"

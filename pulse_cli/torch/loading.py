@@ -120,7 +120,7 @@ def _targets(layout: Layout, group: Group, segments: list[Segment]) -> Iterator[
 
 
 def _check_is_writable(model: torch.nn.Module, tensors: list[Named]) -> None:
-    own = {local_part(value.detach()).untyped_storage() for value in [*model.parameters(), *model.buffers()]}
+    own = {local_part(value).untyped_storage() for value in [*model.parameters(), *model.buffers()]}
     if copies := [named.names[0] for named in tensors if local_part(named.tensor).untyped_storage() not in own]:
         raise InputError(
             f"cannot write to {copies[0]} in place: the model gives only a copy of it, as FSDP1 does",

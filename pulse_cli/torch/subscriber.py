@@ -154,5 +154,5 @@ def _storages(weights: Weights) -> list[object]:
         if isinstance(weights, torch.nn.Module)
         else weights.items()
     )
-    parts = [(name, local_part(value.detach())) for name, value in named if torch.is_tensor(value)]
+    parts = [(name, local_part(value)) for name, value in named if torch.is_tensor(value)]
     return [(name, weakref.ref(part.untyped_storage()), part.storage_offset()) for name, part in parts]

@@ -94,7 +94,10 @@ def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[
             raise InputError(f"cannot use {name}", detail="it is a shard of FSDP1", hint="use FSDP2")
         if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
             raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
-        value = value if is_partitioned(value) else value.detach()
+        if not isinstance(value, DTensor) and not is_partitioned(
+            value
+        ):  # detaching these is slow, or loses their parts
+            value = value.detach()
         found.setdefault(_identity(value), Named([], value, computed.get(name))).names.append(saved[name])
     if not found:
         raise InputError("there are no tensors in this model or state dict")
@@ -115,7 +118,10 @@ def is_partitioned(value: torch.Tensor) -> bool:
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
-    return value.to_local() if isinstance(value, DTensor) else value
+    if not isinstance(value, DTensor):
+        return value.detach()
+    with torch.no_grad():  # which spares it autograd's bookkeeping, and most of its time
+        return value.to_local().detach()
 
 
 def gathered(value: torch.Tensor) -> torch.Tensor:

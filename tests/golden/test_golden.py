@@ -61,3 +61,12 @@ def test_the_specification_is_enough_for_a_second_decoder():
         assert files == contents(VERSIONS[-1] / "target")
         modes |= used
     assert modes == {0, 1, 2, 3, 4}
+
+
+def test_a_stream_in_lanes_is_read_and_continued():
+    """Format 2, as a Publisher with a group wrote it."""
+    shutil.copytree(Path(__file__).with_name("lanes"), ".", dirs_exist_ok=True)
+    assert pulse_cli.verify("stream", deep=True, trust="key.pub").head == 3
+    assert pulse_cli.pull("stream", "dest", version=2, trust="key.pub").patches == 1
+    assert contents("dest") == contents("version-2")
+    assert pulse_cli.push("version-2", "stream", sign_key=pulse_cli.keygen("new").private_key_file).density < 0.1

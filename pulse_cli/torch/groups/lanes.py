@@ -82,9 +82,9 @@ class OwnLanes:
         copy = HostCopy(workers, self._fp8_keep)
         return _Owned(copy, ReplicaBase(self._writer, copy.base, workers))
 
-    def _each(self, work: Callable[[str, _Owned], T]) -> dict[str, T]:
+    def _each(self, work: Callable[[str, _Owned], T], fewest_at_once: int = _FEWEST_AT_ONCE) -> dict[str, T]:
         lanes = self._lanes
-        results = all_of(lambda name: work(name, lanes[name]), lanes, max(self._threads, _FEWEST_AT_ONCE))
+        results = all_of(lambda name: work(name, lanes[name]), lanes, max(self._threads, fewest_at_once))
         return dict(zip(lanes, results, strict=True))
 
     def hash(self) -> dict[str, _Hashed]:
@@ -103,7 +103,7 @@ class OwnLanes:
             brief = uploaded._replace(info=replace(uploaded.info, tensors=[]), digests=[])
             return brief, _Hashed.of(lane.copy.target, uploaded.digests)
 
-        return self._each(upload)
+        return self._each(upload) if is_patch else self._each(upload, 1)  # a whole lane fills the uploads by itself
 
     def keep(self, version: Version) -> dict[str, None]:
         def keep(name: str, lane: _Owned) -> None:

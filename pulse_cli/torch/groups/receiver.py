@@ -26,7 +26,7 @@ from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Team
 from pulse_cli.torch.layouts import Layout
 from pulse_cli.torch.loading import Load, Loader, check_no_strangers, matched, model_tensors, strangers_to
 from pulse_cli.torch.receiver import Arrival, Choice
-from pulse_cli.torch.tensors import Named, Weights
+from pulse_cli.torch.tensors import Named, Weights, local_part
 from pulse_cli.waiting import wait_for
 from pulse_cli.workers import Workers, all_of
 
@@ -167,7 +167,7 @@ class GroupReceiver:
                 groups.append(group)
                 wants += map(_whole, specs)
                 continue
-            local, name = held.to_local(), specs[0].name if len(specs) == 1 else name
+            local, name = local_part(held), specs[0].name if len(specs) == 1 else name
             tensors[place] = Named([name], local)
             groups.append(Group({name: place}, [Piece([name], tuple(local.shape), local.dtype)], tiles=True))
             wants.append(_Want(tensor(name, specs[0].dtype, tuple(local.shape)), tuple(specs), slice_of(name, held)))

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,30 +14,32 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.torch.tensors import is_partitioned
+from pulse_cli.torch.tensors import is_partitioned, local_part
 
 Indices = NDArray[np.int64]
 Runs = tuple[tuple[int, int], ...]
 """Starts and ends along one dimension. There are several where two meshes shard the same dimension."""
 
 
-class Slice(NamedTuple):
+@dataclass(frozen=True)
+class Slice:
     shape: tuple[int, ...]  # of the whole
     runs: tuple[Runs, ...]
 
     @classmethod
+    @functools.lru_cache(1024)
     def whole(cls, elements: int) -> "Slice":
         return cls((elements,), (((0, elements),),))
 
-    @property
+    @functools.cached_property
     def own_shape(self) -> tuple[int, ...]:
         return tuple(sum(end - start for start, end in runs) for runs in self.runs)
 
-    @property
+    @functools.cached_property
     def elements(self) -> int:
         return math.prod(self.own_shape)
 
-    @property
+    @functools.cached_property
     def is_whole(self) -> bool:
         return self.own_shape == self.shape
 
@@ -48,7 +51,7 @@ class Slice(NamedTuple):
             return delta
         if delta.is_whole:
             return Delta.whole(np.ascontiguousarray(delta.values.reshape(self.shape)[self._index()]).reshape(-1))
-        if (span := self._span()) is not None:
+        if (span := self._span) is not None:
             first, last = delta.indices.searchsorted([span.start, span.stop])
             return Delta(delta.indices[first:last] - span.start, delta.values[first:last])
         own = []
@@ -64,12 +67,13 @@ class Slice(NamedTuple):
 
     def _in_whole(self, delta: Delta) -> Delta:
         indices = np.arange(self.elements) if delta.is_whole else delta.indices.astype(np.int64)
-        if (span := self._span()) is not None:
+        if (span := self._span) is not None:
             return Delta(indices + span.start, delta.values)
         own = np.unravel_index(indices, self.own_shape)
         places = [axis[along] for axis, along in zip(self._axes(), own, strict=True)]
         return Delta(np.ravel_multi_index(places, self.shape), delta.values)
 
+    @functools.cached_property
     def _span(self) -> range | None:
         """Its flat indices, if they have no gap."""
         if len(self.runs[0]) != 1 or self.own_shape[1:] != self.shape[1:]:
@@ -113,13 +117,11 @@ def _sorted(delta: Delta) -> Delta:
 
 def own_part(value: torch.Tensor) -> torch.Tensor:
     """This rank's elements, in the order of its slice."""
-    if isinstance(value, DTensor):
-        return value.to_local().detach()
     if is_partitioned(value):
         parameter: Any = value
         part: torch.Tensor = parameter.ds_tensor.detach()
         return part[: slice_of("", value).elements]  # the last ones are padded
-    return value.detach()
+    return local_part(value)
 
 
 def slice_of(name: str, value: torch.Tensor) -> Slice:
@@ -129,15 +131,19 @@ def slice_of(name: str, value: torch.Tensor) -> Slice:
         return Slice.whole(value.numel())
     if any(placement.is_partial() for placement in value.placements):
         raise InputError(f"cannot use {name}", detail="it is a partial sum, which no rank holds")
-    if value.device_mesh.get_coordinate() is None:
-        return Slice(tuple(value.shape) or (1,), ((),) * max(value.ndim, 1))
-    if not value.ndim:
-        return Slice.whole(1)
-    runs = tuple(_runs(value.device_mesh, value.placements, value.shape, dim) for dim in range(value.ndim))
-    found, held = Slice(tuple(value.shape), runs), value.to_local()
-    if found.own_shape != held.shape and (found.elements or held.numel()):
+    found, held = _placed(value.device_mesh, value.placements, value.shape), local_part(value)
+    is_flat = found.is_whole or not found.elements
+    if found.elements != held.numel() or not (is_flat or found.own_shape == held.shape):
         detail = f"{value.placements} gives this rank {list(found.own_shape)}, but it holds {list(held.shape)}"
         raise InputError(f"cannot tell which part of {name} this rank holds", detail=detail)
+    return found
+
+
+@functools.lru_cache(1024)
+def _placed(mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Slice:
+    if mesh.get_coordinate() is None:
+        return Slice((math.prod(shape),), ((),))
+    found = Slice(tuple(shape), tuple(_runs(mesh, placements, shape, dim) for dim in range(len(shape))))
     return Slice.whole(found.elements) if found.is_whole else found
 
 
@@ -149,7 +155,6 @@ def _partition(name: str, parameter: Any) -> Slice:
     return Slice((elements,), (((start, min(start + size, elements)),),))
 
 
-@functools.lru_cache(1024)
 def _runs(mesh: Any, placements: Sequence[Any], shape: Sequence[int], dim: int) -> Runs:
     """torch shards the numbers along one dimension as it does the tensor, so no rule of its own is repeated here."""
     along = [p if hasattr(p, "dim") and p.dim % len(shape) == dim else Replicate() for p in placements]
