@@ -147,4 +147,5 @@ def measure() -> str:
         ("Bytes between ranks for a step, against the model", f"{sent / 1e6:.0f} MB", f"**{sent / size:.1%}**"),
         ("Patch bytes against one writer's", f"{small:.3f}x on the typical pair itself", f"**{large:.3f}x**"),
     ]
-    return f"{report.table([f'{size / 1e9:.1f} GB on {RANKS} ranks', 'measured', 'ratio'], rows)}\n\n{_projection(costs, size)}"
+    heads = [f"{size / 1e9:.1f} GB on {RANKS} ranks", "measured", "ratio"]
+    return f"{report.table(heads, rows)}\n\n{_projection(costs, size)}"

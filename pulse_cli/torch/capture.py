@@ -1,5 +1,6 @@
 """Takes a model's weights out of the training loop. Only what changed leaves the device."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safet
 from pulse_cli.checkpoints.contents import Memory
 from pulse_cli.checkpoints.sensitive import quantisation_scales
 from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.wording import option
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated
 from pulse_cli.torch.conversions import Group, Piece
@@ -20,6 +22,8 @@ from pulse_cli.torch.pretrained import declared_fp32
 from pulse_cli.torch.splits import check_is_not_split
 from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
 from pulse_cli.torch.wrappers import gathers_on_rank_0, transformers_model
+
+log = logging.getLogger("pulse")
 
 WEIGHTS_FILE = "model.safetensors"
 
@@ -34,7 +38,7 @@ class Capture:
         check_lora(lora, cast)
         self._cast, self._keep, self._lora = cast, keep, lora
         self._layouts = Layouts()
-        self._groups: list[Group] = []
+        self.groups: list[Group] = []  # a new list whenever the model's tensors, or its active adapter, change
         self._specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
         self._mirrors = Mirrors[tuple[Spec, ...]](threads)
 
@@ -47,8 +51,10 @@ class Capture:
 
     def layout(self, weights: Weights, *, is_stage: bool = False) -> Layout:
         layout = self._layouts.for_saving(weights, self._lora, is_stage=is_stage)
-        if layout.groups is not self._groups:
-            self._specs, self._groups = self._planned(weights, layout), layout.groups
+        if layout.groups is not self.groups:
+            self._specs, self.groups = self._planned(weights, layout), layout.groups
+            if not is_stage:  # other stages may have what a pattern is for
+                self._warn_of_idle_keep(layout)
         return layout
 
     def specs_of(self, pieces: Iterable[Piece]) -> tuple[Spec, ...]:
@@ -84,6 +90,14 @@ class Capture:
                 is_cast = is_cast and not any(is_kept(name, self._keep) for name in piece.names)
                 specs[piece.names[0]] = spec_of(piece.names[0], torch.bfloat16 if is_cast else piece.dtype, piece.shape)
         return specs
+
+    def _warn_of_idle_keep(self, layout: Layout) -> None:
+        names = [name for piece in layout.pieces for name in piece.names]
+        if self._cast != "fp8":  # whose view is made of the saved tensors
+            names += [name for named in layout.tensors for name in named.names]
+        for glob in self._keep:
+            if not any(is_kept(name, [glob]) for name in names):
+                log.warning("%s matches no tensor that the model saves", option("keep", glob))
 
     def _spared(self, weights: Weights, layout: Layout) -> set[str]:
         """The held names of the tensors that the cast leaves as they are."""

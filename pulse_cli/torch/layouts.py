@@ -59,6 +59,10 @@ class Layout:
             raise InputError("cannot load this model in place", detail=str(error), hint=hint) from None
         return ((self.tensors[group.held[name]], value) for name, value in state.items())
 
+    def is_missing_from(self, names: set[str]) -> bool:
+        """Whether a checkpoint of these names lacks any of its pieces."""
+        return any(names.isdisjoint(map(unwrapped, piece.names)) for piece in self.pieces)
+
     def misfits(self, names: set[str]) -> int:
         """How many of its pieces a checkpoint lacks, and how many of the checkpoint's names it has no place for."""
         wanted = [[unwrapped(name) for name in piece.names] for piece in self.pieces]
@@ -70,6 +74,7 @@ class Layouts:
 
     def __init__(self) -> None:
         self._structure: object = None
+        self._configured: tuple[bytes, Any] = b"", None
         self._groups: dict[object, list[Group]] = {}
 
     def for_saving(self, weights: Weights, lora: str = "merged", *, is_stage: bool = False) -> Layout:
@@ -86,14 +91,28 @@ class Layouts:
             return self._pretrained(model, tensors, 0, next(pretrained.conversions(model, tensors)))
         return self._as_held(weights, tensors)
 
-    def that_fits(self, weights: Weights, names: Collection[str]) -> Layout:
-        """Of the ways in which these weights may have been saved, the one that is nearest to these names."""
+    def that_fits(self, weights: Weights, names: Collection[str], config: bytes | None = None) -> Layout:
+        """Of the ways in which these weights may have been saved, the one that is nearest to these names.
+
+        A state dict does not know how its model is saved, so for one the checkpoint's `config` says which that is.
+        """
         given, nearest = set(map(unwrapped, names)), []
         for layout in self._candidates(weights):
             if not (misfits := layout.misfits(given)):
                 return layout
             nearest.append((misfits, layout))
-        return min(nearest, key=lambda entry: entry[0])[1]
+        layout = min(nearest, key=lambda entry: entry[0])[1]
+        if config and inner_module(weights) is None and layout.is_missing_from(given):
+            return self._by_config(layout.tensors, config) or layout
+        return layout
+
+    def _by_config(self, tensors: list[Named], config: bytes) -> Layout | None:
+        if self._configured[0] != config:
+            self._configured = config, pretrained.model_of(config)
+        if model := self._configured[1]:
+            with contextlib.suppress(PulseError):
+                return self._pretrained(model, tensors, config, next(pretrained.conversions(model, tensors)))
+        return None
 
     def _candidates(self, weights: Weights) -> Iterator[Layout]:
         tensors = named_tensors(weights)
@@ -118,12 +137,12 @@ class Layouts:
         key = tuple(inner_module(weights).active_adapters)
         return Layout(tensors, self._learned(key, weights, lambda: traced(convert, places, tensors)), convert)
 
-    def _pretrained(self, model: Any, tensors: list[Named], number: int, convert: Conversion) -> Layout:
+    def _pretrained(self, model: Any, tensors: list[Named], key: object, convert: Conversion) -> Layout:
         def learn() -> list[Group]:
             places = pretrained.saved_places(model, tensors)
             return _with_tied_names(traced(convert, places, tensors), convert, tensors)
 
-        return Layout(tensors, self._learned(number, model, learn), convert)
+        return Layout(tensors, self._learned(key, model, learn), convert)
 
     def _remember(self, weights: Weights, tensors: list[Named]) -> None:
         mapping = getattr(transformers_model(weights), "_weight_conversions", None)

@@ -9,13 +9,14 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import Memory, blocks_of
+from pulse_cli.checkpoints.contents import Memory, blocks_of, read_all
 from pulse_cli.checkpoints.names import pairing_key, saved_names, unwrapped
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import Spec
 from pulse_cli.torch.casts import rounds
 from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.layouts import Layout, Layouts
+from pulse_cli.torch.lora import ADAPTER_CONFIG, check_takes_adapter
 from pulse_cli.torch.tensors import Named, Weights, is_partitioned, local_part, spec_of, to_tensor
 from pulse_cli.torch.writes import Write, planned_write
 from pulse_cli.workers import call_all
@@ -32,7 +33,9 @@ class Loader:
     def plan(self, weights: Weights, checkpoint: Checkpoint, layout: Layout | None = None) -> "Load":
         """The load refers to the checkpoint, and to the base beneath that: neither may be folded before the commit."""
         segments = model_tensors(checkpoint)
-        layout = layout or self.layouts.that_fits(weights, [segment.spec.name for segment in segments])
+        configs, names = configs_of(checkpoint), [segment.spec.name for segment in segments]
+        check_takes_adapter(weights, configs.get(ADAPTER_CONFIG))
+        layout = layout or self.layouts.that_fits(weights, names, configs.get("config.json"))
         found, unused = matched(layout.pieces, [segment.spec for segment in segments])
         sources = list(map(_the_same, layout.pieces, ([segments[place] for place in places] for places in found)))
         sharded: list[FSDPModule] = []
@@ -85,6 +88,11 @@ class Load:
         with contextlib.ExitStack() as undoing:  # each is tried, whatever the others do
             for write in self._writes:
                 undoing.callback(write.undo)
+
+
+def configs_of(checkpoint: Checkpoint) -> dict[str, bytes]:
+    paths = checkpoint.files.keys() & {"config.json", ADAPTER_CONFIG}
+    return {path: b"".join(read_all(segment.content) for segment in checkpoint.files[path]) for path in paths}
 
 
 def model_tensors(checkpoint: Checkpoint) -> list[Segment]:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 import tempfile
 import warnings
 from collections import Counter, OrderedDict
@@ -12,12 +13,14 @@ from typing import Any
 import torch
 
 from pulse_cli.checkpoints.names import unwrapped
-from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.wording import option
 from pulse_cli.torch.tensors import Gather, Merge, Named, State, tensors_of
 from pulse_cli.torch.wrappers import inner_module, is_a, within_peft
 
-ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+
+_SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 _PEFT_PREFIX, _PEFT_WRAPPERS = "base_model.model.", ("base_layer", "original_module", "token_adapter")
 _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -168,6 +171,20 @@ def adapter_conversion(weights: object) -> Callable[[State], State]:
     from peft import get_peft_model_state_dict
 
     return functools.partial(get_peft_model_state_dict, model, adapter_name=model.active_adapters[0])
+
+
+def check_takes_adapter(weights: object, config: bytes | None) -> None:
+    """The same tensors are another model under another scaling, or beside a copy of them that is merged in."""
+    model = inner_module(weights)
+    if not is_a(model, "PeftModel"):
+        return
+    if any(getattr(module, "merged_adapters", None) for module in model.modules() if is_a(module, "BaseTunerLayer")):
+        raise InputError("cannot load into a model whose adapter is merged", hint="call `unmerge_adapter()` first")
+    published = json.loads(config or "{}")
+    for name in _SCALING:
+        if name in published and (own := getattr(model.active_peft_config, name, None)) != published[name]:
+            detail = f"its {name} is {published[name]}, and the model's is {own}"
+            raise WrongBaseError("this adapter is for another configuration", detail=detail)
 
 
 def adapter_files(weights: object) -> dict[str, bytes]:

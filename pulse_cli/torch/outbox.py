@@ -26,6 +26,7 @@ class Parcel:
     captured: Captured | None
     step: int | None
     rewind: bool
+    side_files: dict[str, bytes] | None = None
     futures: list[Future[PushResult]] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
     number: int = 0  # where other ranks have their shares of it

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import importlib.util
+import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -85,6 +86,22 @@ def declared_fp32(model: Any, tensors: Sequence[Named]) -> set[str]:
     else:  # a weight or bias in FP32 is a trainer's doing
         built = {name for name in names if is_half and not name.endswith((".weight", ".bias", "_proj"))}
     return {name for name in names if name in built or _matches(name, patterns)}
+
+
+def model_of(config: bytes) -> Any:
+    """The model that a `config.json` describes, without data. None unless transformers itself has that."""
+    with (
+        contextlib.suppress(Exception),
+        warnings.catch_warnings(action="ignore"),
+        torch.random.fork_rng(devices=[]),
+        torch.device("meta"),
+    ):
+        import transformers
+
+        fields = json.loads(config)
+        if issubclass(kind := getattr(transformers, fields["architectures"][0]), transformers.PreTrainedModel):
+            return kind(kind.config_class.from_dict(fields))
+    return None
 
 
 def outline(model: Any) -> State:

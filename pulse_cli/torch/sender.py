@@ -62,6 +62,7 @@ class LoneSender:
     def __init__(self, settings: Settings, rank: int) -> None:
         self._settings, self._rank, self._capture = settings, rank, settings.new_capture()
         self._copy, self._files = HostCopy(settings.workers, settings.fp8_keep), dict[str, bytes]()
+        self._described: object = None  # the layout that those files are for
         base = ReplicaBase(settings.writer, self._copy.base, settings.workers)
         self._publisher = Publisher(settings.writer, base, settings.workers)
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going)
@@ -80,8 +81,9 @@ class LoneSender:
             self._capture.reset()
         try:
             captured = self._capture.take(weights)
-            self._files = self._files or self._settings.side_files(weights)
-            return self._outbox.put(Parcel(captured, step, rewind))
+            if self._described is not self._capture.groups:
+                self._files, self._described = self._settings.side_files(weights), self._capture.groups
+            return self._outbox.put(Parcel(captured, step, rewind, self._files))
         except BaseException:
             self._capture.reset()
             raise
@@ -93,7 +95,7 @@ class LoneSender:
     def _send(self, parcel: Parcel) -> Published:
         if parcel.captured is not None:
             captured, parcel.captured = parcel.captured, None
-            self._copy.advance(captured, self._files, self._settings.path)
+            self._copy.advance(captured, parcel.side_files or {}, self._settings.path)
             del captured
         published = self._publisher.publish(self._copy.target, parcel.step, parcel.rewind)
         self._copy.fold()

@@ -94,9 +94,7 @@ def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[
             raise InputError(f"cannot use {name}", detail="it is a shard of FSDP1", hint="use FSDP2")
         if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
             raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
-        if not isinstance(value, DTensor) and not is_partitioned(
-            value
-        ):  # detaching these is slow, or loses their parts
+        if not isinstance(value, DTensor) and not is_partitioned(value):  # that would be slow, or lose their parts
             value = value.detach()
         found.setdefault(_identity(value), Named([], value, computed.get(name))).names.append(saved[name])
     if not found:

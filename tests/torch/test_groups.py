@@ -53,7 +53,7 @@ def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_re
     expected.load_state_dict(trained(6).state_dict())
     assert [bool(version.anchor_bytes) for version in pulse_cli.log("moe").versions] == [True, False, False] * 2
     assert pulse_cli.verify("moe", deep=True, trust="key.pub").head == 6
-    assert pulse_cli.stats("moe").pairs
+    assert 0 < pulse_cli.stats("moe").steps[-1].density < 0.02
 
     trained(1).bfloat16().save_pretrained("seed")
     assert pulse_cli.pull("moe", "dest", version=3, seed="seed").anchor is None

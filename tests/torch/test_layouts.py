@@ -165,3 +165,24 @@ def test_a_model_within_another_module_gets_a_warning_that_its_config_does_not_f
     with Publisher("stream") as publisher:
         publisher.publish(torch.nn.ModuleDict({"policy": tiny_llama(), "value": torch.nn.Linear(64, 1)}))
     assert "publish its `policy`" in caplog.text
+
+
+def test_the_config_follows_resized_embeddings_and_an_idle_keep_is_told(caplog):
+    trainer = tiny_llama(dtype=torch.bfloat16)
+    with Publisher("stream", keep="typo") as publisher:
+        publisher.publish(trainer)
+        trainer.resize_token_embeddings(320, mean_resizing=False)
+        publisher.publish(trainer)
+    pulse_cli.pull("stream", "dest")
+    assert logits(AutoModelForCausalLM.from_pretrained("dest")) == logits(trainer)
+    assert "keep='typo' matches no tensor" in caplog.text
+
+
+def test_the_state_dict_of_a_mixture_of_experts_takes_the_saved_names():
+    with Publisher("stream") as publisher:
+        publisher.publish(trainer := tiny_moe(dtype=torch.bfloat16))
+    state = tiny_moe(1, torch.bfloat16).state_dict()
+    part = {name: value for name, value in state.items() if ".layers.1." in name}
+    for served in (part, state):
+        Subscriber("stream").sync(served)
+        assert bits(served).items() <= bits(trainer).items()

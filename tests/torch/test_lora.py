@@ -129,3 +129,20 @@ def test_other_forms_of_a_peft_model_are_merged_under_the_saved_names(kind):
     model.merge_and_unload().save_pretrained("saved")
     pulse_cli.pull("stream", "dest")
     assert saved_bits("dest") == saved_bits("saved")
+
+
+def test_another_adapter_goes_out_with_its_own_config_and_a_worker_must_fit_it():
+    model, served = adapted("lora"), adapted("lora")
+    model.add_adapter("b", LoraConfig(target_modules="all-linear", use_rslora=True, lora_alpha=64))
+    with Publisher("stream", lora="adapter", cast=None) as publisher, Subscriber("stream") as subscriber:
+        publisher.publish(trained(model)).result()
+        served.merge_adapter()
+        with pytest.raises(InputError, match="merged"):
+            subscriber.sync(served)
+        served.unmerge_adapter()
+        model.set_adapter("b")
+        publisher.publish(trained(model)).result()
+        with pytest.raises(pulse_cli.WrongBaseError, match="lora_alpha is 64"):
+            subscriber.sync(served)
+    pulse_cli.pull("stream", "dest")
+    assert logits(PeftModel.from_pretrained(tiny_llama(dtype=torch.bfloat16), "dest")) == logits(model)

@@ -103,6 +103,15 @@ def through_the_engine(stage, kind):
         check_stream(stream, saved_when_gathered(engine.module, built(kind), lora, f"{stream}-saved"))
 
 
+def in_lanes(kind):
+    engine = engine_of(built(kind), 3)
+    with Publisher(stream := f"lanes-{kind}", cast=None, group=dist.group.WORLD) as publisher:
+        for _ in range(2):
+            step(engine)
+            publisher.publish(engine)
+    check_stream(stream, saved_when_gathered(engine.module, built(kind), "merged", f"{stream}-saved"))
+
+
 def zero_3_at_any_moment():
     """Parameters may be gathered already, or on their way."""
     engine = engine_of(built("moe"), 3)
@@ -187,6 +196,8 @@ if __name__ == "__main__":
             through_the_engine(stage, kind)
     through_the_engine(3, "experts")
     zero_3_at_any_moment()
+    in_lanes("moe")
+    in_lanes("lora")
     # The twins come first: once the Trainer has ZeRO-3, transformers partitions every model that it builds.
     ways = [("moe", "merged"), ("lora", "merged"), ("lora", "adapter")]
     vision_twin = vision_model()

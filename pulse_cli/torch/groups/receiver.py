@@ -24,7 +24,7 @@ from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.groups.slices import Slice, assembled, slice_of
 from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Team
 from pulse_cli.torch.layouts import Layout
-from pulse_cli.torch.loading import Load, Loader, check_no_strangers, matched, model_tensors, strangers_to
+from pulse_cli.torch.loading import Load, Loader, check_no_strangers, configs_of, matched, model_tensors, strangers_to
 from pulse_cli.torch.receiver import Arrival, Choice
 from pulse_cli.torch.tensors import Named, Weights, local_part
 from pulse_cli.waiting import wait_for
@@ -72,16 +72,18 @@ class GroupReceiver:
 
         staged = {s.spec: s for lane in lanes for s in model_tensors(lane.staged or lane.committed)}
         unchanged = {s.spec for lane in lanes if not lane.staged for s in model_tensors(lane.committed)}
-        catalogs = self._steps.exchange(lambda: dict.fromkeys(range(self._team.size), tuple(staged)))
-        owners = {spec: rank for rank, specs in catalogs.items() for spec in specs}
-        layout, wants, strangers = self._steps.agree(lambda: self._wanted(model, owners))
+        own_configs = {path: data for lane in lanes for path, data in configs_of(lane.staged or lane.committed).items()}
+        catalogs = self._steps.exchange(lambda: dict.fromkeys(range(self._team.size), (tuple(staged), own_configs)))
+        owners = {spec: rank for rank, (specs, _) in catalogs.items() for spec in specs}
+        configs = {path: data for _, files in catalogs.values() for path, data in files.items()}
+        layout, wants, strangers = self._steps.agree(lambda: self._wanted(model, owners, configs))
         self._steps.together(lambda: strangers, _check_all_is_taken)
         orders = self._steps.exchange(lambda: self._orders(wants, owners))
         answers = self._steps.exchange(lambda: self._answers(orders, staged, unchanged))
 
         def plan() -> tuple[Checkpoint, Checkpoint, Load | None]:
             captured = {spec: delta for answer in answers.values() for spec, delta in answer.items()}
-            slices = with_captured(self._slices, captured, {})
+            slices = with_captured(self._slices, captured, configs)
             changed = [s for s in model_tensors(slices) if not captured[s.spec].is_empty]
             load = None if model is None or layout is None else self._loader.plan(model, slices, layout)
             return slices, Checkpoint("the changes", {"": changed}), load
@@ -150,11 +152,13 @@ class GroupReceiver:
 
         return dict(all_of(stage, own, max(self._workers.threads, _FEWEST_AT_ONCE)))
 
-    def _wanted(self, model: Weights | None, owners: dict[Spec, int]) -> tuple[Layout | None, list[_Want], set[str]]:
+    def _wanted(
+        self, model: Weights | None, owners: dict[Spec, int], configs: dict[str, bytes]
+    ) -> tuple[Layout | None, list[_Want], set[str]]:
         """The model's layout with slices in place of DTensors, what that needs, and what it has no place for."""
         if model is None:
             return None, [_whole(spec) for spec in owners], set()
-        layout = self._loader.layouts.that_fits(model, [spec.name for spec in owners])
+        layout = self._loader.layouts.that_fits(model, [spec.name for spec in owners], configs.get("config.json"))
         found, unused = matched(layout.pieces, catalog := list(owners))
         candidates, tensors, groups = iter(found), list(layout.tensors), []
         wants: list[_Want] = []

@@ -25,7 +25,6 @@ class _Share(Parcel):
     """One rank's part of a version to be."""
 
     duties: Duties = field(default_factory=Duties)
-    side_files: dict[str, bytes] | None = None
 
 
 class GroupSender:
