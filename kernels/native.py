@@ -1,5 +1,6 @@
 """The C kernels behind the reference's interface. They release the GIL."""
 
+import platform
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -13,7 +14,9 @@ from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
 
-_INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+_INSTRUCTION_SETS = (
+    ("portable", "neon") if platform.machine() in ("aarch64", "arm64") else ("portable", "avx2", "avx512")
+)
 _WRITE_SLACK = 8
 
 

@@ -27,7 +27,7 @@ _LEAST_BLOCK_COST = 1 << 15
 
 
 def kernel_name() -> str:
-    """The kernel in use: avx512, avx2, portable or numpy."""
+    """The kernel in use: avx512, avx2, neon, portable or numpy."""
     try:
         return kernel().name
     except UnknownKernelError as error:

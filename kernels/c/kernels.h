@@ -25,7 +25,8 @@ typedef u32 loose_u32 __attribute__((aligned(1), may_alias));
 typedef u64 loose_u64 __attribute__((aligned(1), may_alias));
 typedef float loose_f32 __attribute__((aligned(1), may_alias));
 
-typedef enum { PORTABLE, AVX2, AVX512 } isa;
+/* Each family of processors numbers its own from 1. */
+typedef enum { PORTABLE, AVX2, AVX512, NEON = 1 } isa;
 
 #if defined(__x86_64__)
 #define FOR_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))

@@ -142,7 +142,7 @@ FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, unsigned l
     }
 }
 
-FOR_AVX2 static void compare_16_avx2(tile *t, block b, const u8 *target) {
+FOR_AVX2 static void compare_16_vectors(tile *t, block b, const u8 *target) {
     for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += 2 * GROUP) {
         prefetch_ahead(b.base + at), prefetch_ahead(target + at);
         t->changed[group] = changed_16_avx2(b.base + at, target + at);
@@ -187,10 +187,92 @@ static void scan_whole_groups(isa level, tile *t, block b, const u8 *target, uns
     else if (level == AVX2) scan_16_avx2(t, b, target, lowest);
     else scan_16_avx512(t, b, target, lowest);
 }
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+isa best_isa(void) { return NEON; }
+
+/* Byte i is the sum of the ith run of four bytes. */
+INLINE uint8x16_t sums_of_four(const uint8x16_t v[4]) { return vpaddq_u8(vpaddq_u8(v[0], v[1]), vpaddq_u8(v[2], v[3])); }
+
+/* One bit for each of 64 bytes that are all ones or all zeros. NEON has no instruction for it. */
+INLINE u64 bits_neon(const uint8x16_t flags[4]) {
+    const uint8x16_t places = vreinterpretq_u8_u64(vdupq_n_u64(0x8040201008040201));
+    uint8x16_t placed[4];
+    for (unsigned i = 0; i < 4; i++) placed[i] = vandq_u8(flags[i], places);
+    uint8x16_t sums = sums_of_four(placed);
+    return vgetq_lane_u64(vreinterpretq_u64_u8(vpaddq_u8(sums, sums)), 0);
+}
+
+INLINE uint16x8_t load_neon(const u8 *words, unsigned vector) { return vreinterpretq_u16_u8(vld1q_u8(words + 16 * vector)); }
+
+INLINE uint8x16_t low_bytes_neon(uint16x8_t first, uint16x8_t second) {
+    return vuzp1q_u8(vreinterpretq_u8_u16(first), vreinterpretq_u8_u16(second));
+}
+
+INLINE u64 changed_16_neon(const u8 *base, const u8 *target) {
+    uint8x16_t same[4];
+    for (unsigned i = 0; i < 4; i++)
+        same[i] = low_bytes_neon(vceqq_u16(load_neon(base, 2 * i), load_neon(target, 2 * i)),
+                                 vceqq_u16(load_neon(base, 2 * i + 1), load_neon(target, 2 * i + 1)));
+    return ~bits_neon(same);
+}
+
+/* Byte c counts the words of class c. */
+INLINE uint8x16_t count_classes_neon(const u64 planes[4]) {
+    uint8x16_t ones[CLASSES / 2];
+    uint64x2_t even_and_odd = vcombine_u64(vcreate_u64(~planes[0]), vcreate_u64(planes[0]));
+    for (unsigned pair = 0; pair < CLASSES / 2; pair++) {
+        uint64x2_t members = even_and_odd;
+        for (unsigned bit = 1; bit < 4; bit++) {
+            uint64x2_t plane = vdupq_n_u64(planes[bit]);
+            members = 2 * pair >> bit & 1 ? vandq_u64(members, plane) : vbicq_u64(members, plane);
+        }
+        ones[pair] = vcntq_u8(vreinterpretq_u8_u64(members));
+    }
+    return vpaddq_u8(sums_of_four(ones), sums_of_four(ones + 4));
+}
+
+static void scan_16_neon(tile *t, block b, const u8 *target, unsigned lowest) {
+    const int16x8_t shift = vdupq_n_s16(-(int)b.format.shift);
+    const uint8x16_t mask = vdupq_n_u8(b.format.mask), floor = vdupq_n_u8(lowest), top = vdupq_n_u8(CLASSES - 1);
+    uint16x8_t lower = vdupq_n_u16(0), upper = lower;
+    for (size_t group = 0; group < b.words / GROUP; group++) {
+        const u8 *old = b.base + 2 * GROUP * group, *new = target + 2 * GROUP * group;
+        prefetch_ahead(old), prefetch_ahead(new);
+        t->changed[group] = old == new ? 0 : changed_16_neon(old, new);
+
+        uint8x16_t classes[4], flags[4];
+        for (unsigned i = 0; i < 4; i++) {
+            uint8x16_t shifted =
+                low_bytes_neon(vshlq_u16(load_neon(old, 2 * i), shift), vshlq_u16(load_neon(old, 2 * i + 1), shift));
+            classes[i] = vminq_u8(vqsubq_u8(vandq_u8(shifted, mask), floor), top);
+        }
+        for (unsigned bit = 0; bit < 4; bit++) {
+            for (unsigned i = 0; i < 4; i++) flags[i] = vtstq_u8(classes[i], vdupq_n_u8(1 << bit));
+            t->planes[group][bit] = bits_neon(flags);
+        }
+        uint8x16_t counts = count_classes_neon(t->planes[group]);
+        lower = vaddw_u8(lower, vget_low_u8(counts)), upper = vaddw_high_u8(upper, counts);
+        vst1q_u16(t->before[group + 1], lower), vst1q_u16(t->before[group + 1] + CLASSES / 2, upper);
+    }
+}
+
+static void compare_16_vectors(tile *t, block b, const u8 *target) {
+    for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += 2 * GROUP) {
+        prefetch_ahead(b.base + at), prefetch_ahead(target + at);
+        t->changed[group] = changed_16_neon(b.base + at, target + at);
+    }
+}
+
+static void scan_whole_groups(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
+    if (level == NEON && b.format.width == 2) scan_16_neon(t, b, target, lowest);
+    else scan_any(t, b, target, lowest);
+}
 #else
 isa best_isa(void) { return PORTABLE; }
 #define scan_whole_groups(level, ...) ((void)level, scan_any(__VA_ARGS__))
-#define compare_16_avx2(...) __builtin_unreachable()
+#define compare_16_vectors(...) __builtin_unreachable()
 #endif
 
 void scan_tile(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
@@ -221,5 +303,5 @@ void compare_tile(isa level, tile *t, block b, const u8 *target) {
     else if (b.format.width == 1) compare_width(t, b, target, 1);
     else if (b.format.width == 4) compare_width(t, b, target, 4);
     else if (level == PORTABLE) compare_width(t, b, target, 2);
-    else compare_16_avx2(t, b, target);
+    else compare_16_vectors(t, b, target);
 }
