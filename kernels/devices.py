@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import logging
 from collections.abc import Callable, Iterator
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
@@ -12,9 +14,13 @@ from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.loco_reference import Floats, Gate
 from pulse_cli.kernels.scratch import Scratch
 
+T = TypeVar("T")
+
+BUCKET = 1 << 26  # words that a device compares in one go; it bounds the temporary memory
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 20  # words whose cast stays in the cache until it is compared
 _cast = Scratch()  # a chunk of BF16, within one call
+_triton_failures: dict[torch.device, str] = {}
 
 
 @functools.cache
@@ -22,8 +28,28 @@ def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def is_on_host(tensor: torch.Tensor) -> bool:
+    return tensor.is_cpu
+
+
 def uses_triton(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and _has_triton()
+
+
+def _launch(name: str, plain: Callable[..., T], where: torch.Tensor, *arguments: object) -> T:
+    """Call a function of `triton_kernels`, or its twin in plain torch on a device where Triton has ever failed."""
+    if uses_triton(where) and where.device not in _triton_failures:
+        try:
+            with torch.cuda.device(where.get_device()):
+                return cast(T, getattr(importlib.import_module("pulse_cli.kernels.triton_kernels"), name)(*arguments))
+        except torch.cuda.OutOfMemoryError:
+            raise
+        except Exception as error:  # Triton's tools fail with errors of every type, and before a kernel writes
+            cause = f"{type(error).__name__}: {error}"
+            _triton_failures.setdefault(where.device, cause)
+            if next(iter(_triton_failures.copy().values())) is cause:  # the first, also among threads
+                logging.getLogger("pulse").warning("Triton cannot run here, so pulse uses plain torch: %s", cause)
+    return plain(*arguments)
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -42,14 +68,15 @@ def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor
 
     An int32 source against an int16 reference is cast from FP32 to BF16 on the way.
     """
-    if len(source) and uses_triton(source):
-        from pulse_cli.kernels import triton_kernels
-
-        with torch.cuda.device(source.get_device()):
-            return triton_kernels.compact(source, reference)
-    if len(source) and source.is_cpu and source.element_size() <= 4:
+    if not len(source):
+        return _compact_in_torch(source, reference)
+    if is_on_host(source) and source.element_size() <= 4:
         found = Delta.joined(list(_changes_by_chunk(source.numpy(), reference.numpy(), catch_up=False)))
         return torch.from_numpy(found.indices), torch.from_numpy(found.values)
+    return _launch("compact", _compact_in_torch, source, source, reference)
+
+
+def _compact_in_torch(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     new = source if source.dtype == reference.dtype else bf16_bits(source)
     indices = (new != reference).nonzero().flatten()
     return indices, new[indices]
@@ -72,7 +99,7 @@ def whole_delta(bits: torch.Tensor, *, lends: bool = False) -> Delta:
 
 def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor, *, lends: bool = False) -> Callable[[], Delta]:
     """A call that brings a mirror up to date with its source, and gives the delta, on the host."""
-    if source.is_cpu and source.element_size() <= 4:
+    if is_on_host(source) and source.element_size() <= 4:
         return functools.partial(_catch_up_on_host, mirror.numpy(), source.numpy(), lends)
     return functools.partial(_catch_up_on_device, mirror, source)
 
@@ -88,11 +115,26 @@ def _catch_up_on_host(mirror: np.ndarray, source: np.ndarray, lends: bool) -> De
 
 
 def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> Delta:
-    indices, values = compact(source, mirror)
-    prepared_scatter(mirror, indices, values)()
-    if is_worth_indices(len(indices), len(mirror), mirror.element_size()):
-        return Delta(indices.cpu().numpy(), values.cpu().numpy())
-    return whole_delta(mirror)
+    """The host waits twice for a bucket: for the number of its changes, and for the changes."""
+    pieces, count = [], 0
+    for start in range(0, len(source), BUCKET):
+        old = mirror[start : start + BUCKET]
+        indices, values = compact(source[start : start + BUCKET], old)
+        prepared_scatter(old, indices, values)()
+        count += len(indices)
+        if is_worth_indices(count, len(mirror), mirror.element_size()):
+            pieces.append(_sparse_delta(indices.add_(start), values))
+        else:
+            pieces.clear()
+        del indices, values  # before the next bucket's are made
+    return Delta.joined(pieces) if pieces else whole_delta(mirror)
+
+
+def _sparse_delta(indices: torch.Tensor, values: torch.Tensor) -> Delta:
+    """On the host, by one copy."""
+    packed = torch.cat([indices.view(values.dtype), values] if len(values) else [values]).cpu().numpy()
+    cut = len(packed) - len(values)
+    return Delta(packed[:cut].view(np.int64), packed[cut:].copy())
 
 
 def prepared_scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> Callable[[], object]:
@@ -100,35 +142,51 @@ def prepared_scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.
 
     On the CPU, torch's own bookkeeping takes as long as the writes, so it is done ahead.
     """
-    if target.is_contiguous() and target.is_cpu:
+    if target.is_contiguous() and is_on_host(target):
         return functools.partial(kernel().scatter, target.numpy().reshape(-1), indices.numpy(), values.numpy())
     return functools.partial(_scatter_on_device, target, indices, values)
 
 
 @torch.inference_mode()  # which may write to tensors made in it and outside it alike
 def _scatter_on_device(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
-    if len(indices) and target.is_contiguous() and uses_triton(target):
-        from pulse_cli.kernels import triton_kernels
-
-        with torch.cuda.device(target.get_device()):
-            triton_kernels.scatter(target, indices, values)
-    else:
+    if not target.is_contiguous():
         shaped = target[None]
         shaped[torch.unravel_index(indices, shaped.shape)] = values  # `put_` has no deterministic mode
+    elif len(indices):
+        _launch("scatter", _scatter_in_torch, target, target, indices, values)
+
+
+def _scatter_in_torch(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
+    target.view(-1)[indices] = values
 
 
 def gate(
     settings: Gate, theta: Floats, trained: list[torch.Tensor], buffer: Floats
 ) -> tuple[np.ndarray, Floats] | None:
     """Gate weights on the GPU that holds them. Gives the indices and values to send; None if not finite."""
-    from pulse_cli.kernels import triton_kernels
-
     device = trained[0].device
-    with torch.cuda.device(trained[0].get_device()):
-        weights = torch.cat([part.to(device, torch.float32) for part in trained])
-        kept = torch.tensor(buffer, device=device)
-        if (sent := triton_kernels.gate(settings, torch.tensor(theta, device=device), weights, kept)) is None:
-            return None
-        indices, values = triton_kernels.compact(bits_of(sent), torch.zeros_like(bits_of(sent)))
+    weights = torch.cat([part.to(device, torch.float32) for part in trained])
+    kept = torch.tensor(buffer, device=device)
+    sent = _launch("gate", _gate_in_torch, weights, settings, torch.tensor(theta, device=device), weights, kept)
+    if sent is None:
+        return None
+    found = _sparse_delta(*compact(bits_of(sent), torch.zeros_like(bits_of(sent))))
     buffer[:] = kept.cpu().numpy()
-    return indices.cpu().numpy(), values.cpu().numpy().view(np.float32)
+    return found.indices, found.values.view(np.float32)
+
+
+def _gate_in_torch(
+    settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor
+) -> torch.Tensor | None:
+    visible = bf16_bits(bits_of(theta))
+    start = visible.view(torch.bfloat16).float() if settings.from_bf16 else theta
+    update = (start - trained) + buffer
+    rounded = bits_of(update)
+    if dropped := 23 - settings.value_bits:
+        rounded = (rounded + ((1 << (dropped - 1)) - 1) + ((rounded >> dropped) & 1)) & -(1 << dropped)
+    is_sent = (rounded & 0x7FFFFFFF) != 0
+    if settings.is_gated:
+        is_sent &= bf16_bits(bits_of(theta - settings.gain * update)) != visible
+    sent = rounded.masked_fill(~is_sent, 0).view(torch.float32)
+    buffer.copy_(update - sent)
+    return sent if (update.isfinite() & rounded.view(torch.float32).isfinite()).all() else None

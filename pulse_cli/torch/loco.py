@@ -197,7 +197,7 @@ class _TrainedInMemory(Trained):
             content = self.tensors[piece.name].content
             assert isinstance(content, _TensorContent)
             parts.append(content.flat[piece.start : piece.start + piece.weights])
-        if not all(map(devices.uses_triton, parts)):
+        if not all(part.is_cuda for part in parts):
             return super()._split(number, gate, theta, trained, buffer)
         sent = devices.gate(gate.settings, theta, parts, buffer)
         return sent and Sent(visible_bits(theta, gate.visible), Delta(sent[0].astype(np.uint32), sent[1]))

@@ -1,6 +1,6 @@
 """A copy of each tensor as it was last seen, beside the tensor. Only what differs from it leaves the device."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -22,10 +22,33 @@ class Source(NamedTuple, Generic[K]):
     is_live: bool
 
 
+class _Bucket(Generic[K]):
+    """Tensors of one device and dtype, which are compared end to end and share one mirror."""
+
+    def __init__(self, is_cast: bool) -> None:
+        self.is_cast, self.words = is_cast, 0
+        self.sizes: dict[K, int] = {}
+        self._bits: list[torch.Tensor] = []
+
+    def add(self, key: K, bits: torch.Tensor) -> None:
+        self.sizes[key] = len(bits)
+        self.words += len(bits)
+        self._bits.append(bits)
+
+    def take(self) -> torch.Tensor:
+        bits, self._bits = self._bits, []
+        return bits[0] if len(bits) == 1 else torch.cat(bits)
+
+
+class _Mirror(NamedTuple, Generic[K]):
+    layout: list[tuple[K, int]]
+    bits: torch.Tensor
+
+
 class Mirrors(Generic[K]):
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._mirrors: dict[K, torch.Tensor] = {}
+        self._mirrors: dict[K, _Mirror[K]] = {}
 
     def reset(self) -> None:
         """The next deltas will be whole. Call it whenever one is lost."""
@@ -34,20 +57,44 @@ class Mirrors(Generic[K]):
     def catch_up(self, sources: Iterable[Source[K]], *, lends: bool = False) -> dict[K, Delta]:
         """The deltas, on the host. If it `lends`, a whole one may be the mirror itself, until the next call."""
         deltas, on_host = dict[K, Delta](), {}
-        for source in sources:
-            bits = devices.bits_of(source.tensor).contiguous().view(-1)
-            mirror = self._mirrors.get(source.key)
-            is_live = source.is_live and source.tensor.is_contiguous()
-            if mirror is None or mirror.device != bits.device or not len(bits):
-                is_cast = source.dtype != source.tensor.dtype
-                mirror = self._mirrors[source.key] = devices.bf16_bits(bits) if is_cast else bits.clone()
-                finish: Callable[[], Delta] = partial(devices.whole_delta, mirror, lends=lends)
-            else:
-                finish = devices.prepared_catch_up(mirror, bits, lends=lends)
-            if is_live and bits.is_cpu:
-                on_host[source.key] = finish
+        for bucket, can_wait in _buckets(sources):
+            if can_wait:
+                (key,) = bucket.sizes
+                on_host[key] = self._prepared(bucket, lends)
             else:  # on the caller's stream, and with one temporary copy at a time
-                deltas[source.key] = finish()
+                delta = self._prepared(bucket, lends)()
+                deltas |= zip(bucket.sizes, delta.split(list(bucket.sizes.values())), strict=True)
         deltas |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
         self._mirrors = {key: self._mirrors[key] for key in deltas}
         return deltas
+
+    def _prepared(self, bucket: _Bucket[K], lends: bool) -> Callable[[], Delta]:
+        bits, layout = bucket.take(), list(bucket.sizes.items())
+        mirror = self._mirrors.get(next(iter(bucket.sizes)))
+        if mirror and mirror.layout == layout and mirror.bits.device == bits.device and len(bits):
+            return devices.prepared_catch_up(mirror.bits, bits, lends=lends)
+        mirror = _Mirror(layout, devices.bf16_bits(bits) if bucket.is_cast else bits.clone())
+        self._mirrors |= dict.fromkeys(bucket.sizes, mirror)
+        return partial(devices.whole_delta, mirror.bits, lends=lends)
+
+
+def _buckets(sources: Iterable[Source[K]]) -> Iterator[tuple[_Bucket[K], bool]]:
+    """Each with whether it can wait for a thread. A tensor on the host is alone in its bucket, as is a large one."""
+    filling: dict[Hashable, _Bucket[K]] = {}
+    for source in sources:
+        bits = devices.bits_of(source.tensor).contiguous().view(-1)
+        is_cast = source.dtype != source.tensor.dtype
+        if devices.is_on_host(bits) or len(bits) > devices.BUCKET // 2:
+            alone: _Bucket[K] = _Bucket(is_cast)
+            alone.add(source.key, bits)
+            yield alone, devices.is_on_host(bits) and source.is_live and source.tensor.is_contiguous()
+            continue
+        kind = bits.device, bits.dtype, is_cast
+        if kind in filling and filling[kind].words + len(bits) > devices.BUCKET:
+            yield filling.pop(kind), False
+        if kind not in filling:
+            filling[kind] = _Bucket(is_cast)
+        # A copy that was gathered or converted for us may not outlast the next source.
+        filling[kind].add(source.key, bits if source.is_live else bits.clone())
+    for bucket in filling.values():
+        yield bucket, False

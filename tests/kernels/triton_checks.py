@@ -1,16 +1,18 @@
-"""Holds the Triton kernels to the reference: triton_checks.py cpu|cuda|compile.
+"""Holds the Triton kernels to the reference: python -m tests.kernels.triton_checks cpu|cuda|compile.
 
 It is a program, because Triton chooses between interpreter and compiler when it is imported.
 """
 
 import itertools
 import sys
+from unittest import mock
 
 import numpy as np
 import torch
 
-from pulse_cli.kernels import loco_reference, triton_kernels
+from pulse_cli.kernels import devices, loco_reference, triton_kernels
 from pulse_cli.kernels.loco_reference import Gate, Gated
+from tests.kernels.test_buckets import check_steps
 
 draws = np.random.default_rng(0)
 
@@ -40,6 +42,12 @@ def check_gate(device):
         assert tensors[2].cpu().numpy().tobytes() == buffer.tobytes(), settings
         tensors[1][-1] = float("inf")
         assert triton_kernels.gate(settings, *tensors) is None
+
+
+def check_buckets(device):
+    with mock.patch.multiple(devices, is_on_host=lambda _: False, uses_triton=lambda _: True, BUCKET=1000):
+        check_steps(device)
+    assert not devices._triton_failures
 
 
 def check_past_32_bits():
@@ -80,5 +88,6 @@ if __name__ == "__main__":
     else:
         check_compact_and_scatter(sys.argv[1])
         check_gate(sys.argv[1])
+        check_buckets(sys.argv[1])
     if sys.argv[1] == "cuda":
         check_past_32_bits()
