@@ -8,6 +8,12 @@ enum { ORDER_BITS = 5, PEEK_BITS = 56 };
 INLINE unsigned bit_length(u32 value) { return 63 - __builtin_clzll(2 * (u64)value + 1); }
 INLINE u64 low_bits(u64 value, unsigned count) { return value & (((u64)1 << count) - 1); }
 
+/* The bit length of a value under 2^31, in a form that AVX2 can vectorise. Without its second bit, none rounds up. */
+INLINE unsigned bit_length_by_float(u32 value) {
+    int length = (int)(bits_of((float)(int32_t)(value & ~(value >> 1))) >> 23 & 0xFF) - 126;
+    return length > 0 ? length : 0;
+}
+
 /* Writing */
 
 typedef struct {
@@ -37,6 +43,13 @@ INLINE void put_unary(writer *w, u32 zeros) {
     put(w, (u64)1 << zeros, zeros + 1);
 }
 
+INLINE void put_four_unaries(writer *w, const u32 values[4], unsigned order) {
+    u64 ones = 0, length = 0;
+    for (unsigned i = 0; i < 4; i++) length += values[i] >> order, ones |= (u64)1 << length++ % 64;
+    if (__builtin_expect(length <= PEEK_BITS, 1)) put(w, ones, length);
+    else for (unsigned i = 0; i < 4; i++) put_unary(w, values[i] >> order);
+}
+
 INLINE void write_bits(writer *w, u32 value, unsigned count) {
     if (has_room(w, count)) put(w, value, count);
 }
@@ -58,7 +71,7 @@ typedef struct {
 INLINE code choose_code(const u32 *values, size_t count) {
     u64 sum = 0;
     u32 lengths = 0;
-    for (size_t i = 0; i < count; i++) sum += values[i], lengths += 31 - __builtin_clz(2 * values[i] + 1);
+    for (size_t i = 0; i < count; i++) sum += values[i], lengths += bit_length_by_float(values[i]);
     unsigned high = bit_length((u32)(sum / count) | 1) - 1, low = high - (high > 0);
     unsigned tail = lengths / count - (lengths >= count);
 
@@ -66,7 +79,7 @@ INLINE code choose_code(const u32 *values, size_t count) {
     for (size_t i = 0; i < count; i++) {
         low_zeros += values[i] >> low;
         high_zeros += values[i] >> high;
-        tail_zeros += 31 - __builtin_clz((values[i] >> tail) + 1);
+        tail_zeros += bit_length_by_float(((values[i] >> tail) + 1) >> 1);
     }
     code options[] = {{false, low, count * (low + 1) + low_zeros},
                       {false, high, count * (high + 1) + high_zeros},
@@ -89,8 +102,15 @@ INLINE void write_list(writer *w, const u32 *values, size_t count) {
             put(w, low_bits(shifted, length), length);
         }
     } else {
-        for (size_t i = 0; i < count; i++) put_unary(w, values[i] >> order);
-        for (size_t i = 0; order && i < count; i++) put(w, low_bits(values[i], order), order);
+        size_t i = 0;
+        for (; i + 4 <= count; i += 4) put_four_unaries(w, values + i, order);
+        for (; i < count; i++) put_unary(w, values[i] >> order);
+        for (i = 0; order && 4 * order <= PEEK_BITS && i + 4 <= count; i += 4) {
+            u64 four = 0;
+            for (unsigned j = 0; j < 4; j++) four |= low_bits(values[i + j], order) << j * order;
+            put(w, four, 4 * order);
+        }
+        for (; order && i < count; i++) put(w, low_bits(values[i], order), order);
     }
 }
 
@@ -100,12 +120,12 @@ INLINE void write_subset(writer *w, const u32 *members, size_t count, u32 *gaps)
     bool inverted = 2 * (size_t)holes < count;
     write_bits(w, inverted, 1);
     if (inverted) {
-        u32 found = 0, run = 0;
-        for (u32 value = 0, i = 0; found < holes; value++) {
-            bool is_member = members[i] == value;
-            gaps[found] = run;
-            run = is_member ? run + 1 : 0;
-            i += is_member, found += !is_member;
+        /* Member i has members[i] - i holes before it. First note where the run before each hole ends. */
+        memset(gaps, 0, holes * sizeof *gaps);
+        for (u32 i = 0; i < count; i++) gaps[members[i] - i] = i + 1;
+        for (u32 hole = 0, start = 0; hole < holes; hole++) {
+            u32 end = gaps[hole] > start ? gaps[hole] : start;
+            gaps[hole] = end - start, start = end;
         }
         write_number(w, holes, 0);
         count = holes;
@@ -171,7 +191,15 @@ INLINE bool read_list(reader *r, u32 *values, size_t count) {
         if (length > 31) return false;
         seen |= values[i] = read_bits(r, length) + (1u << length) - (1u << order);
     }
-    for (size_t i = 0; !exponential && i < count; i++) {
+    size_t done = 0;
+    for (; !exponential && 4 * order <= PEEK_BITS && done + 4 <= count; done += 4, r->at += 4 * order) {
+        u64 four = peek(r);
+        for (size_t i = done; i < done + 4; i++, four >>= order) {
+            u64 value = (u64)values[i] << order | low_bits(four, order);
+            seen |= value, values[i] = (u32)value;
+        }
+    }
+    for (size_t i = done; !exponential && i < count; i++) {
         u64 value = (u64)values[i] << order | read_bits(r, order);
         seen |= value, values[i] = (u32)value;
     }
@@ -189,11 +217,12 @@ INLINE bool read_subset(reader *r, u32 *members, size_t count, size_t bound, u32
     if (!inverted) return next <= bound;
     if (next >= count + listed || count + listed > bound) return false;
 
-    holes[listed] = UINT32_MAX;
-    for (u32 value = 0, i = 0, passed = 0; i < count; value++) {
-        bool is_hole = holes[passed] == value;
-        members[i] = value;
-        passed += is_hole, i += !is_hole;
+    /* Each hole moves the members after it up by one. */
+    memset(members, 0, count * sizeof *members);
+    for (u32 i = 0; i < listed; i++) members[holes[i] - i] = i + 1;
+    for (u32 i = 0, passed = 0; i < count; i++) {
+        passed = members[i] > passed ? members[i] : passed;
+        members[i] = i + passed;
     }
     return true;
 }

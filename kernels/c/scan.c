@@ -114,7 +114,7 @@ FOR_AVX2 INLINE __m256i count_classes_avx2(const u64 planes[4]) {
     return counts[0] | counts[1] << 16 | counts[2] << 32 | counts[3] << 48;
 }
 
-FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, unsigned lowest) {
+FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, u8 *copy, unsigned lowest) {
     enum { LAG = 8 }; /* groups; by then the planes' stores have settled, and can be loaded whole */
     const __m128i shift = _mm_cvtsi32_si128(b.format.shift);
     const __m256i mask = _mm256_set1_epi16(b.format.mask), floor = _mm256_set1_epi8(lowest);
@@ -128,10 +128,15 @@ FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, unsigned l
         const u8 *old = b.base + 2 * GROUP * group, *new = target + 2 * GROUP * group;
         prefetch_ahead(old);
         if (old != new) prefetch_ahead(new);
+        if (copy) prefetch_ahead(copy + 2 * GROUP * group);
         t->changed[group] = old == new ? 0 : changed_16_avx2(old, new);
         for (unsigned half = 0; half < 2; half++) {
             __m256i x = _mm256_loadu_si256((const __m256i *)old + 2 * half);
             __m256i y = _mm256_loadu_si256((const __m256i *)old + 2 * half + 1);
+            if (copy) {
+                __m256i *to = (__m256i *)(copy + 2 * GROUP * group) + 2 * half;
+                _mm256_storeu_si256(to, x), _mm256_storeu_si256(to + 1, y);
+            }
             __m256i exponents = _mm256_packus_epi16(_mm256_srl_epi16(x, shift) & mask, _mm256_srl_epi16(y, shift) & mask);
             __m256i classes = _mm256_min_epu8(_mm256_subs_epu8(IN_ORDER_256(exponents), floor),
                                               _mm256_set1_epi8(CLASSES - 1));
@@ -184,7 +189,7 @@ FOR_AVX512 static void scan_16_avx512(tile *t, block b, const u8 *target, unsign
 static void scan_whole_groups(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
     if (level == PORTABLE) scan_any(t, b, target, lowest);
     else if (b.format.width != 2) scan_any_avx2(t, b, target, lowest);
-    else if (level == AVX2) scan_16_avx2(t, b, target, lowest);
+    else if (level == AVX2) scan_16_avx2(t, b, target, NULL, lowest);
     else scan_16_avx512(t, b, target, lowest);
 }
 #elif defined(__aarch64__)
@@ -291,6 +296,18 @@ void scan_tile(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
         t->changed[group] = 0;
         memcpy(t->before[group + 1], t->before[group], sizeof t->before[0]);
     }
+}
+
+void scan_and_copy_tile(isa level, tile *t, block b, u8 *copy, unsigned lowest) {
+#if defined(__x86_64__)
+    if (level == AVX2 && b.format.width == 2 && b.words == TILE) { /* the stores wait for memory while it computes */
+        memset(t->before[0], 0, sizeof t->before[0]);
+        scan_16_avx2(t, b, b.base, copy, lowest);
+        return;
+    }
+#endif
+    scan_tile(level, t, b, NULL, lowest);
+    if (copy) memcpy(copy, b.base, b.words * b.format.width);
 }
 
 INLINE void compare_width(tile *t, block b, const u8 *target, unsigned width) {

@@ -20,7 +20,10 @@ typedef struct {
  * is filled up with unchanged zero words. */
 void scan_tile(isa, tile *, block, const u8 *target, unsigned lowest);
 
-/* The same, but only `changed` is sure to be filled. */
+/* The same without a target. It also copies the words, unless `copy` is NULL. */
+void scan_and_copy_tile(isa, tile *, block, u8 *copy, unsigned lowest);
+
+/* As `scan_tile`, but only `changed` is sure to be filled. */
 void compare_tile(isa, tile *, block, const u8 *target);
 
 INLINE unsigned class_of(u32 word, word_format format, unsigned lowest) {
@@ -30,9 +33,9 @@ INLINE unsigned class_of(u32 word, word_format format, unsigned lowest) {
 }
 
 INLINE u64 members_of(const u64 planes[4], unsigned class) {
-    u64 members = ~(u64)0;
-    for (unsigned bit = 0; bit < 4; bit++) members &= planes[bit] ^ ((u64)(class >> bit & 1) - 1);
-    return members;
+    static const u64 flips[4][2] = {{-1, -1}, {0, -1}, {-1, 0}, {0, 0}}; /* all ones where a pair of bits has a zero */
+    const u64 *low = flips[class % 4], *high = flips[class / 4];
+    return (planes[0] ^ low[0]) & (planes[1] ^ low[1]) & (planes[2] ^ high[0]) & (planes[3] ^ high[1]);
 }
 
 INLINE unsigned count_ones(isa level, u64 bits) {
@@ -60,3 +63,15 @@ INLINE unsigned select_one(isa level, u64 bits, unsigned skip) {
     while (skip--) bits &= bits - 1;
     return __builtin_ctzll(bits);
 }
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+
+/* Among 16 counts that never fall, of which the first is not above the limit. */
+INLINE unsigned last_not_above(const u16 counts[16], unsigned limit) {
+    const __m128i *halves = (const __m128i *)counts, limits = _mm_set1_epi16(limit);
+    __m128i above = _mm_packs_epi16(_mm_cmpgt_epi16(_mm_loadu_si128(halves), limits),
+                                    _mm_cmpgt_epi16(_mm_loadu_si128(halves + 1), limits));
+    return __builtin_ctz(_mm_movemask_epi8(above) | 1 << 16) - 1;
+}
+#endif

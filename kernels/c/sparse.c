@@ -11,7 +11,7 @@
 #include "bits.h"
 #include "scan.h"
 
-enum { SAMPLES = 64 };
+enum { SAMPLES = 64, MANY_RANKS = 32 };
 
 /* A block's changes, class by class. A step is a distance in representable values, modulo 2^32. */
 typedef struct {
@@ -116,12 +116,15 @@ INLINE void write_steps(writer *w, u32 *steps, size_t count, u32 *large, u32 *sc
     u32 larger = 0;
     for (size_t start = 0; start < count; start += 32) {
         unsigned run = count - start < 32 ? count - start : 32;
-        u32 signs = 0;
+        u32 signs = 0, are_large = 0, sizes[32];
         for (unsigned i = 0; i < run; i++) {
-            u32 step = steps[start + i], negative = step >> 31, size = (step ^ -negative) + negative;
-            signs |= negative << i;
-            large[larger] = start + i, steps[larger] = size - 2;
-            larger += size > 1;
+            u32 step = steps[start + i], negative = step >> 31;
+            sizes[i] = (step ^ -negative) + negative;
+            signs |= negative << i, are_large |= (u32)(sizes[i] > 1) << i;
+        }
+        for (; are_large; are_large &= are_large - 1, larger++) {
+            unsigned i = __builtin_ctz(are_large);
+            large[larger] = start + i, steps[larger] = sizes[i] - 2;
         }
         put(w, signs, run);
     }
@@ -204,6 +207,27 @@ INLINE unsigned locate(isa level, const tile *t, unsigned class, unsigned rank) 
     return group * GROUP + select_one(level, members_of(t->planes[group], class), rank - column[row]);
 }
 
+/* For many rising ranks, less the `passed` of earlier tiles. */
+INLINE void locate_all(isa level, const tile *t, unsigned class, const u32 *ranks, u32 count, u32 passed, u16 *places) {
+#if defined(__x86_64__)
+    if (count >= MANY_RANKS) { /* then it pays to gather the class's column, and to search it 16 rows at a time */
+        u16 column[TILE_GROUPS], starts[16];
+        for (unsigned group = 0; group < TILE_GROUPS; group++) column[group] = t->before[group][class];
+        for (unsigned i = 0; i < 16; i++) starts[i] = t->before[16 * i][class];
+        /* Short loops, so that the processor overlaps many turns. `places` holds groups at first. */
+        for (u32 i = 0; i < count; i++) places[i] = 16 * last_not_above(starts, ranks[i] - passed);
+        for (u32 i = 0; i < count; i++) places[i] += last_not_above(column + places[i], ranks[i] - passed);
+        for (u32 i = 0; i < count; i++) {
+            size_t group = places[i];
+            u64 members = members_of(t->planes[group], class);
+            places[i] = group * GROUP + select_one(level, members, ranks[i] - passed - column[group]);
+        }
+        return;
+    }
+#endif
+    for (u32 i = 0; i < count; i++) places[i] = locate(level, t, class, ranks[i] - passed);
+}
+
 /* With steps, `out` gets the target's words; without, the positions of the changes. */
 INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps, u8 *out) {
     const word_format format = b.format;
@@ -213,24 +237,32 @@ INLINE bool place_changes(isa level, block b, unsigned lowest, const change_tabl
     u16 places[TILE + 3];
     for (size_t start = 0, placed = 0; start < b.words; start += TILE) {
         block part = tile_of(b, start);
-        scan_tile(level, &t, part, NULL, lowest);
         u8 *words = with_steps ? out + start * format.width : NULL;
-        if (with_steps && words != part.base) memcpy(words, part.base, part.words * format.width);
+        scan_and_copy_tile(level, &t, part, words == part.base ? NULL : words, lowest);
 
+        /* All are located before any is written, which lets the searches overlap. */
+        size_t located = 0;
+        u32 taken[CLASSES];
         for (unsigned class = 0; class < CLASSES; class++) {
-            u32 i = next[class], end = table->first[class + 1];
-            u32 passed = seen[class], members = t.before[TILE_GROUPS][class];
-            for (; i < end && table->ranks[i] - passed < members; i++) {
-                unsigned place = locate(level, &t, class, table->ranks[i] - passed);
-                if (place >= part.words) return false;
+            const u32 *ranks = table->ranks + next[class];
+            u32 left = table->first[class + 1] - next[class], count = 0;
+            while (count < left && ranks[count] - seen[class] < t.before[TILE_GROUPS][class]) count++;
+            locate_all(level, &t, class, ranks, count, seen[class], places + located);
+            taken[class] = count, located += count;
+        }
+        const u16 *place = places;
+        for (unsigned class = 0; class < CLASSES; class++) {
+            const u32 *steps = table->steps + next[class];
+            for (u32 i = 0; i < taken[class]; i++, place++) {
+                if (*place >= part.words) return false;
                 if (with_steps) {
-                    u32 moved = ordinal(load_word(words, place, format.width), format) + table->steps[i];
-                    store_word(words, place, format.width, ordinal(moved, format));
+                    u32 moved = ordinal(load_word(words, *place, format.width), format) + steps[i];
+                    store_word(words, *place, format.width, ordinal(moved, format));
                 } else {
-                    t.changed[place / GROUP] |= (u64)1 << place % GROUP;
+                    t.changed[*place / GROUP] |= (u64)1 << *place % GROUP;
                 }
             }
-            next[class] = i, seen[class] += members;
+            next[class] += taken[class], seen[class] += t.before[TILE_GROUPS][class];
         }
         for (size_t i = 0, listed = with_steps ? 0 : list_changed(level, &t, places); i < listed; i++)
             store_word(out, placed++, 4, start + places[i]);
