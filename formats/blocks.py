@@ -28,15 +28,21 @@ class Coded(NamedTuple):
     changed: int
 
 
+UNCHANGED = Coded(Mode.UNCHANGED, b"", 0)
+
+
 def encode_block(base: Bytes | None, target: Bytes, words: WordFormat, codec: Codec) -> Coded:
     if base is None:
         return Coded(Mode.DENSE, dense.compress(target, words.width), len(target) // words.width)
     if codec == "context":
-        mode, (payload, changed) = Mode.CONTEXT, kernel().encode(base, target, words)
-    else:
-        mode, (payload, changed) = Mode.PLAIN, _encode_plain(base, target, words)
+        return smallest(Mode.CONTEXT, *kernel().encode(base, target, words), target, words)
+    return smallest(Mode.PLAIN, *_encode_plain(base, target, words), target, words)
+
+
+def smallest(mode: Mode, payload: bytes | None, changed: int, target: Bytes, words: WordFormat) -> Coded:
+    """A block's sparse payload, or its dense one."""
     if not changed:
-        return Coded(Mode.UNCHANGED, b"", 0)
+        return UNCHANGED
     if payload is None or _dense_may_win(target, len(payload)):
         whole = dense.compress(target, words.width)
         if payload is None or len(whole) < len(payload):
@@ -45,7 +51,7 @@ def encode_block(base: Bytes | None, target: Bytes, words: WordFormat, codec: Co
 
 
 def _dense_may_win(target: Bytes, sparse_size: int) -> bool:
-    """Weights never shrink to an eighth. A block that is mostly zeros, or one value, does."""
+    """Weights never shrink to an eighth. A block that is mostly zeros, or one value, does. batch.c has a twin."""
     middle = len(target) // 16 * 8
     return 8 * sparse_size > len(target) or target[:32].tobytes() == target[middle : middle + 32].tobytes()
 

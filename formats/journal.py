@@ -23,7 +23,7 @@ def result_digest(block: Bytes) -> int:
 
 
 class Edit(NamedTuple):
-    """A delta of one block of a file. Its indices are of 32 bits."""
+    """A delta of a block of a file, or of a few in a row. Its indices are of 32 bits."""
 
     file: int
     offset: int

@@ -25,6 +25,17 @@ _SIGNED = {
 _ONE_NAN = {"F8_E4M3FNUZ": 0x80, "F8_E5M2FNUZ": 0x80, "F8_E8M0": 0xFF}  # F4 and F6 have none
 
 
+NO_SUSPECT = 0xFFFF_FFFF
+
+
+def least_suspect(dtype: str) -> int:
+    """A block has no NaN or infinity if all its words, of up to 4 bytes, are of a smaller magnitude than this."""
+    if dtype in _SIGNED:
+        width, least = _SIGNED[dtype]
+        return least >> 32 if width == 8 else least
+    return 0 if dtype in _ONE_NAN else NO_SUSPECT
+
+
 def count_new(base: Bytes | None, target: Bytes, dtype: str) -> int:
     """How many of the target's values are NaN or infinite, and not the same in the base."""
     if dtype in _ONE_NAN:

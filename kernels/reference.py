@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pulse_cli.kernels import fp8_reference, loco_reference, sparse_reference
+from pulse_cli.kernels.batches import Batches
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
@@ -17,6 +18,10 @@ class Kernel:
     """Work on one block. Every subclass gives the same bytes as this class."""
 
     name = "numpy"
+
+    def batches(self) -> Batches | None:
+        """For one pass over many blocks. Without them, the pass goes block by block."""
+        return None
 
     def encode(
         self, base: Bytes, target: Bytes, words: WordFormat, *, with_steps: bool = True

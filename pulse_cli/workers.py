@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -21,8 +22,10 @@ R = TypeVar("R")
 Progress = Callable[[str, int, int], None]
 """Called with the name of a phase, the bytes done and the bytes in all."""
 
-_MOST_THREADS = 16  # memory is saturated by then, and each thread holds about 20 MB
-_BYTES_IN_FLIGHT = 64 << 20
+Batch = list[tuple[int, int]]
+"""Blocks in a row, each as the number of its segment and its number within that."""
+
+_BATCH_BYTES = 8 << 20  # a thread holds one batch, and the results of two may wait
 _LEAST_BLOCK_COST = 1 << 15
 
 
@@ -95,38 +98,42 @@ class Workers:
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be 1 or more, not {threads}")
         kernel_name()
-        self.threads = min(threads or usable_cpus(), _MOST_THREADS)
+        self.threads = threads or usable_cpus()
         self.report: Progress = progress or (lambda phase, done, total: None)
 
     def quietly(self) -> "Workers":
         return Workers(self.threads)
 
-    @contextlib.contextmanager
-    def blocks(self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]) -> Iterator[Iterator[R]]:
+    def blocks(
+        self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]
+    ) -> contextlib.AbstractContextManager[Iterator[R]]:
         """`work(segment, block)` for each block of segments of these sizes."""
+        return self.batches(phase, sizes, lambda batch: [work(segment, block) for segment, block in batch])
+
+    @contextlib.contextmanager
+    def batches(self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]]) -> Iterator[Iterator[R]]:
+        """The same, for `work` that takes many blocks at once. It gives their results one by one."""
         total = sum(sizes)
 
-        def run(batch: tuple[list[tuple[int, int]], int]) -> tuple[list[R], int]:
-            return [work(segment, block) for segment, block in batch[0]], batch[1]
-
-        def flattened(batches: Iterator[tuple[list[R], int]]) -> Iterator[R]:
+        def reported(batches: Iterator[tuple[list[R], int]]) -> Iterator[list[R]]:
             self.report(phase, 0, total)
             for results, done in batches:
                 self.report(phase, done, total)
-                yield from results
+                yield results
 
-        with in_order(run, self._batches(sizes), self.threads) as batches:
-            yield flattened(batches)
+        with in_order(lambda item: (work(item[0]), item[1]), self._batches(sizes), self.threads) as batches:
+            yield chain.from_iterable(reported(batches))
 
-    def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[list[tuple[int, int]], int]]:
-        """Handing a thread one block at a time would cost as much as coding it."""
+    def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
+        """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""
+        enough = min(_BATCH_BYTES, max(BLOCK, sum(sizes) // self.threads))
         batch, cost, done = [], 0, 0
         for segment, size in enumerate(sizes):
             for start in range(0, size, BLOCK):
                 batch.append((segment, start // BLOCK))
-                length = min(BLOCK, size - start)
-                cost, done = cost + max(length, _LEAST_BLOCK_COST), done + length
-                if cost >= _BYTES_IN_FLIGHT // (2 * max(self.threads, 4)):
+                length = size - start if size - start < BLOCK else BLOCK
+                cost, done = cost + (length if length > _LEAST_BLOCK_COST else _LEAST_BLOCK_COST), done + length
+                if cost >= enough:
                     yield batch, done
                     batch, cost = [], 0
         if batch:

@@ -2,7 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include "kernels.h"
+#include "batch.h"
 
 #define BUFFER __attribute__((cleanup(PyBuffer_Release))) Py_buffer
 #define WITHOUT_GIL(call) do { Py_BEGIN_ALLOW_THREADS call; Py_END_ALLOW_THREADS } while (0)
@@ -11,12 +11,15 @@
 
 static bool is_isa(int level) { return level >= PORTABLE && level <= (int)best_isa(); }
 
-static bool is_block(int level, block *b, const Py_buffer *base) {
-    word_format f = b->format;
-    if (!is_isa(level)) return false;
+static bool is_block_size(word_format f, size_t size) {
     if ((f.width != 1 && f.width != 2 && f.width != 4) || f.shift >= 8 * f.width || f.mask > 0xFF) return false;
-    b->base = base->buf, b->words = (size_t)base->len / f.width;
-    return base->len % f.width == 0 && b->words > 0 && b->words <= MAX_WORDS;
+    return size % f.width == 0 && size > 0 && size / f.width <= MAX_WORDS;
+}
+
+static bool is_block(int level, block *b, const Py_buffer *base) {
+    if (!is_isa(level) || !is_block_size(b->format, base->len)) return false;
+    b->base = base->buf, b->words = (size_t)base->len / b->format.width;
+    return true;
 }
 
 static PyObject *py_best_isa(PyObject *self, PyObject *args) { return PyLong_FromLong(best_isa()); }
@@ -166,6 +169,129 @@ static PyObject *py_outer_step(PyObject *self, PyObject *args) {
     return PyBool_FromLong(finite);
 }
 
+/* Batches. Recipes are tuples and bytes, so what they point to stays as it is without the GIL. */
+
+typedef struct {
+    recipe *recipes;
+    Py_buffer *memories;
+    size_t count, total, largest; /* the last two in bytes */
+} recipe_list;
+
+static void release_recipes(recipe_list *list) {
+    for (size_t i = 0; i < list->count; i++) PyBuffer_Release(&list->memories[i]), PyMem_Free(list->recipes[i].payloads);
+    PyMem_Free(list->recipes), PyMem_Free(list->memories);
+}
+
+static void release_memory(void *pointer) { PyMem_Free(*(void **)pointer); }
+
+#define RECIPES __attribute__((cleanup(release_recipes))) recipe_list
+#define OWNED __attribute__((cleanup(release_memory)))
+
+static recipe_list room_for_recipes(size_t count) {
+    return (recipe_list){PyMem_Calloc(count, sizeof(recipe)), PyMem_Calloc(count, sizeof(Py_buffer))};
+}
+
+/* Gives `item`, or NULL with an exception. */
+static PyObject *add_recipe(recipe_list *list, PyObject *item) {
+    recipe *r = &list->recipes[list->count];
+    Py_buffer *memory = &list->memories[list->count++];
+    PyObject *place, *origin, *payloads;
+    Py_ssize_t offset, size;
+    int is_rounded;
+    word_format f;
+    if (!PyArg_ParseTuple(item, "O!(III)O!", &PyTuple_Type, &place, &f.width, &f.shift, &f.mask, &PyTuple_Type, &payloads))
+        return NULL;
+    if (!PyArg_ParseTuple(place, "Onnp", &origin, &offset, &size, &is_rounded)) return NULL;
+    REQUIRE(offset >= 0 && size > 0 && is_block_size(f, size) && !(is_rounded && size % 2));
+    *r = (recipe){.offset = offset, .size = size, .is_rounded = is_rounded, .format = f};
+    if (PyBytes_Check(origin)) {
+        r->path = PyBytes_AsString(origin);
+    } else {
+        if (PyObject_GetBuffer(origin, memory, PyBUF_SIMPLE) < 0) return NULL;
+        REQUIRE(offset <= memory->len && size << is_rounded <= memory->len - offset);
+        r->memory = memory->buf;
+    }
+    r->layers = PyTuple_Size(payloads);
+    if (!(r->payloads = PyMem_Calloc(r->layers, sizeof(span)))) return PyErr_NoMemory();
+    for (size_t i = 0; i < r->layers; i++) {
+        char *data;
+        Py_ssize_t length;
+        if (PyBytes_AsStringAndSize(PyTuple_GetItem(payloads, i), &data, &length) < 0) return NULL;
+        REQUIRE(length <= 8 * MAX_WORDS);
+        r->payloads[i] = (span){(const u8 *)data, length};
+    }
+    list->total += r->size, list->largest = r->size > list->largest ? r->size : list->largest;
+    return item;
+}
+
+/* Takes over `item`. Without it, the list is dropped. */
+static void set_item(PyObject **list, size_t index, PyObject *item) {
+    if (item) PyList_SetItem(*list, index, item);
+    else Py_CLEAR(*list);
+}
+
+static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
+    BUFFER data = {0}, spare = {0}, positions = {0};
+    PyObject *items;
+    unsigned long long hash;
+    int level, keep;
+    if (!PyArg_ParseTuple(args, "iKO!pw*w*w*", &level, &hash, &PyTuple_Type, &items, &keep, &data, &spare, &positions))
+        return NULL;
+    size_t count = PyTuple_Size(items), done;
+    RECIPES list = room_for_recipes(count);
+    OWNED u8 *digests = PyMem_Calloc(count, DIGEST);
+    if (!list.recipes || !list.memories || !digests) return PyErr_NoMemory();
+    for (size_t i = 0; i < count; i++)
+        if (!add_recipe(&list, PyTuple_GetItem(items, i))) return NULL;
+    REQUIRE(is_isa(level) && hash && (size_t)data.len >= (keep ? list.total : list.largest));
+    for (size_t i = 0; positions.len && i < count; i++) {
+        unsigned width = list.recipes[i].format.width;
+        REQUIRE(keep && width == list.recipes[0].format.width && (size_t)spare.len >= list.largest);
+        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && list.total <= UINT32_MAX);
+    }
+    scan_output out = {data.buf, keep, digests, positions.len ? positions.buf : NULL, spare.buf};
+    WITHOUT_GIL(done = scan_batch(level, (hash_function)(uintptr_t)hash, list.recipes, count, &out));
+    PyObject *results = PyList_New(done);
+    for (size_t i = 0; results && i < done; i++)
+        set_item(&results, i, PyBytes_FromStringAndSize((char *)digests + DIGEST * i, DIGEST));
+    return results ? Py_BuildValue("Nn", results, (Py_ssize_t)out.changes) : NULL;
+}
+
+static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, target = {0}, payloads = {0};
+    PyObject *items, *old, *new;
+    unsigned long long hash;
+    int level;
+    if (!PyArg_ParseTuple(args, "iKO!w*w*w*", &level, &hash, &PyTuple_Type, &items, &base, &target, &payloads))
+        return NULL;
+    size_t count = PyTuple_Size(items), done;
+    RECIPES list = room_for_recipes(2 * count);
+    OWNED coding *codings = PyMem_Calloc(count, sizeof(coding));
+    if (!list.recipes || !list.memories || !codings) return PyErr_NoMemory();
+    for (size_t i = 0; i < count; i++) {
+        word_format *f = &codings[i].format;
+        if (!PyArg_ParseTuple(PyTuple_GetItem(items, i), "OO(III)I", &old, &new, &f->width, &f->shift, &f->mask,
+                              &codings[i].suspect))
+            return NULL;
+        if (!add_recipe(&list, old) || !add_recipe(&list, new)) return NULL;
+        REQUIRE(list.recipes[2 * i].size == list.recipes[2 * i + 1].size && is_block_size(*f, list.recipes[2 * i].size));
+    }
+    REQUIRE(is_isa(level) && hash && (size_t)base.len >= list.largest && target.len == base.len);
+    REQUIRE((size_t)payloads.len >= list.total / 2 + WRITE_SLACK);
+    encode_output out = {{base.buf, target.buf}, payloads.buf};
+    WITHOUT_GIL(done = encode_batch(level, (hash_function)(uintptr_t)hash, list.recipes, codings, count, &out));
+    PyObject *results = PyList_New(done);
+    const u8 *payload = payloads.buf;
+    for (size_t i = 0; results && i < done; i++) {
+        const coding *c = &codings[i];
+        Py_ssize_t size = c->size > 0 ? c->size : 0, length = DIGEST;
+        set_item(&results, i, Py_BuildValue("y#ny#y#", c->size == NO_ROOM ? NULL : payload, size,
+                                            (Py_ssize_t)c->changes, c->digests[0], length, c->digests[1], length));
+        payload += size;
+    }
+    return results ? Py_BuildValue("NN", results, PyBool_FromLong(out.needs_look)) : NULL;
+}
+
 static PyMethodDef methods[] = {
     {"best_isa", py_best_isa, METH_NOARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
@@ -180,6 +306,8 @@ static PyMethodDef methods[] = {
     {"quantise", py_quantise, METH_VARARGS, NULL},
     {"gate", py_gate, METH_VARARGS, NULL},
     {"outer_step", py_outer_step, METH_VARARGS, NULL},
+    {"scan_batch", py_scan_batch, METH_VARARGS, NULL},
+    {"encode_batch", py_encode_batch, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -9,10 +9,17 @@ from typing import Protocol
 import numpy as np
 
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.layout import BLOCK, block_count
+from pulse_cli.formats.layout import BLOCK, Read, block_count
+from pulse_cli.kernels.batches import Origin
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import Bytes
+from pulse_cli.kernels.words import Bytes, WordFormat
+
+Piece = tuple[Read, int, int]
+"""A sparse payload that is not read yet: its patch, offset and size."""
+
+Route = tuple[Origin, WordFormat, tuple[Piece, ...]]
+"""A recipe whose payloads are not read yet."""
 
 
 class Content(Protocol):
@@ -32,6 +39,10 @@ class Overlay(ABC):
     @abstractmethod
     def block(self, index: int, buffer: Bytes, below: Bytes | None = None) -> Bytes:
         """`below` is the inner content's block, if the caller has read it already."""
+
+    @abstractmethod
+    def route(self, index: int) -> Route | None:
+        """None unless the block is sparse payloads over an origin of its own size."""
 
 
 def read_block(content: Content, index: int, scratch: Scratch) -> Bytes:
@@ -69,7 +80,7 @@ class InputFile:
 
     def __init__(self, path: Path) -> None:
         self.shown, self.path = path, Path(os.path.realpath(path))
-        status = self.path.stat()
+        status, self.encoded_path = self.path.stat(), bytes(self.path)
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -174,6 +185,18 @@ class RoundedToBf16:
             floats = read_block(self.inner, 2 * index + half, self._floats)
             kernel().round_to_bf16(floats, buffer[start : start + BLOCK // 2])
         return buffer
+
+
+def origin_of(content: Content, index: int) -> Origin | None:
+    """Where a block lies, if native code can take it from there. A subclass might read it otherwise."""
+    start = index * BLOCK
+    size = min(BLOCK, content.size - start)
+    is_rounded = False
+    if type(content) is RoundedToBf16:
+        content, start, is_rounded = content.inner, 2 * start, True
+    if type(content) is FileRange:
+        return content.file.encoded_path, content.offset + start, size, is_rounded
+    return (content.data, start, size, is_rounded) if type(content) is Memory else None
 
 
 def file_behind(content: object) -> Path | None:

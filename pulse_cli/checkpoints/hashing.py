@@ -1,17 +1,21 @@
 """The one pass over a checkpoint's bytes, which checks them against whatever is expected."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import Content, Overlay, read_block
+from pulse_cli.checkpoints.contents import Content, Overlay, Route, read_block
+from pulse_cli.checkpoints.recipes import MOST_PAYLOAD_BYTES, payload_bytes, recipes_of, route_of
 from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digest, tag_of
 from pulse_cli.formats.layout import BLOCK, block_count
+from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import Bytes, DecodeError
-from pulse_cli.workers import Workers
+from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat, word_format
+from pulse_cli.workers import Batch, Workers
+
+_WORTH_SKIPPING = 1 << 16
 
 
 class MismatchError(DecodeError):
@@ -33,40 +37,117 @@ class Block(NamedTuple):
         return self.segment_offset + self.number * BLOCK
 
 
+class Stretch(NamedTuple):
+    """One or more blocks that lie end to end in a file."""
+
+    path: str
+    offset: int
+    data: Bytes
+    words: WordFormat
+    changed: Positions | None  # the words that differ from the base, if the scan was given one
+
+
+class _Pass:
+    """Makes and hashes blocks, one at a time or, where their contents allow it, many in a native call."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        visit: Callable[[Block], object] | None,
+        bases: Sequence[Content | None],
+        sink: Callable[[Stretch], object] | None,
+    ) -> None:
+        self.places = [
+            (path, offset, segment)
+            for path, segments in checkpoint.files.items()
+            for segment, offset in zip(segments, accumulate([s.spec.size for s in segments], initial=0), strict=False)
+        ]
+        self._visit, self._bases, self._sink = visit, bases or [None] * len(self.places), sink
+        self._batches = None if visit else kernel().batches()
+        self._buffer, self._base_buffer = Scratch(), Scratch()
+
+    def digests(self, batch: Batch) -> list[bytes]:
+        digests = []
+        for blocks, routes in self._stretches(batch) if self._batches else [(batch, [])]:
+            together = self._together(blocks[0], routes) if routes else None
+            digests += together or [self._alone(place, number) for place, number in blocks]
+        return digests
+
+    def _stretches(self, batch: Batch) -> Iterator[tuple[Batch, list[Route]]]:
+        """The blocks that one call can make, with their routes; and without, those that no call can."""
+        blocks: Batch = []
+        routes: list[Route] = []
+        last_kind, held = None, 0
+        for block in batch:
+            place, number = block
+            (path, _, segment), base = self.places[place], self._bases[place]
+            content = segment.content
+            route = route_of(content, number) if base is None or _lies_over(content, base) else None
+            kind: object = route and path
+            if route and base is not None:  # a large block without changes is kept apart, so that no edit spans it
+                origin, words, pieces = route
+                kind = path, words.width, bool(pieces) or origin[2] < _WORTH_SKIPPING
+            size = payload_bytes(route) if route else 0
+            if blocks and (kind != last_kind or held + size > MOST_PAYLOAD_BYTES):
+                yield blocks, routes
+                blocks, routes, held = [], [], 0
+            last_kind, held = kind, held + size
+            blocks.append(block)
+            if route:
+                routes.append(route)
+        yield blocks, routes
+
+    def _together(self, first: tuple[int, int], routes: list[Route]) -> list[bytes] | None:
+        assert self._batches
+        place, number = first
+        has_base = bool(self._sink) and self._bases[place] is not None
+        scanned = self._batches.scan(recipes_of(routes), keep=bool(self._sink), list_changes=has_base)
+        if scanned and self._sink:
+            path, offset, _ = self.places[place]
+            changed = scanned.positions if has_base else None
+            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, routes[0][1], changed))
+        return scanned.digests if scanned else None
+
+    def _alone(self, place: int, number: int) -> bytes:
+        path, offset, segment = self.places[place]
+        content, base = segment.content, self._bases[place]
+        old = None if base is None else read_block(base, number, self._base_buffer)
+        if old is not None and _lies_over(content, base):  # as usual; it spares a read
+            data = content.block(number, self._buffer.take(len(old)), old)
+        else:
+            data = read_block(content, number, self._buffer)
+        if self._visit:
+            self._visit(Block(place, path, segment, offset, number, data, old))
+        if self._sink:
+            words = word_format(segment.spec.dtype)
+            changed = None if old is None else kernel().differences(old, data, words.width)
+            self._sink(Stretch(path, offset + number * BLOCK, data, words, changed))
+        return block_digest(data)
+
+
+def _lies_over(content: Content, base: Content | None) -> TypeGuard[Overlay]:
+    return isinstance(content, Overlay) and (content.inner is base or content.inner == base)
+
+
 def scan(
     checkpoint: Checkpoint,
     workers: Workers,
     phase: str,
     visit: Callable[[Block], object] | None = None,
     bases: Sequence[Content | None] = (),
+    *,
+    sink: Callable[[Stretch], object] | None = None,
 ) -> list[bytes]:
     """The digest of each segment. Raises DecodeError at the first sign of a wrong byte.
 
     `visit` sees each block on a worker thread, before it is verified; the block's bytes last until it returns.
+    `sink` sees the same bytes in the same way, but in stretches, which is faster.
     `bases` has for each segment a content of its size to read beside it, or None.
     """
-    places = [
-        (path, offset, segment)
-        for path, segments in checkpoint.files.items()
-        for segment, offset in zip(segments, accumulate((s.spec.size for s in segments), initial=0), strict=False)
-    ]
-    buffer, base_buffer = Scratch(), Scratch()
-
-    def work(place: int, number: int) -> bytes:
-        path, offset, segment = places[place]
-        content, base = segment.content, bases[place] if bases else None
-        old = None if base is None else read_block(base, number, base_buffer)
-        if old is not None and isinstance(content, Overlay) and content.inner == base:  # as usual; it spares a read
-            data = content.block(number, buffer.take(len(old)), old)
-        else:
-            data = read_block(content, number, buffer)
-        if visit:
-            visit(Block(place, path, segment, offset, number, data, old))
-        return block_digest(data)
-
+    work = _Pass(checkpoint, visit, bases, sink)
     digests = []
-    with workers.blocks(phase, [segment.spec.size for _, _, segment in places], work) as results:
-        for path, _, segment in places:
+    with workers.batches(phase, [segment.spec.size for _, _, segment in work.places], work.digests) as results:
+        for path, _, segment in work.places:
             digests.append(segment_digest(islice(results, block_count(segment.spec.size))))
             if segment.tag not in (None, tag_of(digests[-1])):
                 raise MismatchError(f"{segment.spec.name or path} does not match its digest")

@@ -18,7 +18,7 @@ def write_checkpoint(checkpoint: Checkpoint, root: Path, workers: Workers) -> Fi
     create_files(files.values())
     for path, segments in checkpoint.files.items():
         disk.reserve(files[path], sum(segment.spec.size for segment in segments))
-    digests = scan(checkpoint, workers, "write", lambda b: disk.write_at(files[b.path], b.offset, b.data.data))
+    digests = scan(checkpoint, workers, "write", sink=lambda s: disk.write_at(files[s.path], s.offset, s.data.data))
     sync_files(files.values())
     return checkpoint.expected or checkpoint.fingerprint(digests)  # the scan has held it to what is expected
 

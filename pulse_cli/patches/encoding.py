@@ -5,16 +5,15 @@ from itertools import islice
 from typing import NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
-from pulse_cli.checkpoints.contents import Resized, read_all, read_block
+from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.checkpoints.hashing import MismatchError, scan
-from pulse_cli.formats.blocks import Codec, Coded, encode_block
+from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.container import Write
-from pulse_cli.formats.digests import Fingerprint, block_digest, digest_of, segment_digest, tag_of
+from pulse_cli.formats.digests import Fingerprint, digest_of, segment_digest, tag_of
 from pulse_cli.formats.layout import block_count
 from pulse_cli.formats.manifest import Entry, Manifest, Source, literal_entry
 from pulse_cli.formats.patch import PatchWriter
-from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import word_format
+from pulse_cli.patches.coder import Coder
 from pulse_cli.patches.matching import Matcher
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.workers import Workers
@@ -57,36 +56,27 @@ def encode_patch(
     old = list(base.segments()) if base else []
     jobs = list(_plan(old, target))
     writer = PatchWriter(write)
-    base_buffer, target_buffer = Scratch(), Scratch()
-
-    def work(job: int, number: int) -> tuple[Coded, bytes, bytes]:
-        _, (spec, content, _), _, source = jobs[job]
-        new = read_block(content, number, target_buffer)
-        before = None
-        if source is not None:
-            origin = old[source][1].content
-            before = read_block(origin if origin.size == spec.size else Resized(origin, spec.size), number, base_buffer)
-        coded = encode_block(before, new, word_format(spec.dtype), codec)
-        if search and coded.changed:
-            search.visit(spec, before, new)
-        digest = block_digest(new)
-        return coded, digest, block_digest(before) if before is not None and coded.changed else digest
+    pairs = [(job.segment, None if job.source is None else old[job.source][1].content) for job in jobs]
 
     entries, digests, segment_bytes = [], [], []
     base_digests: dict[int, bytes] = {}
     sizes = [0 if job.is_literal else job.segment.spec.size for job in jobs]
-    with workers.blocks("encode", sizes, work) as results:
+    with workers.batches("encode", sizes, Coder(pairs, codec, search).encode) as results:
         for _, (spec, content, _), is_literal, source in jobs:
             if is_literal:
                 entries.append(literal_entry(data := read_all(content)))
                 digests.append(digest_of(data))
                 segment_bytes.append(0)
                 continue
-            blocks = [(writer.add(c), c.changed, new, was) for c, new, was in islice(results, block_count(spec.size))]
-            stored, changed, new_digests, old_digests = zip(*blocks, strict=True) if blocks else [()] * 4
+            stored, changed, old_digests, new_digests = 0, 0, [], []
+            for coded, old_digest, new_digest in islice(results, block_count(spec.size)):
+                stored += writer.add(coded)
+                changed += coded.changed
+                old_digests.append(old_digest)
+                new_digests.append(new_digest)
             digests.append(segment_digest(new_digests))
-            entries.append(Entry(spec, tag_of(digests[-1]), sum(changed)))
-            segment_bytes.append(sum(stored))
+            entries.append(Entry(spec, tag_of(digests[-1]), changed))
+            segment_bytes.append(stored)
             if source is not None and old[source][1].spec.size == spec.size:
                 base_digests[source] = segment_digest(old_digests)
 

@@ -12,7 +12,7 @@ import xxhash
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.file_types import UPDATING
-from pulse_cli.checkpoints.hashing import Block, scan
+from pulse_cli.checkpoints.hashing import Stretch, scan
 from pulse_cli.checkpoints.indexes import is_index, shards_named_by
 from pulse_cli.checkpoints.writing import create_files, sync_files
 from pulse_cli.formats.errors import InputError
@@ -20,9 +20,8 @@ from pulse_cli.formats.fields import MALFORMED
 from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import option
-from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
-from pulse_cli.kernels.words import Bytes, word_format
+from pulse_cli.kernels.words import Positions
 from pulse_cli.patches.journal import Journal, is_editable
 from pulse_cli.workers import Workers
 
@@ -91,21 +90,22 @@ class Editor:
         edits, sizes, lock = disk.Appender(self._journal.edits), list[int](), threading.Lock()
         starts, differing = {path: bytearray(len(UPDATING)) for path in editable}, set(fresh) - alike
 
-        def visit(block: Block) -> None:
-            if block.path in drafts:
-                disk.write_at(drafts[block.path], block.offset, block.data.data)
-            elif block.offset < len(UPDATING):
-                head = block.data[: len(UPDATING) - block.offset]
-                starts[block.path][block.offset : block.offset + len(head)] = head.tobytes()
-            if block.base is not None and (edit := _edit_for(block, block.base)):
-                differing.add(block.path)
-                if block.path in numbers:
-                    packed = edit._replace(file=numbers[block.path]).pack()
+        def sink(stretch: Stretch) -> None:
+            path, offset = stretch.path, stretch.offset
+            if path in drafts:
+                disk.write_at(drafts[path], offset, stretch.data.data)
+            elif offset < len(UPDATING):
+                head = stretch.data[: len(UPDATING) - offset]
+                starts[path][offset : offset + len(head)] = head.tobytes()
+            if stretch.changed is not None and len(stretch.changed):
+                differing.add(path)
+                if path in numbers:
+                    packed = _edit_for(numbers[path], stretch, stretch.changed).pack()
                     with lock:
                         edits.write(packed)
                         sizes.append(len(packed))
 
-        scan(target, self._workers, "verify", visit, bases)
+        scan(target, self._workers, "verify", bases=bases, sink=sink)
         edits.flush()
         replaced = [path for path in fresh if path in differing]
         for number, path in enumerate(replaced):
@@ -142,14 +142,11 @@ def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
     return old is not None and outline(old) == outline(new)
 
 
-def _edit_for(block: Block, old: Bytes) -> Edit | None:
-    new = block.data.view(word_format(block.segment.spec.dtype).unsigned)
-    positions = kernel().differences(old, block.data, new.itemsize)
-    if not len(positions):
-        return None
+def _edit_for(file: int, stretch: Stretch, positions: Positions) -> Edit:
+    new = stretch.data.view(stretch.words.unsigned)
     is_sparse = is_worth_indices(len(positions), len(new), new.itemsize, positions.itemsize)
     delta = Delta(positions, new.take(positions)) if is_sparse else Delta.whole(new)
-    return Edit(0, block.offset, len(old), delta, result_digest(block.data))
+    return Edit(file, stretch.offset, new.nbytes, delta, result_digest(stretch.data))
 
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:

@@ -14,6 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from pulse_cli.checkpoints.contents import Piece
 from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.layout import Read
 from pulse_cli.formats.manifest import Column
@@ -25,6 +26,7 @@ INNER, NOTHING = -1, -2
 _ROW = struct.Struct("<qQIIIB")
 _COLUMNS = np.dtype({"names": ["below", "offset", "size", "length", "patch", "mode"], "formats": [*_ROW.format[1:]]})
 _BYTES_IN_MEMORY = 1 << 20
+_CONTEXT = int(Mode.CONTEXT)
 
 
 class Layer(NamedTuple):
@@ -67,6 +69,16 @@ class Layers:
             top, offset, size, length, patch, mode = self._row(top * _ROW.size)
             layers.append(Layer(mode, length, partial(self._reads[patch], offset, size)))
         return top, layers[::-1]
+
+    def sparse_up_to(self, top: int, length: int) -> tuple[Piece, ...] | None:
+        """A block's payloads, if all are sparse over the inner content, and leave it of this length."""
+        pieces = []
+        while top >= 0:
+            top, offset, size, own_length, patch, mode = self._row(top * _ROW.size)
+            if mode != _CONTEXT or own_length != length:
+                return None
+            pieces.append((self._reads[patch], offset, size))
+        return tuple(pieces[::-1]) if top == INNER else None
 
     def _row(self, at: int) -> tuple[int, ...]:
         if self._file and at < self._filed_bytes:

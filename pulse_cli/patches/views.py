@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal
-from pulse_cli.checkpoints.contents import Content, Overlay, Zeros
+from pulse_cli.checkpoints.contents import Content, Overlay, Route, Zeros, origin_of
 from pulse_cli.formats.blocks import Mode, decode_block
 from pulse_cli.formats.errors import WrongBaseError
 from pulse_cli.formats.layout import BLOCK, Spec, block_count
@@ -41,6 +41,13 @@ class Patched(Overlay):
             base = data if mode == Mode.DENSE else _fitted(data, length)
             data = decode_block(mode, payload(), base, self._words, room(length))
         return _fitted(data, len(buffer))
+
+    def route(self, index: int) -> Route | None:
+        origin, length = origin_of(self.inner, index), min(BLOCK, self.size - index * BLOCK)
+        if not origin or origin[2] != length:
+            return None
+        pieces = self.layers.sparse_up_to(self.tops[index], length)
+        return None if pieces is None else (origin, self._words, pieces)
 
 
 def _fitted(data: Bytes, length: int) -> Bytes:

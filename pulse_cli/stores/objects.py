@@ -2,19 +2,29 @@
 
 import contextlib
 import hashlib
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import Pool, all_of
+from pulse_cli.workers import Pool, all_of, usable_cpus
 
 TRANSFERS = 4
+
+_MOST_UPLOADS = 32  # each holds a part, so this is 512 MiB
+_QUICK_SECONDS = 2.0
+
+
+class _Sent(NamedTuple):
+    sha256: bytes
+    seconds: float
 
 
 class BrokenObjectError(DamagedError):
@@ -27,12 +37,16 @@ class BrokenObjectError(DamagedError):
 
 
 class Uploads:
-    """Puts objects in the background, a bounded number at a time. If the block raises, they are deleted."""
+    """Puts objects in the background, a bounded number at a time. If the block raises, they are deleted.
+
+    Each quick upload allows one more at a time, up to one for each CPU. On a slow link, more would only time out.
+    """
 
     def __init__(self, store: Store, at_once: int = TRANSFERS) -> None:
         self._store, self._at_once = store, at_once
-        self._pool = Pool(at_once, "pulse-upload")
-        self._pending: deque[Future[None]] = deque()
+        self._most = max(at_once, min(usable_cpus(), _MOST_UPLOADS))
+        self._pool = Pool(self._most, "pulse-upload")
+        self._pending: deque[Future[_Sent]] = deque()
         self._keys: list[str] = []
 
     def __enter__(self) -> "Uploads":
@@ -49,14 +63,21 @@ class Uploads:
             if not is_done:
                 discard(self._store, self._keys)
 
-    def put(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes) -> Future[_Sent]:
         self._wait(self._at_once - 1)
         self._keys.append(key)
-        self._pending.append(self._pool.submit(partial(self._store.put, key, data)))
+        self._pending.append(sent := self._pool.submit(partial(self._send, key, data)))
+        return sent
+
+    def _send(self, key: str, data: bytes) -> _Sent:
+        sha256, start = hashlib.sha256(data).digest(), time.monotonic()
+        self._store.put(key, data)
+        return _Sent(sha256, time.monotonic() - start)
 
     def _wait(self, left: int) -> None:
         while len(self._pending) > left:
-            self._pending.popleft().result()
+            if self._pending.popleft().result().seconds < _QUICK_SECONDS:
+                self._at_once = min(self._at_once + 1, self._most)
 
 
 def discard(store: Store, keys: Iterable[str]) -> None:
@@ -74,7 +95,7 @@ class ObjectWriter:
     def __init__(self, uploads: Uploads, key: str) -> None:
         self._uploads, self._key = uploads, key
         self._buffer, self._size = bytearray(), 0
-        self._hashes: list[bytes] = []
+        self._parts: list[Future[_Sent]] = []
 
     def write(self, data: bytes) -> None:
         self._buffer += data
@@ -82,15 +103,15 @@ class ObjectWriter:
             self._send_part()
 
     def finish(self) -> StoredObject:
+        """Waits for the object's uploads, which also hash its parts."""
         if self._buffer:
             self._send_part()
-        return StoredObject(self._key, self._size, combined_hash(self._hashes))
+        return StoredObject(self._key, self._size, combined_hash(part.result().sha256 for part in self._parts))
 
     def _send_part(self) -> None:
         part = bytes(memoryview(self._buffer)[:PART_BYTES])
         self._buffer = self._buffer[PART_BYTES:]
-        self._uploads.put(part_key(self._key, len(self._hashes)), part)
-        self._hashes.append(hashlib.sha256(part).digest())
+        self._parts.append(self._uploads.put(part_key(self._key, len(self._parts)), part))
         self._size += len(part)
 
 

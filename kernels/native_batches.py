@@ -1,0 +1,52 @@
+"""The batches of the C kernels, which hash with the XXH3 inside the xxhash package."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+
+from pulse_cli.kernels import _native
+from pulse_cli.kernels.batches import Batches, Coding, Encoding, Recipe, Scanned
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.kernels.words import BYTE, Bytes, as_bytes
+
+_WRITE_SLACK = 8
+
+
+class NativeBatches(Batches):
+    def __init__(self, isa: int, hash_address: int) -> None:
+        self._isa, self._hash = isa, hash_address
+        self._first, self._second, self._output = Scratch(), Scratch(), Scratch()
+
+    def scan(self, recipes: Sequence[Recipe], *, keep: bool, list_changes: bool) -> Scanned | None:
+        sizes = [origin[2] for origin, _, _ in recipes]
+        data = self._first.take(sum(sizes) if keep else max(sizes))
+        spare = self._second.take(max(sizes) if list_changes else 0)
+        positions = self._output.take(4 * len(data) // recipes[0][1].width if list_changes else 0)
+        digests, changes = _native.scan_batch(self._isa, self._hash, tuple(recipes), keep, data, spare, positions)
+        return Scanned(digests, data, positions[: 4 * changes].view(np.uint32)) if len(digests) == len(sizes) else None
+
+    def encode(self, codings: Sequence[Coding]) -> tuple[list[Encoding], tuple[Bytes, Bytes] | None]:
+        sizes = [coding[0][0][2] for coding in codings]
+        base, target = self._first.take(max(sizes)), self._second.take(max(sizes))
+        payloads = self._output.take(sum(sizes) + _WRITE_SLACK)
+        done, needs_look = _native.encode_batch(self._isa, self._hash, tuple(codings), base, target, payloads)
+        size = sizes[len(done) - 1]
+        return done, (base[:size], target[:size]) if needs_look else None
+
+
+@functools.cache
+def hash_address() -> int | None:
+    """Of XXH3_128bits. The package does not promise to export it, so it is used only if it gives the same digests."""
+    library = ctypes.CDLL(sys.modules[xxhash.xxh3_128_digest.__module__].__file__)
+    function = getattr(library, "XXH3_128bits_dispatch", None) or getattr(library, "XXH3_128bits", None)
+    if not (address := function and ctypes.cast(function, ctypes.c_void_p).value):
+        return None
+    sample = bytes(range(251)) * 9
+    sizes = [3, 8, 16, 128, 240, len(sample)]  # XXH3 has other code for each
+    recipes = [((as_bytes(sample), 0, size, False), BYTE, ()) for size in sizes]
+    scanned = NativeBatches(0, address).scan(recipes, keep=False, list_changes=False)
+    return address if scanned and scanned.digests == [xxhash.xxh3_128_digest(sample[:size]) for size in sizes] else None
