@@ -8,6 +8,7 @@ from benchmarks.report import publish
 NAMES = [
     "sizes",
     "codec",
+    "cores",
     "processes",
     "overheads",
     "streams",
