@@ -30,7 +30,8 @@ def _released_tree(folder: Path) -> Path:
     if given := os.environ.get("PULSE_RELEASED_TREE"):
         return Path(given)
     (tree := folder / "released").mkdir()
-    subprocess.run(["tar", "-x"], input=subprocess.check_output(["git", "archive", RELEASE], cwd=_TREE), cwd=tree)
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=_TREE)
+    subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
     subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tree, check=True)
     return tree
 
@@ -104,7 +105,7 @@ def _start_up(folder: Path) -> str:
         "imports": lambda: _python(_TREE, folder / "now", "-c", "import numpy, typer"),
         "diff": lambda: _python(_TREE, folder / "now", "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
     }
-    seconds = race(rivals, 21)
+    seconds = race(rivals, 15)
     times = [f"{1000 * seconds[rival]:.0f} ms" for rival in rivals]
     ratio = f"**{seconds['diff'] / seconds['imports']:.2f}x**"
     return report.table(["importing numpy and typer", "`pulse diff` of two tiny files", "ratio"], [(*times, ratio)])
