@@ -1,15 +1,17 @@
 """What lies around the kernels: against a bare loop, on two threads, under the GIL, and against the first release.
 
 PULSE_RELEASED names a built tree of that release. Without it, one is made from git.
-The share under the GIL needs py-spy on the PATH, and a quiet machine.
 """
 
+import contextlib
 import os
 import shutil
-import subprocess
 import sys
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -17,22 +19,21 @@ import pulse_cli
 from benchmarks import report
 from benchmarks.timing import THREADS, assert_same, race, run, scratch
 from benchmarks.workloads import enlarged
+from pulse_cli import disk
 from pulse_cli.formats.digests import block_digest
 from pulse_cli.formats.layout import BLOCK
+from pulse_cli.kernels import _native
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import BF16
 
 _RELEASE = "b25bf0d"
 _TREE = Path(__file__).parents[1]
 _ROUNDS = 3
-_SAMPLES_A_SECOND = 500
-_SPIED = """import pathlib, time
-from pulse_cli import {verb}
-def timed():
-    start = time.process_time()
-    {call}
-    return time.process_time() - start
-pathlib.Path({seconds!r}).write_text(str(timed()))"""
+_WITHOUT_GIL = {
+    _native: ["encode_batch", "scan_batch", "scatter"],
+    os: ["pread", "pwrite", "posix_fadvise", "fsync", "unlink"],
+    disk: ["reserve"],
+}
 
 
 def _released(folder: Path) -> Path:
@@ -59,33 +60,36 @@ def _bare_loop(base: Path, target: Path) -> None:
                 block_digest(new[:size])
 
 
-def _share_under_gil(spy: str, folder: Path, call: str) -> str:
-    """The samples that hold the GIL, over those that the CPU time would give. Imports are left out of both."""
-    seconds, samples = folder / "seconds", folder / "samples"
-    script = _SPIED.format(call=call, verb=call.partition("(")[0], seconds=str(seconds))
-    options = ["--gil", "--nonblocking", "--rate", _SAMPLES_A_SECOND, "--format", "raw", "--output", samples]
-    command = [spy, "record", *options, "--", sys.executable, "-c", script]
-    subprocess.run(list(map(str, command)), stdout=subprocess.DEVNULL, check=False)  # it may miss its child's exit
-    stacks = [line.rpartition(" ") for line in samples.read_text().splitlines()]
-    held = sum(int(count) for stack, _, count in stacks if "timed (" in stack or "_bootstrap (threading" in stack)
-    spent = float(seconds.read_text())
-    seconds.unlink()
-    return f"{held / _SAMPLES_A_SECOND / spent:.1%}"
+def _share_under_gil(work: Callable[[], object]) -> str:
+    """An upper bound: all CPU time but that of the calls which are known to release the GIL."""
+    free: list[float] = []
+
+    def timed(function: Callable[..., object], *arguments: object) -> object:
+        start = time.thread_time()
+        result = function(*arguments)
+        free.append(time.thread_time() - start)
+        return result
+
+    with contextlib.ExitStack() as stack:
+        for module, names in _WITHOUT_GIL.items():
+            for name in names:
+                stack.enter_context(mock.patch.object(module, name, partial(timed, getattr(module, name))))
+        start = time.process_time()
+        work()
+        return f"at most {1 - sum(free) / (time.process_time() - start):.1%}"
 
 
 def _under_gil(base: Path, target: Path, folder: Path) -> list[list[str]]:
-    if not (spy := shutil.which("py-spy")):
-        return [["CPU time under the GIL", "not measured: it needs py-spy"]]
-    patch, out, stream, pulled = (str(folder / name) for name in ("patch", "out", "stream", "pulled"))
+    patch, stream, pulled = folder / "patch", str(folder / "stream"), folder / "pulled"
     pulse_cli.push(base, stream)
     pulse_cli.pull(stream, pulled)
     pulse_cli.push(target, stream)
-    calls = {
-        "diff": f"diff({str(base)!r}, {str(target)!r}, {patch!r}, threads=1)",
-        "apply": f"apply({str(base)!r}, {patch!r}, {out!r}, threads=1)",
-        "pull": f"pull({stream!r}, {pulled!r}, threads=1)",
+    calls: dict[str, Callable[[], object]] = {
+        "diff": partial(pulse_cli.diff, base, target, patch, threads=1),
+        "apply": partial(pulse_cli.apply, base, patch, folder / "out", threads=1),
+        "pull": partial(pulse_cli.pull, stream, pulled, threads=1),
     }
-    return [[f"CPU time under the GIL, `{verb}`", _share_under_gil(spy, folder, call)] for verb, call in calls.items()]
+    return [[f"CPU time under the GIL, `{verb}`", _share_under_gil(call)] for verb, call in calls.items()]
 
 
 def _in_place(base: Path, target: Path, trees: dict[str, Path]) -> dict[str, float]:
