@@ -77,7 +77,8 @@ class Publisher:
         if group is not None:  # the other ranks wait for it, so it must be closed even if it is dropped
             _open_in_groups.add(self)
         # `atexit` would be too late: by then thread pools refuse the work of an upload.
-        getattr(threading, "_register_atexit", atexit.register)(_finish_at_exit, weakref.ref(self), os.getpid())
+        at_exit = getattr(threading, "_register_atexit", atexit.register)
+        at_exit(_finish_at_exit, weakref.ref(self), weakref.ref(self._sender), os.getpid())
 
     def __enter__(self) -> Self:
         return self
@@ -118,13 +119,14 @@ class Publisher:
             self._sender.close(has_failed)
 
 
-def _finish_at_exit(reference: "weakref.ref[Publisher]", process: int) -> None:
-    if os.getpid() != process or not (publisher := reference()):  # a fork, such as a data loader's, has no sender
+def _finish_at_exit(front: "weakref.ref[Publisher]", back: "weakref.ref[Sender]", process: int) -> None:
+    """An upload keeps its sender alive, also after the publisher was dropped."""
+    if os.getpid() != process:  # a fork, such as a data loader's worker, has no sending thread
         return
     try:
-        if publisher in _open_in_groups:
+        if (publisher := front()) and publisher in _open_in_groups:
             publisher._close(has_failed=hasattr(sys, "last_value"))
-        else:
-            publisher.flush()
+        elif sender := back():
+            sender.flush()
     except Exception as error:
         log.warning("the last upload failed: %s", error)
