@@ -1,6 +1,8 @@
 """Ranks of a gloo group that publish and subscribe in lanes: groups.py RANKS SCENE..., in the test's folder."""
 
+import contextlib
 import copy
+import itertools
 import os
 import sys
 import threading
@@ -19,7 +21,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pulse_cli
 from pulse_cli import InputError, PulseError, StoreError
 from pulse_cli.stores.store import Store
-from pulse_cli.torch import Publisher, Subscriber, loading
+from pulse_cli.torch import Publisher, Subscriber, loading, outbox
+from pulse_cli.torch.groups import sender
 from tests.support.cli import eventually
 from tests.support.models import bits, logits, tiny_llama, tiny_moe
 
@@ -284,6 +287,81 @@ def raised(group):
     with pytest.raises(PulseError, match="gone"):
         publisher.publish(odd_tensors(0), 1)
     sys.exit(0)
+
+
+def replanned(group):
+    """One rank alone gains a tensor, after the copies that all hold have moved."""
+    trainer = odd_tensors(0)
+    extra = {"extra": torch.ones(3)}
+    with Publisher("replanned", group=group, cast=None) as publisher:
+        publisher.publish(trainer, 0)
+        result = publisher.publish(step(trainer, 1, 1) | (extra if group.rank() == 1 else {}), 1).result()
+    assert result.digest == digest_alone(trainer | extra, cast=None)
+
+
+def lost_capture(group):
+    """A rank runs out of memory for a capture that the leader has counted on, and its caller goes on."""
+    for call in range(2):  # on the caller's thread, and on the sender's
+        trainer, url = placed(odd_tensors(0), mesh(group.size()), Shard(0)), f"lost-{call}"
+        publisher, calls = Publisher(url, group=group, cast=None), itertools.count()
+        publisher.publish(trainer, 0).result()
+
+        def short(parcels, call=call, calls=calls):
+            if group.rank() == 1 and next(calls) == call:
+                raise MemoryError
+            return outbox.combined(parcels)
+
+        with mock.patch.object(sender, "combined", short):
+            for seed in range(1, 5):
+                with contextlib.suppress(MemoryError, PulseError):
+                    publisher.publish(step(trainer, seed, 0.05), seed)
+            with contextlib.suppress(PulseError):
+                publisher.close()
+        dist.barrier()
+        assert pulse_cli.log(url).versions[-1].step == 0
+
+
+def out_of_step(group):
+    """The ranks make different calls, and all stay alive."""
+    for lone in (0, 1):
+        publisher = Publisher("astray", group=group)
+        publisher.publish(odd_tensors(lone)).result()
+        if group.rank() == lone:
+            with pytest.raises(PulseError, match=r"calls close|gone"):
+                publisher.publish(odd_tensors(2))
+        with contextlib.suppress(PulseError):
+            publisher.close()
+        dist.barrier()
+    with Subscriber("astray", group=group) as subscriber:
+        before = bits(served := odd_tensors(3))
+        prepared = subscriber.prepare(served)
+        with pytest.raises(InputError, match="calls commit while rank 0 calls prepare"):
+            prepared.commit() if group.rank() else subscriber.prepare(served)
+        assert bits(served) == before
+        assert subscriber.sync(served).version == 2
+
+
+def interrupted_commit(group):
+    with Publisher("halted", group=group, cast=None) as publisher, Subscriber("halted", group=group) as subscriber:
+        publisher.publish(trainer := odd_tensors(0)).result()
+        subscriber.sync(served := odd_tensors(1))
+        publisher.publish(step(trainer, 1, 0.05)).result()
+        with (
+            mock.patch.object(subscriber._receiver.replica, "commit", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            subscriber.sync(served)
+        subscriber.sync(served)
+    assert bits(served) == bits(trainer)
+
+
+def apart(group):
+    with (
+        pytest.raises(InputError, match="is not in apart-0"),
+        Publisher(f"apart-{group.rank()}", group=group) as publisher,
+    ):
+        publisher.publish(odd_tensors(0))
+    assert not list(Path("apart-0").glob("versions/*"))
 
 
 def forked(ranks):

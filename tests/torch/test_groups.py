@@ -100,6 +100,10 @@ def test_a_rank_whose_training_fails_hangs_no_other():
     launch(3, "raised", codes=[0, 1, 0])
 
 
+def test_ranks_that_fall_out_of_step_neither_hang_nor_mix_steps():
+    launch(3, "replanned", "lost_capture", "out_of_step", "interrupted_commit", "apart")
+
+
 def test_the_torchrun_example():
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     out, errors = run(*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "examples.fsdp", "stream")

@@ -39,7 +39,6 @@ class GroupCapture:
         self._channel, self._settings, self._capture = channel, settings, settings.new_capture()
         self._mirrors = Mirrors[str](settings.workers.threads)
         self._wholes: dict[str, np.ndarray] = {}  # the sharded inputs of what this rank converts
-        self._inventories: list[Inventory] = []  # on the leader
         self._planned_for: object = None
         self.duties = Duties()
 
@@ -49,8 +48,10 @@ class GroupCapture:
 
     def take(self, weights: Weights) -> Captured:
         """The changes to this rank's lanes."""
-        if duties := self._channel.together(lambda: self._report(weights), lambda new: self._plan(weights, new)):
-            self.duties, self._wholes = duties, {}
+        if self._channel.together(lambda: self._needs_plan(weights), lambda needs: [any(needs)] * len(needs)):
+            self.reset()  # so that a refusal comes again
+            self.duties = self._channel.together(self._inventory, lambda all_held: self._plan(weights, all_held))
+            self._wholes = {}
             self._mirrors.reset()
             self._capture.reset()
         try:
@@ -67,15 +68,16 @@ class GroupCapture:
         self._planned_for = self._seen
         return captured
 
-    def _report(self, weights: Weights) -> Inventory | None:
-        """None if nothing has changed but the weights."""
+    def _needs_plan(self, weights: Weights) -> bool:
+        """False if nothing has changed but the weights."""
         self._layout = self._capture.layout(weights, is_stage=True)
         self._inputs: dict[str, _Input] = {}
         self._groups = {self._unit(group): group for group in self._layout.groups}
         self._seen = list(self._groups), [(name, spec, part) for name, (_, spec, part) in self._inputs.items()]
-        if self._seen == self._planned_for:
-            return None
-        self.reset()
+        return self._seen != self._planned_for
+
+    def _inventory(self) -> Inventory:
+        """All ranks make theirs at once, or their samples would be of different steps."""
         held = {name: Held(spec, part, _sample(value)) for name, (value, spec, part) in self._inputs.items()}
         shapes = {name: named.shape for named in self._layout.tensors for name in named.names}
         return Inventory(list(self._groups), held, shapes)
@@ -92,14 +94,10 @@ class GroupCapture:
             self._inputs[name] = _Input(value, spec, slice_of(name, value))
         return Unit(outputs, tuple(inputs), is_direct)
 
-    def _plan(self, weights: Weights, reports: list[Inventory | None]) -> list[Duties] | list[None]:
-        if not any(reports):
-            return [None] * len(reports)
-        self._inventories = [new or self._inventories[rank] for rank, new in enumerate(reports)]
-        self.reset()  # so that a refusal comes again
-        check_fits_config(weights, {name: shape for one in self._inventories for name, shape in one.shapes.items()})
+    def _plan(self, weights: Weights, inventories: list[Inventory]) -> list[Duties]:
+        check_fits_config(weights, {name: shape for one in inventories for name, shape in one.shapes.items()})
         single_file = self._settings.path if self._settings.lora == "adapter" else None
-        return planned(self._inventories, single_file, self._settings.fp8_keep)
+        return planned(inventories, single_file, self._settings.fp8_keep)
 
     def _changed_slices(self) -> dict[int, dict[str, Delta]]:
         sent = {name: self._inputs[name] for name in self.duties.sends}

@@ -12,12 +12,14 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats import digests
 from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.stream import StoredObject, Version, lane_key
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, ReplicaBase
 from pulse_cli.replicas.replica import Receipt
-from pulse_cli.streams.writer import Upload, joined_upload
+from pulse_cli.stores.objects import TRANSFERS
+from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload
 from pulse_cli.torch.capture import Captured
 from pulse_cli.torch.groups.plan import LanePlan
 from pulse_cli.torch.groups.team import Channel
@@ -147,8 +149,9 @@ def _for_all(key: str, shares: list[list[StoredObject]]) -> list[StoredObject]:
 class GroupBase:
     """The base of a version in lanes. Its target is whatever the ranks have last captured."""
 
-    def __init__(self, orders: Channel, own: OwnLanes) -> None:
-        self._orders, self._own = orders, own
+    def __init__(self, orders: Channel, own: OwnLanes, writer: StreamWriter) -> None:
+        self._orders, self._own, self._writer = orders, own, writer
+        self._is_one_store = False
         self._receipt: Receipt | None = None
 
     def _on_all(self, method: str, *arguments: object) -> dict[str, Any]:
@@ -175,7 +178,21 @@ class GroupBase:
     def upload(self, target: None, key: str, *, is_patch: bool) -> Upload:
         shares: dict[str, tuple[Upload, _Hashed]] = self._on_all("upload", key, is_patch)
         whole = _fingerprint([hashed for _, hashed in shares.values()])
-        return joined_upload(key, {name: upload for name, (upload, _) in shares.items()}, whole)
+        joined = joined_upload(key, {name: upload for name, (upload, _) in shares.items()}, whole)
+        if not self._is_one_store:
+            self._check_is_one_store(joined.stored)
+        return joined
+
+    def _check_is_one_store(self, stored: StoredObject) -> None:
+        """URLs cannot tell: one path is another folder on each host, and one folder may have several paths."""
+        store = self._writer.stream.store
+        if None in all_of(store.size, [lane.key for lane in stored.lanes], TRANSFERS):
+            self._writer.discard(stored)
+            raise InputError(
+                f"what other ranks have uploaded is not in {self._writer.stream.url}",
+                hint="give all ranks the same URL; a folder must be one that their hosts share",
+            )
+        self._is_one_store = True
 
     def keep(self, target: None, version: Version) -> None:
         self._on_all("keep", version)

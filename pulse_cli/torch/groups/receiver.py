@@ -65,6 +65,7 @@ class GroupReceiver:
             self._team.abandon()
 
     def receive(self, model: Weights | None, choice: Choice, needs_load: bool) -> Arrival:
+        self._steps.meet("prepare")
         self._slices = folded(self._slices)
         fetched, lanes = self._fetch(choice)
         if not self._steps.together(lambda: fetched.is_news or needs_load, _for_all(any)):
@@ -91,7 +92,9 @@ class GroupReceiver:
         slices, news, load = self._steps.agree(plan)
 
         def commit() -> None:
+            self._steps.meet("commit")
             self._commit_everywhere(load)
+            self._wants = set()  # if this is interrupted, the slices are older than the lanes
             for lane, own in lanes.items():
                 lane.commit(own.receipt)
             self.replica.commit(fetched.receipt)

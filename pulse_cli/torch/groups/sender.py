@@ -5,19 +5,22 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import torch.distributed as dist
 
-from pulse_cli.formats.errors import PulseError
+from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult
 from pulse_cli.torch.groups.capture import GroupCapture
 from pulse_cli.torch.groups.lanes import GroupBase, OwnLanes
 from pulse_cli.torch.groups.plan import Duties, with_index
-from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Team
+from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, RankLostError, Team
 from pulse_cli.torch.outbox import Outbox, Parcel, combined
 from pulse_cli.torch.sender import Settings
 from pulse_cli.torch.tensors import Weights
+
+_STEPS = 0  # the tag of what the callers' threads say to each other
 
 
 @dataclass
@@ -30,13 +33,18 @@ class _Share(Parcel):
 class GroupSender:
     def __init__(self, settings: Settings, group: dist.ProcessGroup) -> None:
         self._settings, self._team, self._number = settings, Team(group), 0
-        self._steps, self._waits = Channel(self._team, 0, IN_STEP), Channel(self._team, 1, UNHURRIED)
+        self._steps, self._waits = Channel(self._team, _STEPS, IN_STEP), Channel(self._team, 1, UNHURRIED)
         orders, anchors = Channel(self._team, 2, UNHURRIED), Channel(self._team, 3, UNHURRIED)
         self._capture = GroupCapture(self._steps, settings)
         self._lanes = OwnLanes(settings, anchors)
         self._role = (_Leader if self._team.is_leader else _Member)(settings, orders, self._lanes)
 
     def publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult]:
+        with self._team.abandoned_on(KeyboardInterrupt):  # the others have gone on without this rank
+            return self._publish(weights, step, rewind)
+
+    def _publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult]:
+        self._steps.meet("publish")
         try:
             self._waits.lead(self._role.make_room)
         except Exception:
@@ -60,12 +68,8 @@ class GroupSender:
         """A rank that is failing must not wait for the others, which may be waiting for it in the training."""
         if has_failed:
             self._team.abandon()
-        try:
-            with self._lanes.background:
-                self._role.close()
-        except KeyboardInterrupt:
-            self._team.abandon()
-            raise
+        with self._lanes.background, self._team.abandoned_on(KeyboardInterrupt):
+            self._role.close()
 
 
 def _advance(lanes: OwnLanes, share: _Share) -> None:
@@ -77,7 +81,7 @@ def _advance(lanes: OwnLanes, share: _Share) -> None:
 class _Leader:
     def __init__(self, settings: Settings, orders: Channel, lanes: OwnLanes) -> None:
         self._settings, self._orders, self._lanes = settings, orders, lanes
-        self._publisher = Publisher(settings.writer, GroupBase(orders, lanes), settings.workers)
+        self._publisher = Publisher(settings.writer, GroupBase(orders, lanes, settings.writer), settings.workers)
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going, self._give_up)
         self._side_files: tuple[Duties, dict[str, bytes]] | None = None
         self.make_room, self.flush = self._outbox.make_room, self._outbox.flush
@@ -144,10 +148,10 @@ class _Member:
             self._failure = None
 
     def put(self, share: _Share, weights: Weights, steps: Channel) -> Future[PushResult]:
-        oldest = steps.hear()  # of those that the leader has merged into this one
         share.futures.append(future := Future[PushResult]())
         future.set_running_or_notify_cancel()
-        with self._changed:
+        oldest = steps.hear()  # of those that the leader has merged into this one
+        with self._unless_lost(), self._changed:
             merged = [parcel for parcel in self._waiting if parcel.number >= oldest]
             self._waiting = deque(parcel for parcel in self._waiting if parcel.number < oldest)
             self._waiting.append(combined([*merged, share]))
@@ -165,11 +169,21 @@ class _Member:
             raise failure
 
     def close(self) -> None:
-        with self._changed:
-            self._is_closing = True
-            self._changed.notify_all()
-        self._thread.join()
+        """Only a leader that is publishing comes to the meeting. One that closes ends it with its order to stop."""
+        team = self._orders.team
+        try:
+            with team.abandoned_on(InputError), contextlib.suppress(RankLostError):
+                Channel(team, _STEPS, UNHURRIED).meet("close")
+        finally:
+            with self._changed:
+                self._is_closing = True
+                self._changed.notify_all()
+            self._thread.join()
         self.flush()
+
+    def _unless_lost(self) -> AbstractContextManager[None]:
+        """The leader counts on every capture. Without one, this rank's lanes would be of another step than the rest."""
+        return self._orders.team.abandoned_on(BaseException)
 
     def _serve(self) -> None:
         try:
@@ -177,6 +191,7 @@ class _Member:
                 method, arguments = self._orders.hear()
                 if method == "stop":
                     self._failure = arguments[0]
+                    self._orders.team.abandon()  # the caller may be waiting for the leader
                     return
                 if method == "settle":
                     self._settle(*arguments)
@@ -199,7 +214,8 @@ class _Member:
             self._waiting = deque(parcel for parcel in self._waiting if parcel.number > number)
             self._taken += [future for share in shares for future in share.futures]
         if shares:
-            share = combined(shares)
+            with self._unless_lost():
+                share = combined(shares)
             assert isinstance(share, _Share)
             del shares
             _advance(self._lanes, share)

@@ -5,7 +5,7 @@ All messages go from one rank to another. A collective would leave some ranks wa
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -53,12 +53,24 @@ class Team:
             with contextlib.suppress(RuntimeError):
                 self.gloo.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
+    @contextlib.contextmanager
+    def abandoned_on(self, failure: type[BaseException]) -> Iterator[None]:
+        try:
+            yield
+        except failure:
+            self.abandon()
+            raise
+
 
 class Channel:
     """One thread of each rank uses it, and all make the same calls in the same order."""
 
     def __init__(self, team: Team, tag: int, timeout: timedelta) -> None:
         self.team, self._tag, self._timeout = team, tag, timeout
+
+    def meet(self, call: str) -> None:
+        """Returns once all ranks have come, and raises on all if they have come for different calls."""
+        self.together(lambda: call, _check_are_the_same)
 
     def together(self, work: Callable[[], T], decide: Callable[[list[T]], Sequence[R]]) -> R:
         """All ranks work, and the leader decides an answer for each. If anything fails, all raise."""
@@ -147,6 +159,16 @@ class Channel:
         except RuntimeError:
             return RankLostError(f"rank {rank} of the group is gone, or does not answer")
         return pickle.loads(head[8 * count :].data, buffers=[array.data for array in arrays])
+
+
+def _check_are_the_same(calls: list[str]) -> list[str]:
+    for rank, call in enumerate(calls):
+        if call != calls[LEADER]:
+            raise InputError(
+                f"rank {rank} of the group calls {call} while rank {LEADER} calls {calls[LEADER]}",
+                hint="with a group, all its ranks must make the same calls in the same order",
+            )
+    return calls
 
 
 def _frames(message: object) -> list[torch.Tensor]:
