@@ -1,7 +1,4 @@
-"""What lies around the kernels: against a bare loop, on two threads, under the GIL, and against the first release.
-
-PULSE_RELEASED names a built tree of that release. Without it, one is made from git.
-"""
+"""What lies around the kernels: against a bare loop, on two threads, under the GIL, and against the first release."""
 
 import contextlib
 import os
@@ -17,6 +14,7 @@ import numpy as np
 
 import pulse_cli
 from benchmarks import report
+from benchmarks.released import TREE, released_tree
 from benchmarks.timing import THREADS, assert_same, race, run, scratch
 from benchmarks.workloads import enlarged
 from pulse_cli import disk
@@ -26,23 +24,12 @@ from pulse_cli.kernels import _native
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import BF16
 
-_RELEASE = "b25bf0d"
-_TREE = Path(__file__).parents[1]
 _ROUNDS = 3
 _WITHOUT_GIL = {
     _native: ["encode_batch", "scan_batch", "scatter"],
     os: ["pread", "pwrite", "posix_fadvise", "fsync", "unlink"],
     disk: ["reserve"],
 }
-
-
-def _released(folder: Path) -> Path:
-    if given := os.environ.get("PULSE_RELEASED"):
-        return Path(given)
-    run("git", "-C", _TREE, "archive", "--prefix=released/", "-o", folder / "released.tar", _RELEASE)
-    run("tar", "-xf", folder / "released.tar", "-C", folder)
-    run("env", "-C", folder / "released", sys.executable, "setup.py", "-q", "build_ext", "--inplace")
-    return folder / "released"
 
 
 def _pulse(tree: Path, *arguments: object) -> None:
@@ -114,14 +101,16 @@ def _row(what: str, seconds: float, other: float) -> list[str]:
 def measure(times: int = 10) -> str:
     base, target = (side.resolve() for side in enlarged(times))
     with scratch() as folder:
-        trees = {"now": _TREE, "released": _released(folder)}
+        trees = {"now": TREE, "released": released_tree(folder)}
         diff = partial(pulse_cli.diff, base, target, folder / "patch")
         diff()  # which warms the page cache
         rivals = {"bare": partial(_bare_loop, base, target), "one": partial(diff, threads=1)}
         inside = race(rivals | {"two": partial(diff, threads=2)}, _ROUNDS)
-        commands = {n: partial(_pulse, tree, "diff", base, target, "-o", folder / n) for n, tree in trees.items()}
+        commands = {
+            n: partial(_pulse, tree, "diff", base, target, "-o", folder / f"{n}.pulse") for n, tree in trees.items()
+        }
         whole = race(commands, _ROUNDS)
-        assert_same(folder / "now", folder / "released")
+        assert_same(folder / "now.pulse", folder / "released.pulse")
         in_place = _in_place(base, target, trees)
         rows = [
             _row("`pulse_cli.diff` on one thread, against the bare loop", inside["one"], inside["bare"]),

@@ -101,7 +101,7 @@ def _chain_table(rows: list[list[str]]) -> str:
 
 
 def measure() -> str:
-    chains = _chain_table(chain_rows(2_000, 200) + chain_rows(20_000, 200))
+    chains = _chain_table(chain_rows(2_000, 200) + chain_rows(20_000, 50))
     heads = ["BF16 weights, and tensors", "5% changed", "15%", "50%", "all"]
     dense = report.table(heads, [dense_row(128), dense_row(1)])
     return f"{chains}\n\nA subscriber's peak over a full load and one step, in bytes a weight:\n\n{dense}"

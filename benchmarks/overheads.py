@@ -13,27 +13,14 @@ from typing import Any
 import numpy as np
 
 from benchmarks import report
+from benchmarks.released import RELEASE, TREE, released_tree
 from benchmarks.timing import THREADS, assert_same, race, scratch
 from pulse_cli.formats.layout import tensor
 from pulse_cli.formats.safetensors import in_standard_order, standard_header
 
-RELEASE = "b25bf0d"
 CHANGED = 0.01
 SHAPE = (32, 64)
 TENSORS_A_SHARD = 5000
-
-_TREE = Path(__file__).parents[1]
-
-
-def _released_tree(folder: Path) -> Path:
-    """The one that PULSE_RELEASED_TREE names, with its kernels built; or else a new one."""
-    if given := os.environ.get("PULSE_RELEASED_TREE"):
-        return Path(given)
-    (tree := folder / "released").mkdir()
-    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=_TREE)
-    subprocess.run(["tar", "-x"], input=archive, cwd=tree, check=True)
-    subprocess.run([sys.executable, "setup.py", "-q", "build_ext", "--inplace"], cwd=tree, check=True)
-    return tree
 
 
 def _name(number: int) -> str:
@@ -92,7 +79,7 @@ def _verbs(tree: Path, work: Path, base: Path, target: Path) -> dict[str, float]
 
 def _many_tensors(folder: Path, released: Path, tensors: int) -> str:
     save_steps(base := folder / "base", target := folder / "target", tensors)
-    then, now = _verbs(released, folder / "then", base, target), _verbs(_TREE, folder / "now", base, target)
+    then, now = _verbs(released, folder / "then", base, target), _verbs(TREE, folder / "now", base, target)
     assert_same(folder / "then" / "patch", folder / "now" / "patch")
     rows = [(f"`{v}`", f"{then[v]:.1f} s", f"{now[v]:.1f} s", f"**{now[v] / then[v]:.2f}x**") for v in now]
     return report.table([f"CPU time, {tensors:,} simulated tensors of 4 KB", RELEASE, "today", "ratio"], rows)
@@ -102,8 +89,8 @@ def _start_up(folder: Path) -> str:
     save_steps(folder / "one", folder / "two", 3)
     files = [next(save.glob("*.safetensors")) for save in (folder / "one", folder / "two")]
     rivals: dict[str, Callable[[], object]] = {
-        "imports": lambda: _python(_TREE, folder / "now", "-c", "import numpy, typer"),
-        "diff": lambda: _python(_TREE, folder / "now", "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
+        "imports": lambda: _python(TREE, folder / "now", "-c", "import numpy, typer"),
+        "diff": lambda: _python(TREE, folder / "now", "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
     }
     seconds = race(rivals, 15)
     times = [f"{1000 * seconds[rival]:.0f} ms" for rival in rivals]
@@ -113,4 +100,4 @@ def _start_up(folder: Path) -> str:
 
 def measure(tensors: int = 140_000) -> str:
     with scratch() as folder:
-        return f"{_many_tensors(folder, _released_tree(folder), tensors)}\n\n{_start_up(folder)}"
+        return f"{_many_tensors(folder, released_tree(folder), tensors)}\n\n{_start_up(folder)}"

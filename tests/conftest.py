@@ -12,6 +12,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile pulse anew
+
 # No test may find real credentials, or ask a cloud's metadata address for some.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "SSH_AUTH"))]:
     del os.environ[name]

@@ -1,6 +1,7 @@
 """What `force` deletes, and what it keeps."""
 
 import errno
+import itertools
 import os
 import shutil
 import subprocess
@@ -78,5 +79,10 @@ def test_no_fault_loses_a_repository(steps, out, mode, can_exchange, monkeypatch
         assert not list(out.parent.glob(".pulse-replaced*"))
 
     survives_every_fault(
-        out.parent, mode, lambda: pulse_cli.apply(steps[0], "patch", out, force=True), check, check_done
+        out.parent,
+        mode,
+        itertools.count(1),
+        lambda: pulse_cli.apply(steps[0], "patch", out, force=True),
+        check,
+        check_done,
     )
