@@ -107,13 +107,6 @@ def ensure_folder(path: Path) -> None:
         sync(path.parent)
 
 
-def can_write_in(folder: Path) -> bool:
-    """The folder is made if it is missing."""
-    with contextlib.suppress(OSError):
-        ensure_folder(folder)
-    return folder.is_dir() and os.access(folder, os.W_OK)
-
-
 def write_new(path: Path, data: Data) -> None:
     create(path)
     write_at(path, 0, data)

@@ -118,7 +118,7 @@ def test_a_round_closes_with_all_or_with_a_quorum_after_the_deadline():
 def test_overlapping_merges_step_once_and_repeated_pushes_consume_the_buffer_once(monkeypatch, tmp_path):
     for url in ("calm", "run"):
         start(url)
-    monkeypatch.setattr("pulse_cli.disk.can_write_in", lambda _: False)  # so no lock on a cache takes turns
+    monkeypatch.setattr("pulse_cli.loco.cache.cache_folder", lambda *_: None)  # so that no lock takes turns
     with ThreadPoolExecutor(4) as pool:
         for number in (1, 2, 3):
             for name in "ab":
@@ -370,10 +370,10 @@ def test_of_two_states_that_race_as_one_trainer_only_one_counts(monkeypatch):
 
     def overtaken(*arguments):
         monkeypatch.setattr(NextBuffer, "stage", stage)
+        monkeypatch.setenv("PULSE_CACHE_DIR", "other-machine")  # or it would wait for this push's lock
         push(round=1, state="winner")
         return stage(*arguments)
 
-    monkeypatch.setattr("pulse_cli.disk.can_write_in", lambda _: False)
     monkeypatch.setattr(NextBuffer, "stage", overtaken)
     with pytest.raises(ConflictError):
         push(round=1, state="loser")

@@ -65,7 +65,7 @@ def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_re
     Subscriber("mirror").sync(served := tiny_moe(2, torch.bfloat16))
     assert bits(served) == bits(expected)
 
-    flip(min(Path("mirror/objects").glob("*5-patch*")))
+    flip(max(Path("mirror/objects").glob("*5-patch*"), key=lambda file: file.stat().st_size))  # idle lanes have twins
     for refused in (lambda: pulse_cli.verify("mirror"), lambda: pulse_cli.pull("mirror", "victim")):
         with pytest.raises(DamagedError, match="lane-"):
             refused()
