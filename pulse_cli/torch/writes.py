@@ -4,6 +4,7 @@ A few changes wait as indices and values. Many are not copied at all: the write 
 its undo reads the base beneath it, so both must stay as they are until the commit is over.
 """
 
+import mmap
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from pulse_cli.kernels import devices
 from pulse_cli.patches.updates import Updated
 from pulse_cli.torch.tensors import from_bits, local_part, to_tensor
 
+_WORTH_OWN_PAGES = 1 << 18  # bytes
 _MOST_SPARSE = 1 / 16  # of a tensor; by then the changes touch nearly every cache line, so a copy is as fast
 
 _Piece = tuple[int, torch.Tensor]  # a flat index, and the bits from there on
@@ -59,7 +61,14 @@ def _undo(held: torch.Tensor, flat: torch.Tensor, wanted: Segment) -> Callable[[
                 restore_drift()
 
             return undo
-    return partial(_replace, target, [(0, flat.to("cpu", copy=True))].copy)
+    return partial(_replace, target, [(0, _host_copy(flat))].copy)
+
+
+def _host_copy(flat: torch.Tensor) -> torch.Tensor:
+    """In pages of its own, which go back to the system. malloc would keep a whole model's worth for this thread."""
+    if flat.nbytes < _WORTH_OWN_PAGES:
+        return flat.to("cpu", copy=True)
+    return torch.frombuffer(mmap.mmap(-1, flat.nbytes, mmap.MAP_PRIVATE), dtype=flat.dtype).copy_(flat)
 
 
 def _pieces(held: torch.Tensor, segment: Segment) -> Iterator[_Piece]:
