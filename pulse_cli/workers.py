@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from itertools import chain
@@ -111,13 +111,8 @@ class Workers:
         return self.batches(phase, sizes, lambda batch: [work(segment, block) for segment, block in batch])
 
     @contextlib.contextmanager
-    def batches(
-        self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]], reads: Mapping[int, int] | None = None
-    ) -> Iterator[Iterator[R]]:
-        """The same, for `work` that takes many blocks at once. It gives their results one by one.
-
-        `reads` has the bytes that some small segments are computed from, so that those spread over the threads too.
-        """
+    def batches(self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]]) -> Iterator[Iterator[R]]:
+        """The same, for `work` that takes many blocks at once. It gives their results one by one."""
         total = sum(sizes)
 
         def reported(batches: Iterator[tuple[list[R], int]]) -> Iterator[list[R]]:
@@ -126,17 +121,14 @@ class Workers:
                 self.report(phase, done, total)
                 yield results
 
-        with in_order(
-            lambda item: (work(item[0]), item[1]), self._batches(sizes, reads or {}), self.threads
-        ) as batches:
+        with in_order(lambda item: (work(item[0]), item[1]), self._batches(sizes), self.threads) as batches:
             yield chain.from_iterable(reported(batches))
 
-    def _batches(self, sizes: Sequence[int], reads: Mapping[int, int]) -> Iterator[tuple[Batch, int]]:
+    def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
         """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""
         enough = min(_BATCH_BYTES, max(BLOCK, sum(sizes) // self.threads))
         batch, cost, done = [], 0, 0
         for segment, size in enumerate(sizes):
-            cost += reads.get(segment, 0)
             for start in range(0, size, BLOCK):
                 batch.append((segment, start // BLOCK))
                 length = size - start if size - start < BLOCK else BLOCK

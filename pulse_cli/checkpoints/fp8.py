@@ -60,7 +60,6 @@ class _Values:
 class _Scales:
     def __init__(self, values: _Values, size: int) -> None:
         self.inner, self.size = values, size
-        self.reads = values.inner.size
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
         multipliers = self.inner.multipliers()[index * BLOCK // 4 : (index + 1) * BLOCK // 4]

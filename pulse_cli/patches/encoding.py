@@ -61,8 +61,7 @@ def encode_patch(
     entries, digests, segment_bytes = [], [], []
     base_digests: dict[int, bytes] = {}
     sizes = [0 if job.is_literal else job.segment.spec.size for job in jobs]
-    reads = {place: size for place, job in enumerate(jobs) if (size := getattr(job.segment.content, "reads", 0))}
-    with workers.batches("encode", sizes, Coder(pairs, codec, search).encode, reads) as results:
+    with workers.batches("encode", sizes, Coder(pairs, codec, search).encode) as results:
         for _, (spec, content, _), is_literal, source in jobs:
             if is_literal:
                 entries.append(literal_entry(data := read_all(content)))
