@@ -1,5 +1,6 @@
 """Work happens out of sight, and its result gets its name in one step."""
 
+import atexit
 import contextlib
 import errno
 import os
@@ -20,6 +21,8 @@ _A_DAY = 86400
 _GIT = ".git"
 _NAMES_SHOWN = 8
 _CANNOT_LINK = (errno.EPERM, errno.EXDEV, errno.EMLINK, errno.ENOSYS, errno.ENOTSUP)
+
+_live_workspaces: dict[Path, int] = {}  # with the process that made each, since a fork inherits them
 
 T_contra = TypeVar("T_contra", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
@@ -57,7 +60,8 @@ def workspace(parent: Path, *, is_shared: bool = False) -> Iterator[Path]:
     with contextlib.ExitStack() as stack:
         while True:  # until it is locked, another process may take it for abandoned
             folder = parent / f"{own}{token()}"
-            stack.callback(_discard, folder)
+            _live_workspaces[folder.absolute()] = os.getpid()
+            stack.callback(_discard, folder.absolute())
             disk.make_folder(folder)
             with contextlib.suppress(FileNotFoundError):
                 stack.enter_context(disk.locked(folder))
@@ -75,6 +79,15 @@ def remove_if_unused(folder: Path) -> None:
 def _discard(folder: Path) -> None:
     with contextlib.suppress(OSError):  # the next workspace tries again
         disk.remove(folder)
+    _live_workspaces.pop(folder, None)
+
+
+@atexit.register
+def _discard_the_rest() -> None:
+    """Ctrl-C can land in the very code that removes a workspace."""
+    for folder, process in list(_live_workspaces.items()):
+        if process == os.getpid():
+            _discard(folder)
 
 
 def publish(staged: Path, out: Path, *, aside: Path | None = None) -> None:

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,3 +71,19 @@ def test_a_full_disk_and_a_dest_that_is_a_mount_point(pair, monkeypatch):
         assert contents("dest") == contents(new)
     finally:
         subprocess.run(["umount", "dest"], check=True)
+
+
+def test_ctrl_c_while_a_workspace_is_being_removed_leaves_nothing():
+    program = """
+import pathlib, signal
+from pulse_cli import disk, staging
+
+def interrupted_once(*_, perform=disk.perform):
+    disk.perform = perform
+    signal.default_int_handler(signal.SIGINT, None)
+
+with staging.workspace(pathlib.Path()):
+    disk.perform = interrupted_once
+"""
+    assert "KeyboardInterrupt" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
+    assert not leftovers(".")
