@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +8,8 @@ from hypothesis import HealthCheck, settings
 from examples.simulated import Simulation
 
 pytest_plugins = ["tests.support.servers"]
+
+RAM_DISK = Path("/dev/shm")
 
 settings.register_profile(
     "quick", derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -31,10 +35,20 @@ os.environ.update(
 )
 
 
+@pytest.fixture
+def tmp_path(request, tmp_path):
+    """A disk takes milliseconds to remove a folder, and the tests that are marked remove thousands."""
+    if request.node.get_closest_marker("in_a_ram_disk") and RAM_DISK.is_dir():
+        with tempfile.TemporaryDirectory(dir=RAM_DISK) as top:
+            yield Path(tempfile.mkdtemp(dir=top))
+    else:
+        yield tmp_path
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, tmp_path_factory, monkeypatch):
+def isolated(tmp_path, monkeypatch):
     """Each test works in a folder of its own, with a cache and a state folder of its own."""
-    private = tmp_path_factory.mktemp("private")
+    private = Path(tempfile.mkdtemp(prefix="private-", dir=tmp_path.parent))
     monkeypatch.setenv("PULSE_CACHE_DIR", str(private / "cache"))
     monkeypatch.setenv("XDG_STATE_HOME", str(private / "state"))
     monkeypatch.chdir(tmp_path)

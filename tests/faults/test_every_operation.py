@@ -19,7 +19,10 @@ from tests.support import runs
 from tests.support.faults import MODES, survives_every_fault
 from tests.support.files import contents
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="the simulated disk needs Linux")
+pytestmark = [
+    pytest.mark.in_a_ram_disk,
+    pytest.mark.skipif(not hasattr(os, "O_PATH"), reason="the simulated disk needs Linux"),
+]
 
 
 in_pieces_only = pytest.mark.parametrize("stride", ["in pieces"], indirect=True)

@@ -5,6 +5,7 @@ import pytest
 from tests.faults.soak import soak
 
 
+@pytest.mark.in_a_ram_disk
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_nothing_piles_up(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: None)

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import pytest
 from hypothesis import settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -158,6 +159,7 @@ class Life(RuleBasedStateMachine):
                     assert contents(dest) == self.pushed[records(url)[self.head_of(url)]][1]
 
 
+@pytest.mark.in_a_ram_disk
 def test_a_pull_gives_a_pushed_version_or_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     Life.home, lives = tmp_path, int(os.environ.get("PULSE_TEST_LIVES", 40))

@@ -22,6 +22,8 @@ from pulse_cli.workers import Workers
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, initial, play, pulled, save, trained
 
+pytestmark = pytest.mark.in_a_ram_disk
+
 FLOATS = [name for name, value in initial().items() if value.dtype == np.float32]
 
 

@@ -34,6 +34,7 @@ DRESSES = [
 ]
 
 
+@pytest.mark.in_a_ram_disk
 @given(st.data(), st.sampled_from(["context", "plain"]))
 def test_any_dtypes_layouts_and_changes_round_trip(data, codec):
     draws = np.random.default_rng(data.draw(st.integers(0, 2**32)))

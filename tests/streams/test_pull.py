@@ -137,6 +137,7 @@ def test_the_head_of_a_long_stream_is_found_without_a_listing(stream, traffic):
     assert requests(known=None) == 3
 
 
+@pytest.mark.in_a_ram_disk
 def test_sixteen_followers_and_shared_folders_beside_pushes_and_prunes(s3):
     simulation, stop, last = Simulation(), threading.Event(), 8
     folders = [simulation.step().save(Path(str(step)), shards=2) for step in range(last + 1)]
