@@ -1,12 +1,15 @@
 """XXH3-128 digests of blocks, segments and checkpoints. They catch accidents, not forgeries."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from pulse_cli.formats.fields import table_json
-from pulse_cli.formats.layout import BLOCK, Spec
+from pulse_cli.formats.layout import BLOCK, Spec, block_count
 from pulse_cli.kernels.words import Bytes
 
 
@@ -25,6 +28,13 @@ def segment_digest(block_digests: Iterable[bytes]) -> bytes:
     return xxhash.xxh3_128_digest(b"".join(block_digests))
 
 
+def segment_digests(block_digests: Iterable[bytes], sizes: Iterable[int]) -> Iterator[bytes]:
+    """Of segments of these sizes, from the digests of all their blocks. Each comes as soon as its blocks have."""
+    blocks, digest = iter(block_digests), xxhash.xxh3_128_digest
+    for size in sizes:
+        yield digest(next(blocks)) if 0 < size <= BLOCK else segment_digest(islice(blocks, block_count(size)))
+
+
 def digest_of(data: bytes) -> bytes:
     """The digest of a segment that is at hand whole."""
     starts = range(0, len(data), BLOCK)
@@ -36,15 +46,23 @@ def tag_of(digest: bytes) -> int:
     return int.from_bytes(digest[:4], "big")
 
 
+def tags_of(digests: Iterable[bytes]) -> list[int]:
+    tags: list[int] = np.frombuffer(b"".join(digests), ">u4")[::4].tolist()
+    return tags
+
+
 def fingerprint(files: Sequence[tuple[str, Sequence[Spec]]], digests: Sequence[bytes]) -> Fingerprint:
     """`digests` has one entry for each segment of each file, in order."""
     specs = [spec for _, layout in files for spec in layout]
     outline = [(path, [spec.size for spec in layout]) for path, layout in files]
+    assert len(specs) == len(digests)
     whole = xxhash.xxh3_128_hexdigest(table_json(outline, len(specs)) + b"".join(digests))
-    tensors = [entry for entry in zip(specs, digests, strict=True) if entry[0].dtype]
-    tensors.sort(key=lambda entry: entry[0].name)  # quick, and it leaves only equal names to the next
-    tensors.sort()
-    if not tensors:
+    if not (order := [number for number, spec in enumerate(specs) if spec.dtype]):
         return Fingerprint(whole, whole)
-    listing = table_json([spec for spec, _ in tensors], len(tensors)) + b"".join([digest for _, digest in tensors])
+    names = [spec.name for spec in specs]
+    order.sort(key=names.__getitem__)
+    sorted_names = [names[number] for number in order]
+    if any(map(operator.eq, sorted_names, sorted_names[1:])):
+        order.sort(key=lambda number: (specs[number], digests[number]))
+    listing = table_json([specs[number] for number in order], len(order)) + b"".join([digests[n] for n in order])
     return Fingerprint(xxhash.xxh3_128_hexdigest(listing), whole)

@@ -45,6 +45,11 @@ class Spec(NamedTuple):
         return self.size // word_format(self.dtype).width
 
 
+def word_counts(specs: Sequence[Spec]) -> list[int]:
+    widths = {dtype: word_format(dtype).width for dtype in {spec.dtype for spec in specs}}
+    return [spec.size // widths[spec.dtype] for spec in specs]
+
+
 def opaque(size: int) -> Spec:
     return Spec("", "", (), size)
 

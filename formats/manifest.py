@@ -1,5 +1,6 @@
 """A patch's table of contents: the target's files, and where each of their segments comes from."""
 
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -21,7 +22,7 @@ from pulse_cli.formats.fields import (
     table_json,
     typed,
 )
-from pulse_cli.formats.layout import Spec, block_count, checked_spec, checked_specs, opaque
+from pulse_cli.formats.layout import BLOCK, Spec, checked_spec, checked_specs, opaque, word_counts
 from pulse_cli.formats.paths import check_paths
 
 Column = NDArray[np.int64]
@@ -49,9 +50,9 @@ class Entry(NamedTuple):
     source: Source | None = None
     literal: bytes | None = None
 
-    @property
-    def blocks(self) -> int:
-        return block_count(self.spec.size) if self.literal is None else 0
+
+def block_counts(entries: list[Entry]) -> list[int]:
+    return [-(-entry.spec.size // BLOCK) if entry.literal is None else 0 for entry in entries]
 
 
 def literal_entry(data: bytes) -> Entry:
@@ -82,7 +83,7 @@ def pack(manifest: Manifest, modes: list[int], sizes: list[int]) -> bytes:
     }
     if manifest.view:
         outline["view"] = manifest.view
-    coded = [entry for _, entry in manifest.entries() if entry.literal is None]
+    coded = [entry for entries in manifest.files.values() for entry in entries if entry.literal is None]
     columns = [
         _pack_column([entry.tag for entry in coded], 4),
         _pack_column([entry.source.tag if entry.source else 0 for entry in coded], 4),
@@ -175,8 +176,8 @@ def unpack(data: bytes) -> tuple[Manifest, Column, Column]:
         view=typed(outline["view"], str) if "view" in outline else None,
     )
     entries = [entry for _, entry in manifest.entries()]
-    limits.require(sum(entry.spec.size for entry in entries), limits.CHECKPOINT_BYTES, "the target's size")
-    blocks = sum(block_count(entry.spec.size) for entry in entries if entry.literal is None)
+    limits.require(sum([entry.spec.size for entry in entries]), limits.CHECKPOINT_BYTES, "the target's size")
+    blocks = sum(block_counts(entries))
     modes, sizes = cursor.column(blocks, 1), cursor.column(blocks, 4)
     cursor.finish()
     return manifest, modes, sizes
@@ -196,7 +197,7 @@ def _coded_entries(files: dict[str, list[list[Any]]], cursor: _Cursor) -> list[E
             sources[number] = source = Source(typed(row[5], str), checked_spec(*row[6:]), source_tags[number])
             if source.spec.dtype != specs[number].dtype:
                 raise ValueError("a segment does not fit its source")
-    if not all(0 <= changed <= spec.words for spec, changed in zip(specs, changes, strict=True)):
+    if min(changes, default=0) < 0 or any(map(operator.gt, changes, word_counts(specs))):
         raise ValueError("a segment does not fit its source")
     return from_columns(Entry, specs, tags, changes, sources, [None] * len(coded))
 

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from pulse_cli.formats import manifest as manifests
-from pulse_cli.formats.blocks import Coded, Mode
+from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, Kind, Write, read_table, require_intact
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, NewerFormatError
@@ -33,19 +33,19 @@ class PatchWriter:
         self._sizes: list[int] = []
         self._seen: dict[int, int] = {}
 
-    def add(self, block: Coded) -> int:
-        """Gives the bytes that the block takes in the patch."""
-        number = first = len(self._modes)
-        if len(block.payload) >= _WORTH_REPEATING:  # tied weights that are saved twice cost once
-            first = self._seen.setdefault(xxhash.xxh3_128_intdigest(block.payload, block.mode), number)
-        if first != number:
-            self._modes.append(_REPEAT)
-            self._sizes.append(number - first)
-            return 0
-        self._modes.append(block.mode)
-        self._sizes.append(len(block.payload))
-        self._container.add(block.payload)
-        return len(block.payload)
+    def add(self, modes: Sequence[int], payloads: Sequence[bytes]) -> list[int]:
+        """Gives the bytes that each of these blocks takes in the patch."""
+        start, stored = len(self._modes), list(payloads)
+        self._modes += modes
+        self._sizes += map(len, payloads)
+        for number, payload in enumerate(payloads, start):
+            if len(payload) < _WORTH_REPEATING:
+                continue
+            first = self._seen.setdefault(xxhash.xxh3_128_intdigest(payload, self._modes[number]), number)
+            if first != number:  # tied weights that are saved twice cost once
+                self._modes[number], self._sizes[number], stored[number - start] = _REPEAT, number - first, b""
+        self._container.add(b"".join(stored))
+        return list(map(len, stored))
 
     def finish(self, manifest: Manifest) -> int:
         """Gives the size of the patch."""
@@ -83,11 +83,11 @@ class Patch:
         self.offsets = (FIRST_PAYLOAD + np.cumsum(stored) - stored)[origins]
         self.sizes, self._stored = stored[origins], stored
 
-        self.blocks: list[range] = []  # the block numbers of each entry of the manifest
-        first = 0
-        for _, entry in self.manifest.entries():
-            self.blocks.append(range(first, first := first + entry.blocks))
-            if entry.source is None and self.modes_of(self.blocks[-1]) - {Mode.DENSE}:
+        entries = [entry for entries in self.manifest.files.values() for entry in entries]
+        starts = [0, *accumulate(manifests.block_counts(entries))]
+        self.blocks = list(map(range, starts, starts[1:]))  # the block numbers of each entry of the manifest
+        for entry, blocks in zip(entries, self.blocks, strict=True):
+            if entry.source is None and self.modes_of(blocks) - {Mode.DENSE}:
                 raise ValueError("a segment without a source has a sparse block")
 
     def modes_of(self, blocks: range) -> set[int]:

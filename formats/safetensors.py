@@ -5,7 +5,7 @@ The safetensors library gives tensors, and a lossless patch needs their offsets.
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from itertools import accumulate
 from json.encoder import encode_basestring as quoted
 from typing import Any
 
@@ -31,7 +31,10 @@ def tensors_in(text: bytes) -> list[Spec]:
         starts, specs = _entries(text)
     except MALFORMED as error:
         raise ValueError(f"its header is malformed ({error})") from None
-    places = [(start, spec.size) for start, spec in zip(starts, specs, strict=True)]
+    sizes = [spec.size for spec in specs]
+    if starts == [0, *accumulate(sizes[:-1])]:  # as usual
+        return specs
+    places = list(zip(starts, sizes, strict=True))
     tensors, end = [], 0
     for number in sorted(range(len(specs)), key=places.__getitem__):
         start, size = places[number]
@@ -53,7 +56,7 @@ def read_layout(read: Read, size: int, parse: Callable[[bytes], list[Spec]] = te
         raise ValueError("it is truncated inside its header")
 
     tensors = parse(read(_PREFIX, start - _PREFIX))
-    end = sum(spec.size for spec in tensors)
+    end = sum([spec.size for spec in tensors])
     if start + end > size:
         raise ValueError(f"it is truncated: it has {size:,} of {start + end:,} bytes")
     if start + end < size:
@@ -86,15 +89,13 @@ def in_standard_order(specs: Iterable[Spec]) -> list[Spec]:
 
 def standard_header(tensors: Sequence[Spec], metadata: bytes = b"") -> bytes:
     """The header that the safetensors library writes. `metadata` is JSON text, or empty."""
-
-    @cache
-    def described(dtype: str, shape: tuple[int, ...]) -> str:
-        return f'"dtype":{quoted(dtype)},"shape":[{",".join(map(str, shape))}]'
-
-    entries, end = [], 0
-    for name, dtype, shape, size in tensors:
-        entries.append(f'{quoted(name)}:{{{described(dtype, shape)},"data_offsets":[{end},{end + size}]}}')
-        end += size
+    kinds = [(spec.dtype, spec.shape) for spec in tensors]
+    described = {kind: f'"dtype":{quoted(kind[0])},"shape":[{",".join(map(str, kind[1]))}]' for kind in set(kinds)}
+    offsets = list(map(str, accumulate([spec.size for spec in tensors], initial=0)))
+    entries = [
+        f'{quoted(spec.name)}:{{{described[kind]},"data_offsets":[{start},{end}]}}'
+        for spec, kind, start, end in zip(tensors, kinds, offsets, offsets[1:], strict=False)
+    ]
     parts = [metadata and _METADATA_START[1:] + metadata, ",".join(entries).encode(errors="backslashreplace")]
     text = b"{%b}" % b",".join(filter(None, parts))
     text += b" " * (-len(text) % 8)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain, repeat
 from typing import NamedTuple
 
 from pulse_cli.checkpoints.contents import Content, InputFile, Memory, file_behind, read_all
@@ -34,10 +35,10 @@ class Checkpoint:
 
     @property
     def size(self) -> int:
-        return sum(segment.spec.size for segments in self.files.values() for segment in segments)
+        return sum([segment.spec.size for segments in self.files.values() for segment in segments])
 
     def segments(self) -> Iterator[tuple[str, Segment]]:
-        return ((path, segment) for path, segments in self.files.items() for segment in segments)
+        return chain.from_iterable(zip(repeat(path), segments) for path, segments in self.files.items())
 
     def tensors(self) -> dict[str, Segment]:
         return {segment.spec.name: segment for _, segment in self.segments() if segment.spec.is_tensor}

@@ -1,7 +1,7 @@
 """Where a segment's bytes come from. All are read block by block, from any thread."""
 
 import os
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
@@ -30,8 +30,8 @@ class Content(Protocol):
         ...
 
 
-class Overlay(ABC):
-    """A content that is decoded from another, block by block."""
+class Overlay:
+    """A content that is decoded from another, block by block. It is no ABC, whose `isinstance` is slow."""
 
     size: int
     inner: Content
@@ -124,6 +124,8 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
 
 
 class FileRange:
+    __slots__ = ("file", "offset", "size")
+
     def __init__(self, file: InputFile, offset: int, size: int) -> None:
         self.file, self.offset, self.size = file, offset, size
 
@@ -190,8 +192,8 @@ class RoundedToBf16:
 def origin_of(content: Content, index: int) -> Origin | None:
     """Where a block lies, if native code can take it from there. A subclass might read it otherwise."""
     start = index * BLOCK
-    size = min(BLOCK, content.size - start)
-    is_rounded = False
+    rest, is_rounded = content.size - start, False
+    size = rest if rest < BLOCK else BLOCK  # a call of `min` is slow, and this runs for every block
     if type(content) is RoundedToBf16:
         content, start, is_rounded = content.inner, 2 * start, True
     if type(content) is FileRange:

@@ -1,15 +1,15 @@
 """The one pass over a checkpoint's bytes, which checks them against whatever is expected."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple, TypeGuard
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, Overlay, Route, read_block
-from pulse_cli.checkpoints.recipes import MOST_PAYLOAD_BYTES, payload_bytes, recipes_of, route_of
-from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digest, tag_of
-from pulse_cli.formats.layout import BLOCK, block_count
+from pulse_cli.checkpoints.recipes import recipes_of, route_of, runs
+from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digests, tag_of
+from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat, word_format
@@ -67,45 +67,38 @@ class _Pass:
         self._buffer, self._base_buffer = Scratch(), Scratch()
 
     def digests(self, batch: Batch) -> list[bytes]:
+        routes, kinds = self._routes(batch)
         digests = []
-        for blocks, routes in self._stretches(batch) if self._batches else [(batch, [])]:
-            together = self._together(blocks[0], routes) if routes else None
-            digests += together or [self._alone(place, number) for place, number in blocks]
+        for run, is_native in runs(kinds, routes):
+            together = self._together(batch[run][0], routes[run]) if is_native else None
+            digests += together or [self._alone(place, number) for place, number in batch[run]]
         return digests
 
-    def _stretches(self, batch: Batch) -> Iterator[tuple[Batch, list[Route]]]:
-        """The blocks that one call can make, with their routes; and without, those that no call can."""
-        blocks: Batch = []
-        routes: list[Route] = []
-        last_kind, held = None, 0
-        for block in batch:
-            place, number = block
+    def _routes(self, batch: Batch) -> tuple[list[Route | None], list[object]]:
+        """Each block's route, and its kind: one call makes only blocks of one kind."""
+        routes: list[Route | None] = []
+        kinds: list[object] = []
+        for place, number in batch:
             (path, _, segment), base = self.places[place], self._bases[place]
-            content = segment.content
-            route = route_of(content, number) if base is None or _lies_over(content, base) else None
-            kind: object = route and path
+            has_route = self._batches and (base is None or _lies_over(segment.content, base))
+            routes.append(route := route_of(segment.content, number) if has_route else None)
             if route and base is not None:  # a large block without changes is kept apart, so that no edit spans it
                 origin, words, pieces = route
-                kind = path, words.width, bool(pieces) or origin[2] < _WORTH_SKIPPING
-            size = payload_bytes(route) if route else 0
-            if blocks and (kind != last_kind or held + size > MOST_PAYLOAD_BYTES):
-                yield blocks, routes
-                blocks, routes, held = [], [], 0
-            last_kind, held = kind, held + size
-            blocks.append(block)
-            if route:
-                routes.append(route)
-        yield blocks, routes
+                kinds.append((path, words.width, bool(pieces) or origin[2] < _WORTH_SKIPPING))
+            else:
+                kinds.append(route and (path,))
+        return routes, kinds
 
-    def _together(self, first: tuple[int, int], routes: list[Route]) -> list[bytes] | None:
+    def _together(self, first: tuple[int, int], routes: list[Route | None]) -> list[bytes] | None:
         assert self._batches
         place, number = first
         has_base = bool(self._sink) and self._bases[place] is not None
-        scanned = self._batches.scan(recipes_of(routes), keep=bool(self._sink), list_changes=has_base)
+        recipes = recipes_of(routes)
+        scanned = self._batches.scan(recipes, keep=bool(self._sink), list_changes=has_base)
         if scanned and self._sink:
             path, offset, _ = self.places[place]
             changed = scanned.positions if has_base else None
-            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, routes[0][1], changed))
+            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], changed))
         return scanned.digests if scanned else None
 
     def _alone(self, place: int, number: int) -> bytes:
@@ -145,11 +138,11 @@ def scan(
     `bases` has for each segment a content of its size to read beside it, or None.
     """
     work = _Pass(checkpoint, visit, bases, sink)
-    digests = []
-    with workers.batches(phase, [segment.spec.size for _, _, segment in work.places], work.digests) as results:
-        for path, _, segment in work.places:
-            digests.append(segment_digest(islice(results, block_count(segment.spec.size))))
-            if segment.tag not in (None, tag_of(digests[-1])):
+    digests, sizes = [], [segment.spec.size for _, _, segment in work.places]
+    with workers.batches(phase, sizes, work.digests) as results:
+        for (path, _, segment), digest in zip(work.places, segment_digests(results, sizes), strict=True):
+            digests.append(digest)
+            if segment.tag is not None and segment.tag != tag_of(digest):
                 raise MismatchError(f"{segment.spec.name or path} does not match its digest")
     if checkpoint.expected and checkpoint.expected != checkpoint.fingerprint(digests):
         raise MismatchError("the files do not match their digest")

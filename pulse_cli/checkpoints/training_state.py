@@ -25,6 +25,12 @@ def is_optimizer_tensor(name: str) -> bool:
     return bool(_OPTIMIZER_START.match(name) or (may_be_moment and _MOMENT.search(name)))
 
 
+def may_name_optimizer_tensors(names: Iterable[str]) -> bool:
+    """False for nearly every model, and far quicker than asking of each name."""
+    text = "\n".join(["", *names])
+    return any(part in text for part in ("\nopt", "\nstate.", "_avg", "_buffer"))
+
+
 def is_training_state(path: str, layout: Iterable[Spec]) -> bool:
     """Whether a file holds nothing else. One shard of several is not that file: its index needs it."""
     if matches(path, TRAINING_STATE):

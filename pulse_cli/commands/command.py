@@ -1,9 +1,10 @@
 """Commands that keep from typer the values that need no converting.
 
 typer imports pydantic to convert any value at all, which takes longer than the rest of pulse's start.
-A number or a choice that is given still goes to typer, and so does everything that is wrong.
+A fraction or a choice that is given still goes to typer, and so does everything that is wrong.
 """
 
+import re
 from enum import StrEnum
 from functools import partial
 from typing import Any, get_type_hints
@@ -30,11 +31,19 @@ def _sparing(parameters: list[Any], command: Command | Group) -> list[Any]:
 
 
 def _processed(parameter: Any, hint: Any, context: Any, value: Any) -> Any:
-    if not _is_final(parameter, hint, value):
+    if hint in (int, int | None) and _is_count_in_range(parameter, value):
+        value = int(value)
+    elif not _is_final(parameter, hint, value):
         return type(parameter).process_value(parameter, context, value)
     if value is None and parameter.multiple:
         value = ()
     return parameter.callback(context, parameter, value) if parameter.callback else value
+
+
+def _is_count_in_range(parameter: Any, value: Any) -> bool:
+    if not re.fullmatch("[0-9]{1,18}", str(value)) or not hasattr(parameter, "min"):  # older typers keep it elsewhere
+        return False
+    return bool((parameter.min or 0) <= int(value) and parameter.max is None)
 
 
 def _is_final(parameter: Any, hint: Any, value: Any) -> bool:

@@ -45,7 +45,7 @@ class Output(logging.Handler):
     def result(self, value: Any, lines: Callable[[], Iterable[str]]) -> None:
         self.clear_progress()
         if self._as_json:
-            self._print_json({"ok": True, **vars(value)})
+            self._print_json({"ok": True, **_attributes(value)})
         elif not self._quiet:
             self._print(map(printable, lines()), self.stream)
 
@@ -107,8 +107,13 @@ class Output(logging.Handler):
         self._bar.update(self._bar.task_ids[0], completed=done, total=total)
 
 
+def _attributes(value: Any) -> dict[str, Any]:
+    """Like `vars`, with the fields that are made on demand."""
+    return {name: getattr(value, name) for name in vars(value)}
+
+
 def _fields(value: Any) -> Any:
-    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+    return _attributes(value) if dataclasses.is_dataclass(value) else str(value)
 
 
 def _error_fields(error: PulseError) -> dict[str, Any]:

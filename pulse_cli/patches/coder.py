@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from pulse_cli.checkpoints.checkpoint import Segment
 from pulse_cli.checkpoints.contents import Content, Resized, Route, read_block
-from pulse_cli.checkpoints.recipes import MOST_PAYLOAD_BYTES, payload_bytes, recipes_of, route_of
-from pulse_cli.formats.blocks import UNCHANGED, Codec, Coded, Mode, encode_block, smallest
+from pulse_cli.checkpoints.recipes import recipes_of, route_of, runs
+from pulse_cli.formats.blocks import UNCHANGED, Codec, Mode, encode_block, smallest
 from pulse_cli.formats.digests import block_digest
-from pulse_cli.kernels.batches import Coding
+from pulse_cli.kernels.batches import Coding, Recipe
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.non_finite import NO_SUSPECT, least_suspect
 from pulse_cli.kernels.scratch import Scratch
@@ -18,8 +18,8 @@ from pulse_cli.workers import Batch
 Pair = tuple[Segment, Content | None]
 """A segment of the target, and what it is coded against."""
 
-Result = tuple[Coded, bytes, bytes]
-"""A block, and its digests in the base and in the target."""
+Result = tuple[Mode, bytes, int, bytes, bytes]
+"""The fields of a `Coded` block, and its digests in the base and in the target."""
 
 
 class Coder:
@@ -31,37 +31,32 @@ class Coder:
         self._base_buffer, self._target_buffer = Scratch(), Scratch()
 
     def encode(self, batch: Batch) -> list[Result]:
+        olds, news = self._routes(batch)
+        kinds = [old is not None and new is not None for old, new in zip(olds, news, strict=True)]
         results: list[Result] = []
-        blocks: Batch = []
-        routes: list[Route] = []
-        held = 0
-        for block in batch:
-            old, new = self._routes(*block)
-            size = payload_bytes(old) + payload_bytes(new) if old and new else 0
-            if blocks and (not old or not new or held + size > MOST_PAYLOAD_BYTES):
-                results += self._together(blocks, routes)
-                blocks, routes, held = [], [], 0
-            if old and new:
-                blocks.append(block)
-                routes += old, new
-                held += size
+        for run, is_native in runs(kinds, olds, news):
+            if is_native:
+                results += self._together(batch[run], recipes_of(olds[run]), recipes_of(news[run]))
             else:
-                results.append(self._alone(*block))
-        return results + self._together(blocks, routes) if blocks else results
+                results += [self._alone(*block) for block in batch[run]]
+        return results
 
-    def _routes(self, pair: int, number: int) -> tuple[Route | None, Route | None]:
-        (spec, content, _), base = self._pairs[pair]
-        if not self._batches or base is None or not base.size == content.size == spec.size:
-            return None, None
-        return route_of(base, number), route_of(content, number)
+    def _routes(self, batch: Batch) -> tuple[list[Route | None], list[Route | None]]:
+        """In the base and in the target."""
+        olds: list[Route | None] = [None] * len(batch)
+        news = olds.copy()
+        for place, (pair, number) in enumerate(batch if self._batches else ()):
+            segment, base = self._pairs[pair]
+            if base is not None and base.size == segment.content.size == segment.spec.size:
+                olds[place], news[place] = route_of(base, number), route_of(segment.content, number)
+        return olds, news
 
-    def _together(self, blocks: Batch, routes: list[Route]) -> list[Result]:
+    def _together(self, blocks: Batch, olds: list[Recipe], news: list[Recipe]) -> list[Result]:
         assert self._batches
-        specs, recipes = [self._pairs[pair][0].spec for pair, _ in blocks], recipes_of(routes)
-        codings: list[Coding] = [
-            (old, new, word_format(spec.dtype), least_suspect(spec.dtype) if self._search else NO_SUSPECT)
-            for spec, old, new in zip(specs, recipes[::2], recipes[1::2], strict=True)
-        ]
+        specs = [self._pairs[pair][0].spec for pair, _ in blocks]
+        dtypes = [spec.dtype for spec in specs]
+        suspects = map(least_suspect, dtypes) if self._search else [NO_SUSPECT] * len(blocks)
+        codings: list[Coding] = list(zip(olds, news, map(word_format, dtypes), suspects, strict=True))
         results: list[Result] = []
         window, sparse = len(codings), Mode.CONTEXT
         while (start := len(results)) < len(codings):
@@ -70,14 +65,14 @@ class Coder:
             if not encodings:
                 results.append(self._alone(*blocks[start]))
             results += [
-                (Coded(sparse, payload, changed) if payload else UNCHANGED, old, new)
+                (sparse, payload, changed, old, new) if payload else (*UNCHANGED, old, new)
                 for payload, changed, old, new in (encodings[:-1] if sides else encodings)
             ]
             if sides:
                 spec, (payload, changed, old, new) = specs[len(results)], encodings[-1]
                 if self._search:
                     self._search.visit(spec, *sides)
-                results.append((smallest(sparse, payload, changed, sides[1], word_format(spec.dtype)), old, new))
+                results.append((*smallest(sparse, payload, changed, sides[1], word_format(spec.dtype)), old, new))
         return results
 
     def _alone(self, pair: int, number: int) -> Result:
@@ -89,4 +84,4 @@ class Coder:
         if self._search and coded.changed:
             self._search.visit(spec, old, new)
         digest = block_digest(new)
-        return coded, block_digest(old) if old is not None and coded.changed else digest, digest
+        return *coded, block_digest(old) if old is not None and coded.changed else digest, digest

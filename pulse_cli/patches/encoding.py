@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
+
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
 from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.checkpoints.hashing import MismatchError, scan
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.container import Write
-from pulse_cli.formats.digests import Fingerprint, digest_of, segment_digest, tag_of
+from pulse_cli.formats.digests import Fingerprint, digest_of, segment_digests, tags_of
+from pulse_cli.formats.fields import from_columns
 from pulse_cli.formats.layout import block_count
 from pulse_cli.formats.manifest import Entry, Manifest, Source, literal_entry
 from pulse_cli.formats.patch import PatchWriter
@@ -31,13 +34,13 @@ class Encoded(NamedTuple):
     digests: list[bytes]  # of the target's segments
 
 
-class _Job(NamedTuple):
-    """One segment of the target: literal, or coded against the base's segment number `source`."""
+class _Coded(NamedTuple):
+    """Columns, with a row for each segment of the target. A literal one counts as empty."""
 
-    path: str
-    segment: Segment
-    is_literal: bool = False
-    source: int | None = None
+    stored: list[int]
+    changed: list[int]
+    base_digests: list[bytes]  # of the source, if it has the segment's size
+    digests: list[bytes]
 
 
 def encode_patch(
@@ -53,76 +56,92 @@ def encode_patch(
 
     Raises DecodeError, before the patch is whole, if either side is not what it is expected to be.
     """
-    old = list(base.segments()) if base else []
-    jobs = list(_plan(old, target))
+    old, new = list(base.segments()) if base else [], list(target.segments())
+    sourceless = dict(_sourceless(target))
+    literals = _literals(sourceless)
+    sources = Matcher(old).sources_of(new, sourceless)
+    origins = [None if source is None else old[source][1] for source in sources]
+    pairs = [(segment, origin and origin.content) for (_, segment), origin in zip(new, origins, strict=True)]
+    specs = [segment.spec for _, segment in new]
+    sizes = [0 if place in literals else spec.size for place, spec in enumerate(specs)]
+
     writer = PatchWriter(write)
-    pairs = [(job.segment, None if job.source is None else old[job.source][1].content) for job in jobs]
+    stored, changed, source_digests, digests = _code(Coder(pairs, codec, search), sizes, writer, workers)
+    known = {
+        source: digest
+        for source, origin, size, digest in zip(sources, origins, sizes, source_digests, strict=True)
+        if source is not None and origin and origin.spec.size == size
+    }
+    base_digests = _complete(known, old, workers)
 
-    entries, digests, segment_bytes = [], [], []
-    base_digests: dict[int, bytes] = {}
-    sizes = [0 if job.is_literal else job.segment.spec.size for job in jobs]
-    with workers.batches("encode", sizes, Coder(pairs, codec, search).encode) as results:
-        for _, (spec, content, _), is_literal, source in jobs:
-            if is_literal:
-                entries.append(literal_entry(data := read_all(content)))
-                digests.append(digest_of(data))
-                segment_bytes.append(0)
-                continue
-            stored, changed, old_digests, new_digests = 0, 0, [], []
-            for coded, old_digest, new_digest in islice(results, block_count(spec.size)):
-                stored += writer.add(coded)
-                changed += coded.changed
-                old_digests.append(old_digest)
-                new_digests.append(new_digest)
-            digests.append(segment_digest(new_digests))
-            entries.append(Entry(spec, tag_of(digests[-1]), changed))
-            segment_bytes.append(stored)
-            if source is not None and old[source][1].spec.size == spec.size:
-                base_digests[source] = segment_digest(old_digests)
-
-    all_base_digests = _complete(base_digests, old, workers)
-    files: dict[str, list[Entry]] = {path: [] for path in target.files}
-    for (path, _, _, source), entry in zip(jobs, entries, strict=True):
-        if source is not None:
-            old_path, origin = old[source]
-            coded_against = Source(old_path, origin.spec, tag_of(all_base_digests[source]))
-            entry = Entry(entry.spec, entry.tag, entry.changed, coded_against)
-        files[path].append(entry)
+    candidates = from_columns(Source, [path for path, _ in old], [s.spec for _, s in old], tags_of(base_digests))
+    coded_against = [None if source is None else candidates[source] for source in sources]
+    entries = from_columns(Entry, specs, tags_of(digests), changed, coded_against, [None] * len(specs))
+    for place, data in literals.items():
+        entries[place], digests[place] = literal_entry(data), digest_of(data)
+    unfiled = iter(entries)
+    files = {path: list(islice(unfiled, len(segments))) for path, segments in target.files.items()}
 
     manifest = Manifest(
         codec=codec,
-        base=_verified(base, all_base_digests).weights if base else None,
+        base=_verified(base, base_digests).weights if base else None,
         target=_verified(target, digests),
         files=files,
         removed=[path for path in base.files if path and path not in files] if base else [],
         view=target.view or (base.view if base else None),
     )
-    return Encoded(manifest, writer.finish(manifest), segment_bytes, digests)
+    return Encoded(manifest, writer.finish(manifest), stored, digests)
 
 
-def _plan(old: list[tuple[str, Segment]], target: Checkpoint) -> Iterator[_Job]:
-    matcher, literal_bytes = Matcher(old), 0
+def _sourceless(target: Checkpoint) -> Iterator[tuple[int, Segment]]:
+    """The segments that no base needs to have, with their places in the target."""
+    start = 0
     for path, segments in target.files.items():
-        for place, segment in enumerate(segments):
-            spec = segment.spec
+        for place in [place for place, segment in enumerate(segments) if not segment.spec.dtype]:
             # Headers and indexes describe the sharding, in which a base is free to differ.
-            if spec.is_tensor or not (
-                spec.size <= SMALL or path.endswith(".index.json") or (place == 0 and is_safetensors(segments))
-            ):
-                yield _Job(path, segment, source=matcher.source_of(path, segment))
-            elif literal_bytes + spec.size <= _LITERAL_BYTES:
-                literal_bytes += spec.size
-                yield _Job(path, segment, is_literal=True)
-            else:
-                yield _Job(path, segment)
+            is_listing = path.endswith(".index.json") or (place == 0 and is_safetensors(segments))
+            if is_listing or segments[place].spec.size <= SMALL:
+                yield start + place, segments[place]
+        start += len(segments)
+
+
+def _literals(sourceless: dict[int, Segment]) -> dict[int, bytes]:
+    """The bytes of those that fit into the manifest."""
+    literals, room = {}, _LITERAL_BYTES
+    for place, (spec, content, _) in sourceless.items():
+        if spec.size <= room:
+            literals[place], room = read_all(content), room - spec.size
+    return literals
+
+
+def _code(coder: Coder, sizes: list[int], writer: PatchWriter, workers: Workers) -> _Coded:
+    """Writes the blocks of segments of these sizes."""
+    stored: list[int] = []
+    changed: list[int] = []
+    old_digests: list[bytes] = []
+    new_digests: list[bytes] = []
+    with workers.batches("encode", sizes, lambda batch: [coder.encode(batch)]) as batches:
+        for results in batches:
+            modes, payloads, counts, olds, news = zip(*results, strict=True)
+            stored += writer.add(modes, payloads)
+            changed += counts
+            old_digests += olds
+            new_digests += news
+    starts = np.cumsum([0, *map(block_count, sizes)])
+
+    def totals(of_blocks: list[int]) -> list[int]:
+        return list(np.diff(np.cumsum([0, *of_blocks])[starts]).tolist())
+
+    old, new = list(segment_digests(old_digests, sizes)), list(segment_digests(new_digests, sizes))
+    return _Coded(totals(stored), totals(changed), old, new)
 
 
 def _complete(known: dict[int, bytes], old: list[tuple[str, Segment]], workers: Workers) -> list[bytes]:
     """The digests of all the base's segments, also of those that coding did not read whole."""
     unread = [number for number in range(len(old)) if number not in known]
     rest = Checkpoint("", {"": [old[number][1] for number in unread]})
-    digests = known | dict(zip(unread, scan(rest, workers.quietly(), "hash"), strict=True))
-    return [digests[number] for number in range(len(old))]
+    known.update(zip(unread, scan(rest, workers.quietly(), "hash"), strict=True))
+    return [known[number] for number in range(len(old))]
 
 
 def _verified(checkpoint: Checkpoint, digests: list[bytes]) -> Fingerprint:

@@ -44,7 +44,7 @@ class Layers:
         self._file: IO[bytes] | None = None
         self._filed_bytes = 0
 
-    def add(self, patch: Patch, below: Column, lengths: Column, cut: list[int]) -> Column:
+    def add(self, patch: Patch, below: Column, lengths: Column, cut: Column) -> Column:
         """Gives the top layer of each of the patch's blocks. `cut` are those that it makes shorter."""
         if len(self._rows) > _BYTES_IN_MEMORY:
             self._move_to_file()

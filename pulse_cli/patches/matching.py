@@ -5,8 +5,10 @@ A poor pick costs bytes and never correctness, so these rules can change without
 
 import posixpath
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 
@@ -38,9 +40,27 @@ def _numbers(name: str) -> str:
 class Matcher:
     def __init__(self, base: Sequence[tuple[str, Segment]]) -> None:
         self._base, self._buffer = base, Scratch()
-        self._by_file: dict[tuple[str, str, str], list[int]] = defaultdict(list)
-        for number, (path, segment) in enumerate(base):
-            self._by_file[path, segment.spec.name, segment.spec.dtype].append(number)
+
+    def sources_of(self, target: Sequence[tuple[str, Segment]], skipped: Container[int]) -> list[int | None]:
+        """`source_of` for each segment, but None for those at the `skipped` places."""
+        is_aligned = self._is_filed_like(target)  # as usual, and then no index is built
+        sources: list[int | None] = []
+        for place, (path, segment) in enumerate(target):
+            spec = segment.spec
+            if place in skipped:
+                sources.append(None)
+            elif is_aligned and spec.size and spec == self._base[place][1].spec:
+                sources.append(place)
+            else:
+                sources.append(self.source_of(path, segment))
+        return sources
+
+    def _is_filed_like(self, target: Sequence[tuple[str, Segment]]) -> bool:
+        """Whether an equal segment at the same place is sure to be the only namesake in its file."""
+        if [path for path, _ in target] != [path for path, _ in self._base]:
+            return False
+        files = ([segment.spec.name for _, segment in file] for _, file in groupby(self._base, itemgetter(0)))
+        return all(len(set(names)) == len(names) for names in files)
 
     def source_of(self, path: str, segment: Segment) -> int | None:
         """The place in the base's list."""
@@ -73,6 +93,13 @@ class Matcher:
             return None
         best = self._best(path, segment, candidates)
         return best if self._likeness(segment, self._base[best][1]) > _RELATED else None
+
+    @cached_property
+    def _by_file(self) -> dict[tuple[str, str, str], list[int]]:
+        found = defaultdict(list)
+        for number, (path, segment) in enumerate(self._base):
+            found[path, segment.spec.name, segment.spec.dtype].append(number)
+        return found
 
     @cached_property
     def _by_name(self) -> dict[tuple[str, str], list[int]]:

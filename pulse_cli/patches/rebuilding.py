@@ -53,12 +53,12 @@ def _done_already(base: Checkpoint, chain: Chain) -> int:
 
 def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
     """A patch between views also applies to the weights behind its base."""
-    places = [entry.source[:2] for _, entry in patch.manifest.entries() if entry.source]
-    tensors = [(path, spec) for path, (spec, _, _) in base.segments() if spec.dtype]
-    if tensors == [(path, spec) for path, spec in places if spec.dtype]:  # as usual, so only side files can differ
-        side_files = [(path, spec) for path, spec in places if not spec.dtype]
+    wanted = [entry.source for entries in patch.manifest.files.values() for entry in entries if entry.source]
+    tensors = [segment.spec for segments in base.files.values() for segment in segments if segment.spec.dtype]
+    if tensors == [source.spec for source in wanted if source.spec.dtype]:  # as usual, so only side files can differ
+        side_files = [source[:2] for source in wanted if not source.spec.dtype]
         return replace(with_sources(base, side_files) if side_files else base, expected=None)
-    base, sources = with_sources(base, places), [spec for _, spec in places]
+    base, sources = with_sources(base, [source[:2] for source in wanted]), [source.spec for source in wanted]
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}
     matrices = {(spec.name, spec.shape) for spec in sources if spec.dtype == FP8 and len(spec.shape) == 2}

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import compress, islice
+from typing import Any, NamedTuple, cast
 
-from pulse_cli.checkpoints.training_state import is_optimizer_tensor, is_training_state
+from pulse_cli.checkpoints.training_state import is_optimizer_tensor, is_training_state, may_name_optimizer_tensors
 from pulse_cli.formats import safetensors
+from pulse_cli.formats.layout import Spec, word_counts
 from pulse_cli.formats.manifest import Entry, Manifest
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.wording import option, some_of
@@ -13,7 +17,7 @@ _UNUSUAL_RATIO = 10
 _WORTH_A_NOTE = 0.05  # of a patch
 
 
-@dataclass(unsafe_hash=True)  # a frozen one takes four times as long to make
+@dataclass(frozen=True)
 class TensorChange:
     """`elements` and `changed` count words, which for most dtypes are the tensor's elements."""
 
@@ -25,6 +29,23 @@ class TensorChange:
     changed: int
     patch_bytes: int
     is_new: bool
+
+
+class _OnDemand:
+    """A field that may be given a call in place of its value. The call is made when the field is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, holder: object, value: Any) -> None:
+        vars(holder)[self._name] = value
+
+    def __get__(self, holder: object, owner: type) -> Any:
+        if holder is None:
+            return self
+        if callable(value := vars(holder)[self._name]):
+            value = vars(holder)[self._name] = value()
+        return value
 
 
 @dataclass(frozen=True)
@@ -46,7 +67,32 @@ class PatchInfo:
     bits_per_change: float | None
     files: list[str]
     notes: list[str]
-    tensors: list[TensorChange] = field(repr=False)
+    tensors: list[TensorChange] = field(default=cast(Any, _OnDemand()), repr=False)  # most callers never read them
+
+
+class _File(NamedTuple):
+    """The tensors of a file, as columns."""
+
+    path: str
+    specs: list[Spec]
+    changed: list[int]
+    patch_bytes: list[int]
+    is_new: list[bool]
+
+
+def _tensors_of(path: str, entries: list[Entry], segment_bytes: list[int]) -> _File:
+    dtypes = [entry.spec.dtype for entry in entries]
+    tensors = list(compress(entries, dtypes))
+    specs, changed = [entry.spec for entry in tensors], [entry.changed for entry in tensors]
+    return _File(path, specs, changed, list(compress(segment_bytes, dtypes)), [not entry.source for entry in tensors])
+
+
+def _changes_in(files: list[_File]) -> list[TensorChange]:
+    return [
+        TensorChange(spec.name, path, spec.dtype, spec.shape, spec.words, changed, stored, is_new)
+        for path, *columns in files
+        for spec, changed, stored, is_new in zip(*columns, strict=True)
+    ]
 
 
 def summarize_patch(patch: Patch) -> PatchInfo:
@@ -54,32 +100,26 @@ def summarize_patch(patch: Patch) -> PatchInfo:
 
 
 def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], format: int = 1) -> PatchInfo:
-    tensors, unread, bytes_by_file, target_bytes = [], [], dict.fromkeys(manifest.files, 0), 0
-    for (path, entry), stored in zip(manifest.entries(), segment_bytes, strict=True):
-        name, dtype, shape, length = spec = entry.spec
-        target_bytes += length
-        bytes_by_file[path] += stored
-        if dtype:
-            tensors.append(TensorChange(name, path, dtype, shape, spec.words, entry.changed, stored, not entry.source))
-        elif entry.literal is None:
-            unread.append((path, entry))
-    elements, changed = sum(t.elements for t in tensors), sum(t.changed for t in tensors)
-    notes = _unread_note(unread) if manifest.base and not changed else []
-    if not tensors:  # all that there is to count
-        elements, changed = sum(entry.spec.size for _, entry in unread), sum(entry.changed for _, entry in unread)
+    files, training_state, remaining_bytes = [], {}, iter(segment_bytes)
+    for path, entries in manifest.files.items():
+        stored = list(islice(remaining_bytes, len(entries)))
+        files.append(file := _tensors_of(path, entries, stored))
+        if is_training_state(path, file.specs):
+            training_state[path] = sum(stored)
+    target_bytes = sum([entry.spec.size for entries in manifest.files.values() for entry in entries])
+    elements, changed = sum(sum(word_counts(file.specs)) for file in files), sum(sum(file.changed) for file in files)
+    has_tensors = any(file.specs for file in files)
 
-    training_state = {
-        path: bytes_by_file[path]
-        for path, entries in manifest.files.items()
-        if is_training_state(path, (entry.spec for entry in entries))
-    }
-    others = [tensor for tensor in tensors if tensor.file not in training_state]
-    notes += _training_state_note(training_state, size) if others or not tensors else []
-    notes += _inner_state_note(others, size)
+    notes = _unread_note(_unread(manifest)) if manifest.base and not changed else []
+    if not has_tensors:  # all that there is to count
+        unread = [entry for _, entry in _unread(manifest)]
+        elements, changed = sum(entry.spec.size for entry in unread), sum(entry.changed for entry in unread)
+    others = [file for file in files if file.specs and file.path not in training_state]
+    notes += _training_state_note(training_state, size) if others or not has_tensors else []
+    suspects = [file for file in others if may_name_optimizer_tensors([spec.name for spec in file.specs])]
+    notes += _inner_state_note(_changes_in(suspects), size)
     if manifest.base and _UNUSUAL_RATIO * size > target_bytes:
-        weights = [tensor for tensor in others if not is_optimizer_tensor(tensor.name)]
-        if 2 * sum(tensor.patch_bytes for tensor in weights) >= sum(tensor.patch_bytes for tensor in others):
-            notes += _why_large(weights, _can_be_cast(manifest, others))
+        notes += _size_note(manifest, _changes_in(others))
     return PatchInfo(
         kind="patch",
         format=format,
@@ -96,8 +136,19 @@ def summarize(manifest: Manifest, size: int, segment_bytes: Sequence[int], forma
         bits_per_change=8 * size / changed if changed else None,
         files=list(manifest.files),
         notes=notes,
-        tensors=tensors,
+        tensors=cast(Any, partial(_changes_in, files)),
     )
+
+
+def _unread(manifest: Manifest) -> list[tuple[str, Entry]]:
+    return [(path, entry) for path, entry in manifest.entries() if not entry.spec.is_tensor and entry.literal is None]
+
+
+def _size_note(manifest: Manifest, tensors: list[TensorChange]) -> list[str]:
+    weights = [tensor for tensor in tensors if not is_optimizer_tensor(tensor.name)]
+    if 2 * sum(tensor.patch_bytes for tensor in weights) < sum(tensor.patch_bytes for tensor in tensors):
+        return []
+    return _why_large(weights, _can_be_cast(manifest, tensors))
 
 
 def _training_state_note(bytes_by_file: dict[str, int], size: int) -> list[str]:

@@ -13,7 +13,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal
 from pulse_cli.checkpoints.contents import Content, Overlay, Route, Zeros, origin_of
 from pulse_cli.formats.blocks import Mode, decode_block
 from pulse_cli.formats.errors import WrongBaseError
-from pulse_cli.formats.layout import BLOCK, Spec, block_count
+from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.manifest import Entry, Source
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import Bytes, WordFormat, word_format
@@ -43,10 +43,10 @@ class Patched(Overlay):
         return _fitted(data, len(buffer))
 
     def route(self, index: int) -> Route | None:
-        origin, length = origin_of(self.inner, index), min(BLOCK, self.size - index * BLOCK)
-        if not origin or origin[2] != length:
+        origin = origin_of(self.inner, index)
+        if not origin or (self.size != self.inner.size and origin[2] != min(BLOCK, self.size - index * BLOCK)):
             return None
-        pieces = self.layers.sparse_up_to(self.tops[index], length)
+        pieces = self.layers.sparse_up_to(self.tops[index], origin[2])
         return None if pieces is None else (origin, self._words, pieces)
 
 
@@ -64,9 +64,13 @@ class Catalog:
 
     def __init__(self, base: Checkpoint) -> None:
         self._base = base
-        self._by_place: dict[tuple[str, Spec], list[Segment]] = defaultdict(list)
-        for path, segment in base.segments():
-            self._by_place[path, segment.spec].append(segment)
+
+    @cached_property
+    def _by_place(self) -> dict[tuple[str, Spec], list[Segment]]:
+        found = defaultdict(list)
+        for path, segment in self._base.segments():
+            found[path, segment.spec].append(segment)
+        return found
 
     @cached_property
     def _by_spec(self) -> dict[Spec, Segment]:
@@ -84,6 +88,14 @@ class Catalog:
         if (moved := self._by_spec.get(spec)) and moved.tag in (None, tag):
             return moved
         return self._by_tag.get((tag, spec.dtype, spec.size))
+
+    def find_near(self, wanted: Source, place: int) -> Segment | None:
+        """`find`, with no index if a tensor is at this place of its file, as it usually is."""
+        path, spec, tag = wanted
+        segments = self._base.files.get(path, ())
+        if spec.dtype and place < len(segments) and segments[place].spec == spec and segments[place].tag in (None, tag):
+            return segments[place]
+        return self.find(wanted)
 
     def find_result(self, path: str, entry: Entry) -> Segment | None:
         """The segment that already is what an entry would make."""
@@ -121,17 +133,18 @@ def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segm
     catalog = Catalog(base)
     sources: list[Content | Segment] = []
     missing: list[Source] = []
-    for path, entry in patch.manifest.entries():
-        if entry.literal is not None:
-            sources.append(literal(entry.literal))
-        elif reuse and (done := catalog.find_result(path, entry)):
-            sources.append(Segment(entry.spec, done.content, entry.tag))
-        elif not entry.source:
-            sources.append(Zeros(entry.spec.size))
-        elif found := catalog.find(entry.source):
-            sources.append(found.content)
-        else:
-            missing.append(entry.source)
+    for path, entries in patch.manifest.files.items():
+        for place, entry in enumerate(entries):
+            if entry.literal is not None:
+                sources.append(literal(entry.literal))
+            elif reuse and (done := catalog.find_result(path, entry)):
+                sources.append(Segment(entry.spec, done.content, entry.tag))
+            elif not entry.source:
+                sources.append(Zeros(entry.spec.size))
+            elif found := catalog.find_near(entry.source, place):
+                sources.append(found.content)
+            else:
+                missing.append(entry.source)
     if missing:
         raise _wrong_base(base, patch, missing)
     return sources
@@ -139,20 +152,20 @@ def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segm
 
 def _add_layers(layers: Layers, patch: Patch, sources: list[Content | Segment]) -> "array[int]":
     """Gives the top layer of each of the patch's blocks."""
-    below, lengths, cut = array("q", [NOTHING]) * len(patch.modes), array("q", [BLOCK]) * len(patch.modes), []
-    inner = array("q", [INNER])
-    for (_, entry), blocks, source in zip(patch.manifest.entries(), patch.blocks, sources, strict=True):
-        if isinstance(source, Segment) or not blocks:
-            continue
-        kept = min(len(blocks), block_count(source.size))
+    counts = np.array(list(map(len, patch.blocks)), np.int64)
+    sizes = np.array([entry.spec.size for entries in patch.manifest.files.values() for entry in entries], np.int64)
+    source_sizes = np.array([0 if isinstance(source, Segment) else source.size for source in sources], np.int64)
+    ends = np.cumsum(counts)
+    offsets = BLOCK * (np.arange(len(patch.modes)) - np.repeat(ends - counts, counts))  # of each block, in its segment
+
+    below = array("q", np.where(offsets < np.repeat(source_sizes, counts), INNER, NOTHING).astype(np.int64).tobytes())
+    for blocks, source in zip(patch.blocks, sources, strict=True):
         if type(source) is Patched and source.layers is layers:
-            below[blocks.start : blocks.start + kept] = source.tops[:kept]
-        else:
-            below[blocks.start : blocks.start + kept] = inner * kept
-        lengths[blocks[-1]] = (entry.spec.size - 1) % BLOCK + 1
-        if entry.spec.size < source.size:
-            cut.append(blocks[-1])
-    return array("q", layers.add(patch, np.asarray(below), np.asarray(lengths), cut).tobytes())
+            kept = source.tops[: len(blocks)]
+            below[blocks.start : blocks.start + len(kept)] = kept
+    lengths = np.minimum(np.repeat(sizes, counts) - offsets, BLOCK)
+    cut = ends[(sizes < source_sizes) & (counts > 0)] - 1
+    return array("q", layers.add(patch, np.asarray(below), lengths, cut).tobytes())
 
 
 def _wrong_base(base: Checkpoint, patch: Patch, missing: list[Source]) -> WrongBaseError:

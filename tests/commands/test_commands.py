@@ -43,7 +43,7 @@ def test_diff_of_two_files_imports_only_what_it_uses(steps):
     lister = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import numpy, typer; "
 
     def modules(code):
-        command = [sys.executable, "-c", lister + code, "diff", *files, "-o", "p", "-q"]
+        command = [sys.executable, "-c", lister + code, "diff", *files, "-o", "p", "-q", "--threads", "2"]
         return set(subprocess.check_output(command, text=True).split())
 
     added = modules("from pulse_cli.commands.main import run; run()") - modules("")

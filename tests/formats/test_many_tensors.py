@@ -1,7 +1,9 @@
 """The short cuts for many tensors give what the plain ways give, and refuse the same."""
 
+import dataclasses
 import gc
 import json
+import pickle
 import weakref
 from pathlib import Path
 
@@ -12,7 +14,8 @@ import pulse_cli
 from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.checkpoints.parses import Parses
 from pulse_cli.formats.fields import compact_json, parse_json, table_json
-from pulse_cli.formats.layout import Spec
+from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.formats.safetensors import standard_header
 
 PADDING = b" " * 100_000
 
@@ -78,3 +81,23 @@ def test_a_parse_is_shared_by_equal_bytes_and_goes_with_its_files():
     del files[0]
     gc.collect()
     assert first() is None
+
+
+def test_a_patch_lists_its_tensors_on_demand_as_a_frozen_result():
+    for name, value in (("a", 0), ("b", 1)):
+        header = standard_header([tensor("w", "U8", (4,))])
+        Path(f"{name}.safetensors").write_bytes(header + bytes([0, 0, 0, value]))
+
+    def unread():
+        return pulse_cli.diff("a.safetensors", "b.safetensors", "patch")
+
+    info = unread()
+    [change] = info.tensors
+    assert (change.name, change.elements, change.changed, change.is_new) == ("w", 4, 1, False)
+    assert info.tensors is info.tensors
+    assert {change} == set(unread().tensors)
+    assert info == unread() == pickle.loads(pickle.dumps(unread())) == dataclasses.replace(unread())
+    assert dataclasses.asdict(unread())["tensors"] == [dataclasses.asdict(change)]
+    for result, name in ((change, "changed"), (info, "tensors")):
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(result, name, None)

@@ -69,8 +69,7 @@ def test_batches_give_the_same_patch_and_do_most_of_the_work(cast):
 
 @pytest.mark.parametrize("budget", [recipes.MOST_PAYLOAD_BYTES, 30000])
 def test_a_chain_is_written_and_applied_in_place(budget, monkeypatch):
-    for module in (recipes, hashing):
-        monkeypatch.setattr(module, "MOST_PAYLOAD_BYTES", budget)
+    monkeypatch.setattr(recipes, "MOST_PAYLOAD_BYTES", budget)
     steps = saves(4)
     patches = [f"{number}.pulse" for number in range(3)]
     for base, target, patch in zip(steps, steps[1:], patches, strict=False):
