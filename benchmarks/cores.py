@@ -23,6 +23,7 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import BF16
+from pulse_cli.workers import all_of
 
 _ROUNDS = 3
 _WITHOUT_GIL = {
@@ -36,15 +37,20 @@ def _pulse(tree: Path, *arguments: object) -> None:
     run("env", "-C", tree, f"PYTHONPATH={tree}", sys.executable, "-m", "pulse_cli", *arguments, "--threads", THREADS)
 
 
-def _bare_loop(base: Path, target: Path) -> None:
+def _bare_loop(base: Path, target: Path, share: slice = slice(None)) -> None:
     """Read, encode and both hashes, with no regard for tensors."""
     old, new, encode = np.empty(BLOCK, np.uint8), np.empty(BLOCK, np.uint8), kernel().encode
-    for file in sorted(base.iterdir()):
+    for file in sorted(base.iterdir())[share]:
         with file.open("rb", buffering=0) as before, (target / file.name).open("rb", buffering=0) as after:
             while size := min(before.readinto(old.data), after.readinto(new.data)):
                 encode(old[:size], new[:size], BF16)
                 block_digest(old[:size])
                 block_digest(new[:size])
+
+
+def _two_bare_loops(base: Path, target: Path) -> None:
+    """Each takes half of the files. They share nothing, so their gain is what the machine allows."""
+    all_of(partial(_bare_loop, base, target), [slice(0, None, 2), slice(1, None, 2)], 2)
 
 
 def _share_under_gil(work: Callable[[], object]) -> str:
@@ -105,7 +111,8 @@ def measure(times: int = 10) -> str:
         diff = partial(pulse_cli.diff, base, target, folder / "patch")
         diff()  # which warms the page cache
         rivals = {"bare": partial(_bare_loop, base, target), "one": partial(diff, threads=1)}
-        inside = race(rivals | {"two": partial(diff, threads=2)}, _ROUNDS)
+        rivals |= {"two bare": partial(_two_bare_loops, base, target), "two": partial(diff, threads=2)}
+        inside = race(rivals, _ROUNDS)
         commands = {
             n: partial(_pulse, tree, "diff", base, target, "-o", folder / f"{n}.pulse") for n, tree in trees.items()
         }
@@ -115,6 +122,7 @@ def measure(times: int = 10) -> str:
         rows = [
             _row("`pulse_cli.diff` on one thread, against the bare loop", inside["one"], inside["bare"]),
             _row("The gain of two threads", inside["one"], inside["two"]),
+            _row("The gain of two threads, for the bare loop", inside["bare"], inside["two bare"]),
             _row("`pulse diff`, against the first release", whole["now"], whole["released"]),
             _row("`apply --in-place` in a RAM disk, against the first release", in_place["now"], in_place["released"]),
             *_under_gil(base, target, folder),

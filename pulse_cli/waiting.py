@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import logging
-import random
 import signal
 import threading
 import time
@@ -103,6 +102,8 @@ def time_left() -> float | None:
 
 def sleep(seconds: float) -> None:
     """With jitter, and no longer than the caller's patience."""
+    import random  # it would slow every start
+
     left, seconds = time_left(), seconds * random.uniform(0.8, 1.2)
     (_patience.get().stop or threading.Event()).wait(seconds if left is None else min(seconds, left))
 

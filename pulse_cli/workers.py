@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,6 +26,8 @@ Batch = list[tuple[int, int]]
 """Blocks in a row, each as the number of its segment and its number within that."""
 
 _BATCH_BYTES = 8 << 20  # a thread holds one batch, and the results of two may wait
+_LONGEST_TURN = 4  # batches; waking a thread costs about as much Python as a batch does
+_TURNS_A_THREAD = 16  # so that none is left alone with a long tail
 _LEAST_BLOCK_COST = 1 << 15
 
 
@@ -111,18 +113,30 @@ class Workers:
         return self.batches(phase, sizes, lambda batch: [work(segment, block) for segment, block in batch])
 
     @contextlib.contextmanager
-    def batches(self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]]) -> Iterator[Iterator[R]]:
-        """The same, for `work` that takes many blocks at once. It gives their results one by one."""
-        total = sum(sizes)
+    def batches(
+        self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]], *, has_small_results: bool = False
+    ) -> Iterator[Iterator[R]]:
+        """The same, for `work` that takes many blocks at once. It gives their results one by one.
 
-        def reported(batches: Iterator[tuple[list[R], int]]) -> Iterator[list[R]]:
+        Small results cost no memory while they wait, so then a thread takes several batches in one turn.
+        """
+        total, batches = sum(sizes), self._batches(sizes)
+        longest = min(_LONGEST_TURN, total // (_BATCH_BYTES * _TURNS_A_THREAD * self.threads))
+        length = max(longest, 1) if has_small_results else 1
+        turns = iter(lambda: list(islice(batches, length)), [])
+
+        def take(turn: list[tuple[Batch, int]]) -> tuple[list[R], int]:
+            _, done = turn[-1]
+            return [result for batch, _ in turn for result in work(batch)], done
+
+        def reported(finished: Iterator[tuple[list[R], int]]) -> Iterator[list[R]]:
             self.report(phase, 0, total)
-            for results, done in batches:
+            for results, done in finished:
                 self.report(phase, done, total)
                 yield results
 
-        with in_order(lambda item: (work(item[0]), item[1]), self._batches(sizes), self.threads) as batches:
-            yield chain.from_iterable(reported(batches))
+        with in_order(take, turns, self.threads) as finished:
+            yield chain.from_iterable(reported(finished))
 
     def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
         """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""

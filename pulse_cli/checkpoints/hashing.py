@@ -139,7 +139,7 @@ def scan(
     """
     work = _Pass(checkpoint, visit, bases, sink)
     digests, sizes = [], [segment.spec.size for _, _, segment in work.places]
-    with workers.batches(phase, sizes, work.digests) as results:
+    with workers.batches(phase, sizes, work.digests, has_small_results=True) as results:
         for (path, _, segment), digest in zip(work.places, segment_digests(results, sizes), strict=True):
             digests.append(digest)
             if segment.tag is not None and segment.tag != tag_of(digest):

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 import xxhash
@@ -12,9 +11,9 @@ from pulse_cli.checkpoints.contents import InputFile
 T = TypeVar("T")
 
 
-@dataclass
 class _Parse(Generic[T]):
-    result: T
+    def __init__(self, result: T) -> None:
+        self.result = result
 
 
 class Parses(Generic[T]):

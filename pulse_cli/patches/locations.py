@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -44,6 +43,8 @@ def patch_opener(location: Location, storage_options: StorageOptions | None = No
     if path and path.is_file():
         yield partial(open_patch_file, path, str(path))
         return
+
+    import tempfile  # with random, it would slow every start
 
     with tempfile.TemporaryFile() as spool:  # the manifest comes last, so a pipe is read whole first
         if path:
