@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pulse_cli.kernels.words import Bytes, Positions, WordFormat
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.words import Bytes, WordFormat
 
 # These are made for each block, where a NamedTuple would cost more than all the rest.
 
@@ -26,7 +27,7 @@ class Scanned(NamedTuple):
 
     digests: list[bytes]
     data: Bytes  # if the blocks were kept, all of them end to end
-    positions: Positions  # if they were listed, the words of `data` that differ from their origin
+    changes: Delta | None  # if they were listed, the words of `data` that the payloads change
 
 
 class Batches(ABC):

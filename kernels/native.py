@@ -40,11 +40,16 @@ class NativeKernel(Kernel):
         return (payload[:size].tobytes() if size >= 0 else None), changes
 
     def decode(self, base: Bytes, payload: bytes, words: WordFormat, out: Bytes) -> None:
-        _checked(_native.decode(self._isa, words, base, payload, True, out))
+        _checked(_native.decode(self._isa, words, base, payload, out))
+
+    def decode_changes(self, base: Bytes, payload: bytes, words: WordFormat) -> Delta:
+        positions, values = self._output.take(4 * (len(base) // words.width)), self._values.take(len(base))
+        count = _checked(_native.decode_changes(self._isa, words, base, payload, True, positions, values))
+        return Delta(positions.view(np.uint32)[:count].copy(), values.view(words.unsigned)[:count].copy())
 
     def positions(self, base: Bytes, payload: bytes, words: WordFormat) -> Positions:
         out = self._output.take(4 * (len(base) // words.width))
-        count = _checked(_native.decode(self._isa, words, base, payload, False, out))
+        count = _checked(_native.decode_changes(self._isa, words, base, payload, False, out, out[:0]))
         return out.view(np.uint32)[:count].copy()
 
     def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:

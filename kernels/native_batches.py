@@ -10,6 +10,7 @@ import xxhash
 
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.batches import Batches, Coding, Encoding, Recipe, Scanned
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BYTE, Bytes, as_bytes
 
@@ -19,15 +20,19 @@ _WRITE_SLACK = 8
 class NativeBatches(Batches):
     def __init__(self, isa: int, hash_address: int) -> None:
         self._isa, self._hash = isa, hash_address
-        self._first, self._second, self._output = Scratch(), Scratch(), Scratch()
+        self._first, self._second, self._output, self._values = Scratch(), Scratch(), Scratch(), Scratch()
 
     def scan(self, recipes: Sequence[Recipe], *, keep: bool, list_changes: bool) -> Scanned | None:
         sizes = [origin[2] for origin, _, _ in recipes]
         data = self._first.take(sum(sizes) if keep else max(sizes))
         spare = self._second.take(max(sizes) if list_changes else 0)
-        positions = self._output.take(4 * len(data) // recipes[0][1].width if list_changes else 0)
-        digests, changes = _native.scan_batch(self._isa, self._hash, tuple(recipes), keep, data, spare, positions)
-        return Scanned(digests, data, positions[: 4 * changes].view(np.uint32)) if len(digests) == len(sizes) else None
+        words, listed = recipes[0][1], len(data) if list_changes else 0
+        positions, values = self._output.take(4 * listed // words.width), self._values.take(listed)
+        digests, count = _native.scan_batch(self._isa, self._hash, tuple(recipes), keep, data, spare, positions, values)
+        if len(digests) < len(recipes):
+            return None
+        changes = Delta(positions.view(np.uint32)[:count], values.view(words.unsigned)[:count])
+        return Scanned(digests, data, changes if list_changes else None)
 
     def encode(self, codings: Sequence[Coding]) -> tuple[list[Encoding], tuple[Bytes, Bytes] | None]:
         sizes = [coding[0][0][2] for coding in codings]

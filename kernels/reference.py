@@ -38,6 +38,12 @@ class Kernel:
         """Write the target to `out`, which may be `base`. Raises DecodeError."""
         sparse_reference.decode(base, payload, words, out)
 
+    def decode_changes(self, base: Bytes, payload: bytes, words: WordFormat) -> Delta:
+        """The rising uint32 positions that a payload changes, and their new words. Raises DecodeError."""
+        positions, values = sparse_reference.new_words(base, payload, words)
+        order = np.argsort(positions)
+        return Delta(positions[order].astype(np.uint32), values[order])
+
     def positions(self, base: Bytes, payload: bytes, words: WordFormat) -> Positions:
         """The rising positions in a payload without steps. Raises DecodeError."""
         positions, _ = sparse_reference.read_changes(base, payload, words, with_steps=False)

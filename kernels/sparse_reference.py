@@ -95,8 +95,14 @@ def read_changes(base: Bytes, payload: bytes, words: WordFormat, with_steps: boo
     return np.concatenate(positions), np.concatenate(steps)
 
 
-def decode(base: Bytes, payload: bytes, words: WordFormat, out: Bytes) -> None:
+def new_words(base: Bytes, payload: bytes, words: WordFormat) -> tuple[Integers, np.ndarray]:
+    """The positions of the changes and their new words, class by class."""
     positions, steps = read_changes(base, payload, words, with_steps=True)
     moved = _ordinals(base.view(words.unsigned)[positions].astype(np.int64), words) + steps
+    return positions, _ordinals(moved, words).astype(words.unsigned)
+
+
+def decode(base: Bytes, payload: bytes, words: WordFormat, out: Bytes) -> None:
+    positions, values = new_words(base, payload, words)
     out[:] = base
-    out.view(words.unsigned)[positions] = _ordinals(moved, words)
+    out.view(words.unsigned)[positions] = values

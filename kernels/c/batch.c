@@ -51,17 +51,17 @@ static block block_of(const u8 *data, size_t size, word_format format) {
     return (block){data, size / format.width, format};
 }
 
-static const u8 *decode_layers(isa level, const recipe *r, const u8 *data, u8 *out) {
+static const u8 *decode_layers(isa level, const recipe *r, const u8 *data, u8 *out, change_list *list) {
     for (size_t i = 0; data && i < r->layers; i++) {
         span payload = r->payloads[i];
-        bool fits = sparse_decode(level, block_of(data, r->size, r->format), payload.data, payload.size, out) >= 0;
-        data = fits ? out : NULL;
+        block base = block_of(data, r->size, r->format);
+        data = sparse_decode(level, base, payload.data, payload.size, true, out, list) >= 0 ? out : NULL;
     }
     return data;
 }
 
 static const u8 *make(isa level, open_file *file, const recipe *r, u8 *out) {
-    return decode_layers(level, r, load(level, file, r, out), out);
+    return decode_layers(level, r, load(level, file, r, out), out, NULL);
 }
 
 static void digest(hash_function hash, const u8 *data, size_t size, u8 *out) {
@@ -74,13 +74,14 @@ static void digest(hash_function hash, const u8 *data, size_t size, u8 *out) {
 
 /* Also lists the words that the payloads change. The block goes `start` bytes into the output. */
 static const u8 *make_and_list(isa level, open_file *file, const recipe *r, size_t start, scan_output *out) {
-    u8 *positions = out->positions + 4 * out->changes;
+    u8 *place = out->data + start;
+    out->changes->start = start / r->format.width;
+    if (r->layers <= 1) return decode_layers(level, r, load(level, file, r, place), place, out->changes);
+
+    /* Several payloads may change one word, or change it back, so a chain's result is compared with its base. */
     const u8 *base = load(level, file, r, out->spare);
-    const u8 *data = decode_layers(level, r, base, out->data + start);
-    if (!data) return NULL;
-    size_t count = differences(level, block_of(base, r->size, r->format), data, positions);
-    for (size_t i = 0; i < count; i++) ((loose_u32 *)positions)[i] += start / r->format.width;
-    out->changes += count;
+    const u8 *data = decode_layers(level, r, base, place, NULL);
+    if (data) list_differences(level, block_of(base, r->size, r->format), data, out->changes);
     return data;
 }
 
@@ -90,8 +91,7 @@ size_t scan_batch(isa level, hash_function hash, const recipe *recipes, size_t c
     for (size_t start = 0; done < count; done++) {
         const recipe *r = &recipes[done];
         u8 *place = out->data + start;
-        const u8 *data = out->positions && r->layers ? make_and_list(level, &file, r, start, out)
-                                                     : make(level, &file, r, place);
+        const u8 *data = out->changes ? make_and_list(level, &file, r, start, out) : make(level, &file, r, place);
         if (!data) break;
         if (out->keep && data != place) data = memcpy(place, data, r->size); /* what is hashed is what is kept */
         digest(hash, data, r->size, out->digests + DIGEST * done);

@@ -33,12 +33,11 @@ typedef struct {
 } recipe;
 
 typedef struct {
-    u8 *data;      /* room for all blocks end to end; or, without `keep`, for the largest */
+    u8 *data; /* room for all blocks end to end; or, without `keep`, for the largest */
     bool keep;
-    u8 *digests;   /* one for each block */
-    u8 *positions; /* NULL, or a u32 for each word of `data`: those that the payloads change */
-    u8 *spare;     /* with `positions`, room for the largest block */
-    size_t changes;
+    u8 *digests;          /* one for each block */
+    change_list *changes; /* NULL, or for the words of `data` that the payloads change */
+    u8 *spare;            /* with `changes`, room for the largest block */
 } scan_output;
 
 /* Returns how many blocks it made. */

@@ -30,8 +30,7 @@ typedef enum { PORTABLE, AVX2, AVX512, NEON = 1 } isa;
 
 #if defined(__x86_64__)
 #define FOR_AVX2 __attribute__((target("avx2,bmi,bmi2,lzcnt,popcnt")))
-#define FOR_AVX512 \
-    __attribute__((target("avx512f,avx512bw,avx512vl,avx512cd,avx512vpopcntdq,avx2,bmi,bmi2,lzcnt,popcnt")))
+#define FOR_AVX512 __attribute__((target("avx512f,avx512bw,avx512vl,avx512cd,avx2,bmi,bmi2,lzcnt,popcnt")))
 #else
 #define FOR_AVX2
 #define FOR_AVX512
@@ -49,6 +48,14 @@ typedef struct {
     word_format format;
 } block;
 
+/* Changed words in rising order. A kernel appends a block's, and needs room for all its words. */
+typedef struct {
+    u8 *positions; /* a u32 each */
+    u8 *values;    /* the new words; or NULL, if they are not wanted */
+    size_t count;
+    u32 start; /* the position of the block's first word */
+} change_list;
+
 enum { MAX_WORDS = 1 << 21 };
 enum { DAMAGED = -1, NO_ROOM = -2, NO_MEMORY = -3 };
 enum { WRITE_SLACK = 8 }; /* the encoder may scribble this far past its capacity */
@@ -59,11 +66,11 @@ isa best_isa(void);
 ptrdiff_t sparse_encode(isa, block, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
                         size_t *changes);
 
-/* These return the number of changes, or an error. `target` may be the base itself, and
- * `positions` has room for one u32 a word. */
-ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, u8 *target);
-ptrdiff_t sparse_positions(isa, block, const u8 *payload, size_t size, u8 *positions);
-size_t differences(isa, block, const u8 *target, u8 *positions);
+/* Writes the target, which may be the base itself, and lists the changes. Either may be NULL. A payload without
+ * steps gives only positions. Returns the number of changes, or an error. */
+ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, bool with_steps, u8 *target, change_list *);
+
+void list_differences(isa, block, const u8 *target, change_list *);
 
 /* The differences with their values. `indices` and `values` have room for every word; `mirror` is the base or NULL. */
 size_t changes(isa, block, const u8 *target, u64 start, u8 *mirror, loose_u64 *indices, u8 *values);

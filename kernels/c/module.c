@@ -39,18 +39,34 @@ static PyObject *py_encode(PyObject *self, PyObject *args) {
     return size == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)size, (Py_ssize_t)changes);
 }
 
+static PyObject *decoded(ptrdiff_t count) { return count == NO_MEMORY ? PyErr_NoMemory() : PyLong_FromSsize_t(count); }
+
 static PyObject *py_decode(PyObject *self, PyObject *args) {
     BUFFER base = {0}, payload = {0}, out = {0};
     block b;
-    int level, with_steps;
-    if (!PyArg_ParseTuple(args, "i(III)y*y*pw*", &level, &b.format.width, &b.format.shift, &b.format.mask,
-                          &base, &payload, &with_steps, &out))
+    int level;
+    if (!PyArg_ParseTuple(args, "i(III)y*y*w*", &level, &b.format.width, &b.format.shift, &b.format.mask, &base,
+                          &payload, &out))
         return NULL;
-    REQUIRE(is_block(level, &b, &base) && (size_t)out.len == b.words * (with_steps ? b.format.width : 4));
-    REQUIRE(payload.len <= 8 * MAX_WORDS);
+    REQUIRE(is_block(level, &b, &base) && out.len == base.len && payload.len <= 8 * MAX_WORDS);
     ptrdiff_t count;
-    WITHOUT_GIL(count = (with_steps ? sparse_decode : sparse_positions)(level, b, payload.buf, payload.len, out.buf));
-    return count == NO_MEMORY ? PyErr_NoMemory() : PyLong_FromSsize_t(count);
+    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, true, out.buf, NULL));
+    return decoded(count);
+}
+
+static PyObject *py_decode_changes(PyObject *self, PyObject *args) {
+    BUFFER base = {0}, payload = {0}, positions = {0}, values = {0};
+    block b;
+    int level, with_steps;
+    if (!PyArg_ParseTuple(args, "i(III)y*y*pw*w*", &level, &b.format.width, &b.format.shift, &b.format.mask, &base,
+                          &payload, &with_steps, &positions, &values))
+        return NULL;
+    REQUIRE(is_block(level, &b, &base) && (size_t)positions.len == 4 * b.words && payload.len <= 8 * MAX_WORDS);
+    REQUIRE(!with_steps || values.len == base.len);
+    change_list list = {positions.buf, with_steps ? values.buf : NULL};
+    ptrdiff_t count;
+    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, with_steps, NULL, &list));
+    return decoded(count);
 }
 
 static PyObject *py_differences(PyObject *self, PyObject *args) {
@@ -59,9 +75,9 @@ static PyObject *py_differences(PyObject *self, PyObject *args) {
     int level;
     if (!PyArg_ParseTuple(args, "iIy*y*w*", &level, &b.format.width, &base, &target, &positions)) return NULL;
     REQUIRE(is_block(level, &b, &base) && target.len == base.len && (size_t)positions.len == 4 * b.words);
-    size_t count;
-    WITHOUT_GIL(count = differences(level, b, target.buf, positions.buf));
-    return PyLong_FromSize_t(count);
+    change_list list = {.positions = positions.buf};
+    WITHOUT_GIL(list_differences(level, b, target.buf, &list));
+    return PyLong_FromSize_t(list.count);
 }
 
 static PyObject *py_changes(PyObject *self, PyObject *args) {
@@ -231,11 +247,12 @@ static void set_item(PyObject **list, size_t index, PyObject *item) {
 }
 
 static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
-    BUFFER data = {0}, spare = {0}, positions = {0};
+    BUFFER data = {0}, spare = {0}, positions = {0}, values = {0};
     PyObject *items;
     unsigned long long hash;
     int level, keep;
-    if (!PyArg_ParseTuple(args, "iKO!pw*w*w*", &level, &hash, &PyTuple_Type, &items, &keep, &data, &spare, &positions))
+    if (!PyArg_ParseTuple(args, "iKO!pw*w*w*w*", &level, &hash, &PyTuple_Type, &items, &keep, &data, &spare, &positions,
+                          &values))
         return NULL;
     size_t count = PyTuple_Size(items), done;
     RECIPES list = room_for_recipes(count);
@@ -247,14 +264,15 @@ static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
     for (size_t i = 0; positions.len && i < count; i++) {
         unsigned width = list.recipes[i].format.width;
         REQUIRE(keep && width == list.recipes[0].format.width && (size_t)spare.len >= list.largest);
-        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && list.total <= UINT32_MAX);
+        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && values.len == data.len && list.total <= UINT32_MAX);
     }
-    scan_output out = {data.buf, keep, digests, positions.len ? positions.buf : NULL, spare.buf};
+    change_list changes = {positions.buf, values.buf};
+    scan_output out = {data.buf, keep, digests, positions.len ? &changes : NULL, spare.buf};
     WITHOUT_GIL(done = scan_batch(level, (hash_function)(uintptr_t)hash, list.recipes, count, &out));
     PyObject *results = PyList_New(done);
     for (size_t i = 0; results && i < done; i++)
         set_item(&results, i, PyBytes_FromStringAndSize((char *)digests + DIGEST * i, DIGEST));
-    return results ? Py_BuildValue("Nn", results, (Py_ssize_t)out.changes) : NULL;
+    return results ? Py_BuildValue("Nn", results, (Py_ssize_t)changes.count) : NULL;
 }
 
 static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
@@ -296,6 +314,7 @@ static PyMethodDef methods[] = {
     {"best_isa", py_best_isa, METH_NOARGS, NULL},
     {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
+    {"decode_changes", py_decode_changes, METH_VARARGS, NULL},
     {"differences", py_differences, METH_VARARGS, NULL},
     {"changes", py_changes, METH_VARARGS, NULL},
     {"scatter", py_scatter, METH_VARARGS, NULL},

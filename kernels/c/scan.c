@@ -78,12 +78,14 @@ INLINE void scan_any(tile *t, block b, const u8 *target, unsigned lowest) {
 
 isa best_isa(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return PORTABLE;
-    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vpopcntdq") ? AVX512 : AVX2;
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") ? AVX512 : AVX2;
 }
 
 FOR_AVX2 static void scan_any_avx2(tile *t, block b, const u8 *target, unsigned lowest) {
     scan_any(t, b, target, lowest);
 }
+
+enum { LAG = 8 }; /* groups; by then the planes' stores have settled, and can be loaded whole */
 
 /* 32 words to 32 bytes. Packing works within 128-bit lanes, so the quarters need reordering. */
 #define IN_ORDER_256(packed) _mm256_permute4x64_epi64(packed, 0xD8)
@@ -115,7 +117,6 @@ FOR_AVX2 INLINE __m256i count_classes_avx2(const u64 planes[4]) {
 }
 
 FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, u8 *copy, unsigned lowest) {
-    enum { LAG = 8 }; /* groups; by then the planes' stores have settled, and can be loaded whole */
     const __m128i shift = _mm_cvtsi32_si128(b.format.shift);
     const __m256i mask = _mm256_set1_epi16(b.format.mask), floor = _mm256_set1_epi8(lowest);
     __m256i before = _mm256_setzero_si256();
@@ -154,35 +155,54 @@ FOR_AVX2 static void compare_16_vectors(tile *t, block b, const u8 *target) {
     }
 }
 
-FOR_AVX512 static void scan_16_avx512(tile *t, block b, const u8 *target, unsigned lowest) {
-    const __m512i shift = _mm512_set1_epi16(b.format.shift), mask = _mm512_set1_epi16(b.format.mask);
-    const __m512i floor = _mm512_set1_epi8(lowest), in_order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
-    /* Lane c of flips[bit] is all ones where class c has that bit clear. */
+/* The ones of each 64-bit lane. The instruction for it would shut out Skylake and Cascade Lake. */
+FOR_AVX512 INLINE __m512i count_ones_avx512(__m512i bits) {
+    const __m512i ones = _mm512_broadcast_i32x4(_mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4));
+    const __m512i nibble = _mm512_set1_epi8(15), eight = _mm512_set1_epi8(8);
+    __m512i low = _mm512_shuffle_epi8(_mm512_add_epi8(eight, ones), bits & nibble);
+    __m512i high = _mm512_shuffle_epi8(_mm512_sub_epi8(eight, ones), _mm512_srli_epi16(bits, 4) & nibble);
+    return _mm512_sad_epu8(low, high); /* (8 + a) - (8 - b), summed over the lane */
+}
+
+/* Word c counts the members of class c. */
+FOR_AVX512 INLINE __m256i count_classes_avx512(const u64 planes[4]) {
+    /* Lane l has classes 2l and 2l + 1. In flips[i] it is all ones where bit i of l is clear. */
     const __m512i flips[3] = {_mm512_maskz_set1_epi64(0x55, -1), _mm512_maskz_set1_epi64(0x33, -1),
                               _mm512_maskz_set1_epi64(0x0F, -1)};
-    const __m512i *old = (const __m512i *)b.base, *new = (const __m512i *)target;
-    __m256i before = _mm256_setzero_si256();
-    for (size_t group = 0; group < b.words / GROUP; group++, old += 2, new += 2) {
-        prefetch_ahead((const u8 *)old), prefetch_ahead((const u8 *)new);
-        __m512i x = _mm512_loadu_si512(old), y = _mm512_loadu_si512(old + 1);
-        t->changed[group] = _mm512_kunpackd(_mm512_cmpneq_epi16_mask(y, _mm512_loadu_si512(new + 1)),
-                                            _mm512_cmpneq_epi16_mask(x, _mm512_loadu_si512(new)));
+    __m512i pair = _mm512_set1_epi64(-1), odd = _mm512_set1_epi64(planes[0]);
+    for (unsigned i = 0; i < 3; i++) pair &= _mm512_set1_epi64(planes[i + 1]) ^ flips[i];
+    return _mm512_cvtepi64_epi32(count_ones_avx512(pair & ~odd) | count_ones_avx512(pair & odd) << 16);
+}
 
-        __m512i exponents = _mm512_packus_epi16(_mm512_and_si512(_mm512_srlv_epi16(x, shift), mask),
-                                                _mm512_and_si512(_mm512_srlv_epi16(y, shift), mask));
+FOR_AVX512 static void scan_16_avx512(tile *t, block b, const u8 *target, u8 *copy, unsigned lowest) {
+    const __m512i shift = _mm512_set1_epi16(b.format.shift), mask = _mm512_set1_epi16(b.format.mask);
+    const __m512i floor = _mm512_set1_epi8(lowest), in_order = _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7);
+    __m256i before = _mm256_setzero_si256();
+    for (size_t group = 0, groups = b.words / GROUP; group < groups + LAG; group++) {
+        if (group >= LAG) {
+            before = _mm256_add_epi16(before, count_classes_avx512(t->planes[group - LAG]));
+            _mm256_storeu_si256((__m256i *)t->before[group - LAG + 1], before);
+        }
+        if (group >= groups) continue;
+        const u8 *old = b.base + 2 * GROUP * group, *new = target + 2 * GROUP * group;
+        __m512i x = _mm512_loadu_si512(old), y = _mm512_loadu_si512(old + GROUP);
+        prefetch_ahead(old);
+        t->changed[group] = 0;
+        if (old != new) {
+            prefetch_ahead(new);
+            t->changed[group] = _mm512_kunpackd(_mm512_cmpneq_epi16_mask(y, _mm512_loadu_si512(new + GROUP)),
+                                                _mm512_cmpneq_epi16_mask(x, _mm512_loadu_si512(new)));
+        }
+        if (copy) {
+            u8 *to = copy + 2 * GROUP * group;
+            prefetch_ahead(to);
+            _mm512_storeu_si512(to, x), _mm512_storeu_si512(to + GROUP, y);
+        }
+        __m512i exponents = _mm512_packus_epi16(_mm512_srlv_epi16(x, shift) & mask, _mm512_srlv_epi16(y, shift) & mask);
         __m512i classes = _mm512_subs_epu8(_mm512_permutexvar_epi64(in_order, exponents), floor);
         classes = _mm512_min_epu8(classes, _mm512_set1_epi8(CLASSES - 1));
-        u64 *planes = t->planes[group];
         for (unsigned bit = 0; bit < 4; bit++)
-            planes[bit] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(1 << bit));
-
-        __m512i members = _mm512_set1_epi64(-1), top = _mm512_set1_epi64(planes[3]);
-        for (unsigned bit = 0; bit < 3; bit++)
-            members = _mm512_and_si512(members, _mm512_xor_si512(_mm512_set1_epi64(planes[bit]), flips[bit]));
-        __m128i lower = _mm512_cvtepi64_epi16(_mm512_popcnt_epi64(_mm512_andnot_si512(top, members)));
-        __m128i upper = _mm512_cvtepi64_epi16(_mm512_popcnt_epi64(_mm512_and_si512(top, members)));
-        before = _mm256_add_epi16(before, _mm256_set_m128i(upper, lower));
-        _mm256_storeu_si256((__m256i *)t->before[group + 1], before);
+            t->planes[group][bit] = _mm512_test_epi8_mask(classes, _mm512_set1_epi8(1 << bit));
     }
 }
 
@@ -190,7 +210,7 @@ static void scan_whole_groups(isa level, tile *t, block b, const u8 *target, uns
     if (level == PORTABLE) scan_any(t, b, target, lowest);
     else if (b.format.width != 2) scan_any_avx2(t, b, target, lowest);
     else if (level == AVX2) scan_16_avx2(t, b, target, NULL, lowest);
-    else scan_16_avx512(t, b, target, lowest);
+    else scan_16_avx512(t, b, target, NULL, lowest);
 }
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -300,9 +320,9 @@ void scan_tile(isa level, tile *t, block b, const u8 *target, unsigned lowest) {
 
 void scan_and_copy_tile(isa level, tile *t, block b, u8 *copy, unsigned lowest) {
 #if defined(__x86_64__)
-    if (level == AVX2 && b.format.width == 2 && b.words == TILE) { /* the stores wait for memory while it computes */
+    if (level != PORTABLE && b.format.width == 2 && b.words == TILE) { /* the stores wait for memory as it computes */
         memset(t->before[0], 0, sizeof t->before[0]);
-        scan_16_avx2(t, b, b.base, copy, lowest);
+        (level == AVX2 ? scan_16_avx2 : scan_16_avx512)(t, b, b.base, copy, lowest);
         return;
     }
 #endif

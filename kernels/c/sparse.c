@@ -55,6 +55,17 @@ INLINE size_t list_changed(isa level, const tile *t, u16 places[TILE + 3]) {
     return count;
 }
 
+/* Appends the tile's changed words. It lies `start` words into its block, and `words` has its new values. */
+INLINE void append_changed(isa level, const tile *t, size_t start, const u8 *words, unsigned width, change_list *list) {
+    u16 places[TILE + 3];
+    const change_list to = *list; /* a copy, which the stores below cannot alias */
+    size_t count = list_changed(level, t, places);
+    for (size_t i = 0; i < count; i++) store_word(to.positions, to.count + i, 4, to.start + start + places[i]);
+    for (size_t i = 0; to.values && i < count; i++)
+        store_word(to.values, to.count + i, width, load_word(words, places[i], width));
+    list->count += count;
+}
+
 /* Encoding */
 
 /* Models differ in scale, so the classes end at the largest exponent of a sample. */
@@ -228,17 +239,18 @@ INLINE void locate_all(isa level, const tile *t, unsigned class, const u32 *rank
     for (u32 i = 0; i < count; i++) places[i] = locate(level, t, class, ranks[i] - passed);
 }
 
-/* With steps, `out` gets the target's words; without, the positions of the changes. */
-INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps, u8 *out) {
+INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps, u8 *target,
+                          change_list *list) {
     const word_format format = b.format;
     u32 seen[CLASSES] = {0}, next[CLASSES];
     memcpy(next, table->first, sizeof next);
     tile t;
-    u16 places[TILE + 3];
-    for (size_t start = 0, placed = 0; start < b.words; start += TILE) {
+    u16 places[TILE];
+    u8 spare[4 * TILE]; /* without a target, the new words wait here to be listed */
+    for (size_t start = 0; start < b.words; start += TILE) {
         block part = tile_of(b, start);
-        u8 *words = with_steps ? out + start * format.width : NULL;
-        scan_and_copy_tile(level, &t, part, words == part.base ? NULL : words, lowest);
+        u8 *words = target ? target + start * format.width : spare;
+        scan_and_copy_tile(level, &t, part, target && target != b.base ? words : NULL, lowest);
 
         /* All are located before any is written, which lets the searches overlap. */
         size_t located = 0;
@@ -256,21 +268,20 @@ INLINE bool place_changes(isa level, block b, unsigned lowest, const change_tabl
             for (u32 i = 0; i < taken[class]; i++, place++) {
                 if (*place >= part.words) return false;
                 if (with_steps) {
-                    u32 moved = ordinal(load_word(words, *place, format.width), format) + steps[i];
+                    u32 moved = ordinal(load_word(part.base, *place, format.width), format) + steps[i];
                     store_word(words, *place, format.width, ordinal(moved, format));
-                } else {
-                    t.changed[*place / GROUP] |= (u64)1 << *place % GROUP;
                 }
+                if (list) t.changed[*place / GROUP] |= (u64)1 << *place % GROUP;
             }
             next[class] += taken[class], seen[class] += t.before[TILE_GROUPS][class];
         }
-        for (size_t i = 0, listed = with_steps ? 0 : list_changed(level, &t, places); i < listed; i++)
-            store_word(out, placed++, 4, start + places[i]);
+        if (list) append_changed(level, &t, start, words, format.width, list);
     }
     return memcmp(next, table->first + 1, sizeof next) == 0;
 }
 
-INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *out) {
+INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *target,
+                        change_list *list) {
     reader r = {.data = payload, .size = size};
     change_table table = {0};
     unsigned lowest = read_bits(&r, 8);
@@ -278,24 +289,21 @@ INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool
     if (count >= 0) {
         word_format bf16 = {2, 7, 0xFF};
         bool placed = with_steps && memcmp(&b.format, &bf16, sizeof bf16) == 0
-                          ? place_changes(level, (block){b.base, b.words, bf16}, lowest, &table, true, out)
-                          : place_changes(level, b, lowest, &table, with_steps, out);
+                          ? place_changes(level, (block){b.base, b.words, bf16}, lowest, &table, true, target, list)
+                          : place_changes(level, b, lowest, &table, with_steps, target, list);
         count = placed ? count : DAMAGED;
     }
     free(table.ranks);
     return count;
 }
 
-INLINE size_t compare(isa level, block b, const u8 *target, u8 *positions) {
-    size_t count = 0;
+INLINE void compare(isa level, block b, const u8 *target, change_list *list) {
     tile t;
-    u16 places[TILE + 3];
     for (size_t start = 0; start < b.words; start += TILE) {
-        compare_tile(level, &t, tile_of(b, start), target + start * b.format.width);
-        for (size_t i = 0, listed = list_changed(level, &t, places); i < listed; i++)
-            store_word(positions, count++, 4, start + places[i]);
+        const u8 *words = target + start * b.format.width;
+        compare_tile(level, &t, tile_of(b, start), words);
+        append_changed(level, &t, start, words, b.format.width, list);
     }
-    return count;
 }
 
 /* The same source, compiled once for each instruction set. */
@@ -306,11 +314,11 @@ INLINE size_t compare(isa level, block b, const u8 *target, u8 *positions) {
         return encode(level, b, target, with_steps, payload, capacity, changes);                          \
     }                                                                                                     \
     attributes static ptrdiff_t decode_##level(block b, const u8 *payload, size_t size, bool with_steps,  \
-                                               u8 *out) {                                                 \
-        return decode(level, b, payload, size, with_steps, out);                                          \
+                                               u8 *target, change_list *list) {                           \
+        return decode(level, b, payload, size, with_steps, target, list);                                 \
     }                                                                                                     \
-    attributes static size_t compare_##level(block b, const u8 *target, u8 *positions) {                  \
-        return compare(level, b, target, positions);                                                      \
+    attributes static void compare_##level(block b, const u8 *target, change_list *list) {                \
+        compare(level, b, target, list);                                                                  \
     }
 COMPILE(PORTABLE, )
 COMPILE(AVX2, FOR_AVX2)
@@ -321,16 +329,13 @@ ptrdiff_t sparse_encode(isa level, block b, const u8 *target, bool with_steps, u
     return PICK(encode, level)(b, target, with_steps, payload, capacity, changes);
 }
 
-ptrdiff_t sparse_decode(isa level, block b, const u8 *payload, size_t size, u8 *target) {
-    return PICK(decode, level)(b, payload, size, true, target);
+ptrdiff_t sparse_decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *target,
+                        change_list *list) {
+    return PICK(decode, level)(b, payload, size, with_steps, target, list);
 }
 
-ptrdiff_t sparse_positions(isa level, block b, const u8 *payload, size_t size, u8 *positions) {
-    return PICK(decode, level)(b, payload, size, false, positions);
-}
-
-size_t differences(isa level, block b, const u8 *target, u8 *positions) {
-    return PICK(compare, level)(b, target, positions);
+void list_differences(isa level, block b, const u8 *target, change_list *list) {
+    PICK(compare, level)(b, target, list);
 }
 
 size_t changes(isa level, block b, const u8 *target, u64 start, u8 *mirror, loose_u64 *indices, u8 *values) {
@@ -338,8 +343,9 @@ size_t changes(isa level, block b, const u8 *target, u64 start, u8 *mirror, loos
     u32 places[TILE];
     size_t count = 0;
     for (size_t first = 0; first < b.words; first += TILE) {
-        size_t listed = differences(level, tile_of(b, first), target + first * width, (u8 *)places);
-        for (size_t i = 0; i < listed; i++, count++) {
+        change_list list = {.positions = (u8 *)places};
+        list_differences(level, tile_of(b, first), target + first * width, &list);
+        for (size_t i = 0; i < list.count; i++, count++) {
             u32 word = load_word(target, first + places[i], width);
             indices[count] = start + first + places[i];
             store_word(values, count, width, word);

@@ -11,8 +11,9 @@ from pulse_cli.checkpoints.recipes import recipes_of, route_of, runs
 from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digests, tag_of
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat, word_format
+from pulse_cli.kernels.words import Bytes, DecodeError, WordFormat, word_format
 from pulse_cli.workers import Batch, Workers
 
 _WORTH_SKIPPING = 1 << 16
@@ -44,7 +45,7 @@ class Stretch(NamedTuple):
     offset: int
     data: Bytes
     words: WordFormat
-    changed: Positions | None  # the words that differ from the base, if the scan was given one
+    changes: Delta | None  # the words that differ from the base, if the scan was given one
 
 
 class _Pass:
@@ -97,8 +98,7 @@ class _Pass:
         scanned = self._batches.scan(recipes, keep=bool(self._sink), list_changes=has_base)
         if scanned and self._sink:
             path, offset, _ = self.places[place]
-            changed = scanned.positions if has_base else None
-            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], changed))
+            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], scanned.changes))
         return scanned.digests if scanned else None
 
     def _alone(self, place: int, number: int) -> bytes:
@@ -113,9 +113,14 @@ class _Pass:
             self._visit(Block(place, path, segment, offset, number, data, old))
         if self._sink:
             words = word_format(segment.spec.dtype)
-            changed = None if old is None else kernel().differences(old, data, words.width)
-            self._sink(Stretch(path, offset + number * BLOCK, data, words, changed))
+            changes = None if old is None else _changes(old, data, words)
+            self._sink(Stretch(path, offset + number * BLOCK, data, words, changes))
         return block_digest(data)
+
+
+def _changes(old: Bytes, new: Bytes, words: WordFormat) -> Delta:
+    positions = kernel().differences(old, new, words.width)
+    return Delta(positions, new.view(words.unsigned).take(positions))
 
 
 def _lies_over(content: Content, base: Content | None) -> TypeGuard[Overlay]:

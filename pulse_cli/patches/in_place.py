@@ -21,7 +21,6 @@ from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
-from pulse_cli.kernels.words import Positions
 from pulse_cli.patches.journal import Journal, is_editable
 from pulse_cli.workers import Workers
 
@@ -97,10 +96,10 @@ class Editor:
             elif offset < len(UPDATING):
                 head = stretch.data[: len(UPDATING) - offset]
                 starts[path][offset : offset + len(head)] = head.tobytes()
-            if stretch.changed is not None and len(stretch.changed):
+            if stretch.changes is not None and not stretch.changes.is_empty:
                 differing.add(path)
                 if path in numbers:
-                    packed = _edit_for(numbers[path], stretch, stretch.changed).pack()
+                    packed = _edit_for(numbers[path], stretch, stretch.changes).pack()
                     with lock:
                         edits.write(packed)
                         sizes.append(len(packed))
@@ -142,10 +141,10 @@ def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
     return old is not None and outline(old) == outline(new)
 
 
-def _edit_for(file: int, stretch: Stretch, positions: Positions) -> Edit:
+def _edit_for(file: int, stretch: Stretch, changes: Delta) -> Edit:
     new = stretch.data.view(stretch.words.unsigned)
-    is_sparse = is_worth_indices(len(positions), len(new), new.itemsize, positions.itemsize)
-    delta = Delta(positions, new.take(positions)) if is_sparse else Delta.whole(new)
+    is_sparse = is_worth_indices(len(changes.indices), len(new), new.itemsize, changes.indices.itemsize)
+    delta = changes if is_sparse else Delta.whole(new)
     return Edit(file, stretch.offset, new.nbytes, delta, result_digest(stretch.data))
 
 

@@ -24,9 +24,11 @@ int main(int count, char **arguments) {
         block b = {base, head[3], {head[0], head[1], head[2]}};
 
         ptrdiff_t written = sparse_encode(level, b, target, true, payload, sizeof payload - WRITE_SLACK, &changed);
-        if (written < 0 || (written && sparse_decode(level, b, payload, written, out) < 0)) return 3;
+        if (written < 0 || (written && sparse_decode(level, b, payload, written, true, out, NULL) < 0)) return 3;
         answer(payload, written);
         answer(written ? out : base, size);
-        answer(out, 4 * differences(level, b, target, out));
+        change_list list = {.positions = out};
+        list_differences(level, b, target, &list);
+        answer(out, 4 * list.count);
     }
 }

@@ -47,6 +47,9 @@ def test_every_kernel_gives_the_same_bytes_and_decodes_them(seed, size, dtype, s
             kernel.decode(base, payload, words, out := np.empty_like(base))
             kernel.decode(same := base.copy(), payload, words, same)
             assert out.tobytes() == same.tobytes() == target.tobytes()
+            positions, values, _ = kernel.decode_changes(base, payload, words)
+            assert (positions.dtype, values.dtype) == (np.uint32, new.dtype)
+            assert (positions.tolist(), values.tolist()) == (expected.tolist(), new[expected].tolist())
         elif payload:
             assert np.array_equal(kernel.positions(base, payload, words), expected)
 
@@ -74,7 +77,14 @@ def test_every_kernel_treats_a_damaged_payload_alike(seed, place, flip):
             return None
         return out.tobytes()
 
-    assert len(set(map(outcome, KERNELS))) == 1
+    def outcome_of_changes(kernel):
+        try:
+            kernel.write(kernel.decode_changes(base, bytes(payload), BF16), out := base.copy())
+        except DecodeError:
+            return None
+        return out.tobytes()
+
+    assert len({*map(outcome, KERNELS), *map(outcome_of_changes, KERNELS)}) == 1
 
 
 @given(SEEDS, SIZES, st.sampled_from([1, 2, 4]), st.sampled_from([1, 4, 256]))

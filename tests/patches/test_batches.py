@@ -134,7 +134,7 @@ def test_a_damaged_payload_stops_a_batch_or_decodes_as_it_does_alone():
         else:
             assert scanned.data.tobytes() == 2 * target.tobytes()
             replayed = np.tile(base, 2).view(np.uint16)
-            replayed[scanned.positions] = scanned.data.view(np.uint16)[scanned.positions]
+            replayed[scanned.changes.indices] = scanned.changes.values
             assert replayed.tobytes() == scanned.data.tobytes()
     assert outcomes == {True, False}
 
