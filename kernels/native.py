@@ -11,7 +11,7 @@ from pulse_cli.kernels import _native
 from pulse_cli.kernels.batches import Batches
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
-from pulse_cli.kernels.native_batches import NativeBatches, hash_address
+from pulse_cli.kernels.native_batches import NativeBatches, hash_library
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, Positions, WordFormat
@@ -29,8 +29,8 @@ class NativeKernel(Kernel):
         self._output, self._values = Scratch(), Scratch()  # no call leaves anything in them
 
     def batches(self) -> Batches | None:
-        address = hash_address()
-        return NativeBatches(self._isa, address) if address else None
+        library = hash_library()
+        return NativeBatches(self._isa, library) if library else None
 
     def encode(
         self, base: Bytes, target: Bytes, words: WordFormat, *, with_steps: bool = True

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 import sys
 from collections.abc import Sequence
 
@@ -15,11 +16,12 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BYTE, Bytes, as_bytes
 
 _WRITE_SLACK = 8
+_HASH_FUNCTIONS = ("createState", "freeState", "128bits_reset", "128bits_update", "128bits_digest")
 
 
 class NativeBatches(Batches):
-    def __init__(self, isa: int, hash_address: int) -> None:
-        self._isa, self._hash = isa, hash_address
+    def __init__(self, isa: int, hash_library: bytes) -> None:
+        self._isa, self._hash = isa, hash_library
         self._first, self._second, self._output, self._values = Scratch(), Scratch(), Scratch(), Scratch()
 
     def scan(self, recipes: Sequence[Recipe], *, keep: bool, list_changes: bool) -> Scanned | None:
@@ -44,14 +46,18 @@ class NativeBatches(Batches):
 
 
 @functools.cache
-def hash_address() -> int | None:
-    """Of XXH3_128bits. The package does not promise to export it, so it is used only if it gives the same digests."""
-    library = ctypes.CDLL(sys.modules[xxhash.xxh3_128_digest.__module__].__file__)
-    function = getattr(library, "XXH3_128bits_dispatch", None) or getattr(library, "XXH3_128bits", None)
-    if not (address := function and ctypes.cast(function, ctypes.c_void_p).value):
-        return None
+def hash_library() -> bytes | None:
+    """The addresses of XXH3. The package does not promise to export it, so it must first give the same digests."""
+    package = ctypes.CDLL(sys.modules[xxhash.xxh3_128_digest.__module__].__file__)
+    addresses = []
+    for name in _HASH_FUNCTIONS:
+        function = getattr(package, f"XXH3_{name}_dispatch", None) or getattr(package, f"XXH3_{name}", None)
+        if not function:
+            return None
+        addresses.append(ctypes.cast(function, ctypes.c_void_p).value)
+    library = struct.pack("P" * len(addresses), *addresses)
     sample = bytes(range(251)) * 9
     sizes = [3, 8, 16, 128, 240, len(sample)]  # XXH3 has other code for each
     recipes = [((as_bytes(sample), 0, size, False), BYTE, ()) for size in sizes]
-    scanned = NativeBatches(0, address).scan(recipes, keep=False, list_changes=False)
-    return address if scanned and scanned.digests == [xxhash.xxh3_128_digest(sample[:size]) for size in sizes] else None
+    scanned = NativeBatches(0, library).scan(recipes, keep=False, list_changes=False)
+    return library if scanned and scanned.digests == [xxhash.xxh3_128_digest(sample[:size]) for size in sizes] else None

@@ -51,53 +51,70 @@ static block block_of(const u8 *data, size_t size, word_format format) {
     return (block){data, size / format.width, format};
 }
 
-static const u8 *decode_layers(isa level, const recipe *r, const u8 *data, u8 *out, change_list *list) {
-    for (size_t i = 0; data && i < r->layers; i++) {
-        span payload = r->payloads[i];
-        block base = block_of(data, r->size, r->format);
-        data = sparse_decode(level, base, payload.data, payload.size, true, out, list) >= 0 ? out : NULL;
-    }
+static bool decode_layer(isa level, const recipe *r, size_t layer, const u8 *data, decode_output out) {
+    span payload = r->payloads[layer];
+    return sparse_decode(level, block_of(data, r->size, r->format), payload.data, payload.size, true, out) >= 0;
+}
+
+static const u8 *decode_layers(isa level, const recipe *r, size_t layers, const u8 *data, u8 *out) {
+    for (size_t i = 0; data && i < layers; i++)
+        data = decode_layer(level, r, i, data, (decode_output){.target = out}) ? out : NULL;
     return data;
 }
 
 static const u8 *make(isa level, open_file *file, const recipe *r, u8 *out) {
-    return decode_layers(level, r, load(level, file, r, out), out, NULL);
+    return decode_layers(level, r, r->layers, load(level, file, r, out), out);
 }
 
-static void digest(hash_function hash, const u8 *data, size_t size, u8 *out) {
-    hash128 value = hash(data, size);
+/* Hashing */
+
+/* Without memory, its state is NULL. */
+static running_hash new_hash(const hash_library *library) {
+    running_hash hash = {library->update, library->create()};
+    if (hash.state) library->reset(hash.state);
+    return hash;
+}
+
+/* The hash then starts again. */
+static void take_digest(const hash_library *library, running_hash hash, u8 *out) {
+    hash128 value = library->digest(hash.state);
     u64 canonical[2] = {__builtin_bswap64(value.high), __builtin_bswap64(value.low)};
     memcpy(out, canonical, DIGEST);
+    library->reset(hash.state);
 }
 
 /* Scanning */
 
-/* Also lists the words that the payloads change. The block goes `start` bytes into the output. */
-static const u8 *make_and_list(isa level, open_file *file, const recipe *r, size_t start, scan_output *out) {
-    u8 *place = out->data + start;
-    out->changes->start = start / r->format.width;
-    if (r->layers <= 1) return decode_layers(level, r, load(level, file, r, place), place, out->changes);
-
+/* The block goes `start` bytes into the output. */
+static bool scan_block(isa level, open_file *file, const recipe *r, size_t start, running_hash hash, scan_output *out) {
     /* Several payloads may change one word, or change it back, so a chain's result is compared with its base. */
-    const u8 *base = load(level, file, r, out->spare);
-    const u8 *data = decode_layers(level, r, base, place, NULL);
-    if (data) list_differences(level, block_of(base, r->size, r->format), data, out->changes);
-    return data;
+    bool is_compared = out->changes && r->layers > 1;
+    u8 *place = out->data + start;
+    const u8 *base = load(level, file, r, is_compared ? out->spare : place);
+    if (!base) return false;
+    if (!r->layers) {
+        if (out->keep && base != place) base = memcpy(place, base, r->size); /* what is hashed is what is kept */
+        hash.update(hash.state, base, r->size);
+        return true;
+    }
+    if (out->changes) out->changes->start = start / r->format.width;
+    const u8 *below = decode_layers(level, r, r->layers - 1, base, place);
+    decode_output top = {out->keep || below == place ? place : NULL, is_compared ? NULL : out->changes, &hash};
+    if (!below || !decode_layer(level, r, r->layers - 1, below, top)) return false;
+    if (is_compared) list_differences(level, block_of(base, r->size, r->format), place, out->changes);
+    return true;
 }
 
-size_t scan_batch(isa level, hash_function hash, const recipe *recipes, size_t count, scan_output *out) {
+size_t scan_batch(isa level, const hash_library *library, const recipe *recipes, size_t count, scan_output *out) {
     open_file file = {0};
+    running_hash hash = new_hash(library);
     size_t done = 0;
-    for (size_t start = 0; done < count; done++) {
-        const recipe *r = &recipes[done];
-        u8 *place = out->data + start;
-        const u8 *data = out->changes ? make_and_list(level, &file, r, start, out) : make(level, &file, r, place);
-        if (!data) break;
-        if (out->keep && data != place) data = memcpy(place, data, r->size); /* what is hashed is what is kept */
-        digest(hash, data, r->size, out->digests + DIGEST * done);
-        start += out->keep ? r->size : 0;
+    for (size_t start = 0; hash.state && done < count; done++) {
+        if (!scan_block(level, &file, &recipes[done], start, hash, out)) break;
+        take_digest(library, hash, out->digests + DIGEST * done);
+        start += out->keep ? recipes[done].size : 0;
     }
-    close_file(&file);
+    close_file(&file), library->release(hash.state);
     return done;
 }
 
@@ -121,27 +138,29 @@ static bool dense_may_win(const u8 *target, size_t size, ptrdiff_t sparse_size) 
     return memcmp(target, target + middle, 32) == 0;
 }
 
-size_t encode_batch(isa level, hash_function hash, const recipe *recipes, coding *codings, size_t count,
+size_t encode_batch(isa level, const hash_library *library, const recipe *recipes, coding *codings, size_t count,
                     encode_output *out) {
     open_file files[2] = {0};
+    running_hash hashes[2] = {new_hash(library), new_hash(library)};
     size_t done = 0;
+    if (!hashes[0].state || !hashes[1].state) count = 0;
     for (u8 *payload = out->payloads; done < count && !out->needs_look; done++) {
         coding *c = &codings[done];
         const u8 *sides[2];
         size_t size = recipes[2 * done].size;
-        for (int side = 0; side < 2; side++) { /* each is hashed while it is in the cache */
+        for (int side = 0; side < 2; side++)
             sides[side] = make(level, &files[side], &recipes[2 * done + side], out->sides[side]);
-            if (sides[side]) digest(hash, sides[side], size, c->digests[side]);
-        }
         if (!sides[0] || !sides[1]) break;
-        c->size = sparse_encode(level, block_of(sides[0], size, c->format), sides[1], true, payload, size, &c->changes);
+        block base = block_of(sides[0], size, c->format);
+        c->size = sparse_encode(level, base, sides[1], true, payload, size, &c->changes, hashes);
         if (c->size < 0 && c->size != NO_ROOM) break;
+        for (int side = 0; side < 2; side++) take_digest(library, hashes[side], c->digests[side]);
         payload += c->size > 0 ? c->size : 0;
         out->needs_look = c->changes && (dense_may_win(sides[1], size, c->size) ||
                                          has_suspect(sides[1], size, c->format.width, c->suspect));
         for (int side = 0; out->needs_look && side < 2; side++)
             if (sides[side] != out->sides[side]) memcpy(out->sides[side], sides[side], size);
     }
-    close_file(&files[0]), close_file(&files[1]);
+    for (int side = 0; side < 2; side++) close_file(&files[side]), library->release(hashes[side].state);
     return done;
 }

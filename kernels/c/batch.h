@@ -13,8 +13,14 @@ typedef struct {
     u64 low, high;
 } hash128;
 
-/* XXH3_128bits, of the library that Python hashes with. */
-typedef hash128 (*hash_function)(const void *, size_t);
+/* XXH3 of 128 bits, from the library that Python hashes with. */
+typedef struct {
+    void *(*create)(void);
+    int (*release)(void *state);
+    int (*reset)(void *state);
+    int (*update)(void *state, const void *data, size_t size);
+    hash128 (*digest)(const void *state);
+} hash_library;
 
 typedef struct {
     const u8 *data;
@@ -41,7 +47,7 @@ typedef struct {
 } scan_output;
 
 /* Returns how many blocks it made. */
-size_t scan_batch(isa, hash_function, const recipe *, size_t count, scan_output *);
+size_t scan_batch(isa, const hash_library *, const recipe *, size_t count, scan_output *);
 
 typedef struct {
     word_format format;
@@ -59,4 +65,4 @@ typedef struct {
 
 /* Each coding has two recipes, its base's and its target's. Returns how many blocks it coded.
  * With `needs_look` the last of them may be smaller dense, or may hold a NaN, and is left in `sides`. */
-size_t encode_batch(isa, hash_function, const recipe *, coding *, size_t count, encode_output *);
+size_t encode_batch(isa, const hash_library *, const recipe *, coding *, size_t count, encode_output *);

@@ -56,19 +56,32 @@ typedef struct {
     u32 start; /* the position of the block's first word */
 } change_list;
 
+/* A block is larger than the L2 cache, so the coder hashes each tile while it has it at hand. */
+typedef struct {
+    int (*update)(void *state, const void *data, size_t size);
+    void *state;
+} running_hash;
+
+/* What a caller wants of a payload. Any may be NULL. */
+typedef struct {
+    u8 *target; /* it may be the base itself */
+    change_list *changes;
+    const running_hash *hash; /* of the target */
+} decode_output;
+
 enum { MAX_WORDS = 1 << 21 };
 enum { DAMAGED = -1, NO_ROOM = -2, NO_MEMORY = -3 };
 enum { WRITE_SLACK = 8 }; /* the encoder may scribble this far past its capacity */
 
 isa best_isa(void);
 
-/* Returns the payload's size (0 if nothing changed) or an error, and counts the changes. */
+/* Returns the payload's size (0 if nothing changed) or an error, and counts the changes.
+ * `hashes` is NULL, or has the base's and the target's. */
 ptrdiff_t sparse_encode(isa, block, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
-                        size_t *changes);
+                        size_t *changes, const running_hash *hashes);
 
-/* Writes the target, which may be the base itself, and lists the changes. Either may be NULL. A payload without
- * steps gives only positions. Returns the number of changes, or an error. */
-ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, bool with_steps, u8 *target, change_list *);
+/* Returns the number of changes, or an error. A payload without steps gives only their positions. */
+ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, bool with_steps, decode_output);
 
 void list_differences(isa, block, const u8 *target, change_list *);
 

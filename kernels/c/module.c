@@ -35,7 +35,7 @@ static PyObject *py_encode(PyObject *self, PyObject *args) {
     size_t changes = 0;
     ptrdiff_t size;
     WITHOUT_GIL(size = sparse_encode(level, b, target.buf, with_steps, payload.buf, payload.len - WRITE_SLACK,
-                                     &changes));
+                                     &changes, NULL));
     return size == NO_MEMORY ? PyErr_NoMemory() : Py_BuildValue("nn", (Py_ssize_t)size, (Py_ssize_t)changes);
 }
 
@@ -50,7 +50,7 @@ static PyObject *py_decode(PyObject *self, PyObject *args) {
         return NULL;
     REQUIRE(is_block(level, &b, &base) && out.len == base.len && payload.len <= 8 * MAX_WORDS);
     ptrdiff_t count;
-    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, true, out.buf, NULL));
+    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, true, (decode_output){.target = out.buf}));
     return decoded(count);
 }
 
@@ -65,7 +65,7 @@ static PyObject *py_decode_changes(PyObject *self, PyObject *args) {
     REQUIRE(!with_steps || values.len == base.len);
     change_list list = {positions.buf, with_steps ? values.buf : NULL};
     ptrdiff_t count;
-    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, with_steps, NULL, &list));
+    WITHOUT_GIL(count = sparse_decode(level, b, payload.buf, payload.len, with_steps, (decode_output){.changes = &list}));
     return decoded(count);
 }
 
@@ -240,6 +240,13 @@ static PyObject *add_recipe(recipe_list *list, PyObject *item) {
     return item;
 }
 
+/* From the addresses of its functions, packed in their order. */
+static int to_hash_library(PyObject *addresses, void *library) {
+    if (!PyBytes_Check(addresses) || PyBytes_Size(addresses) != sizeof(hash_library)) return PyErr_BadArgument();
+    memcpy(library, PyBytes_AsString(addresses), sizeof(hash_library));
+    return 1;
+}
+
 /* Takes over `item`. Without it, the list is dropped. */
 static void set_item(PyObject **list, size_t index, PyObject *item) {
     if (item) PyList_SetItem(*list, index, item);
@@ -249,10 +256,10 @@ static void set_item(PyObject **list, size_t index, PyObject *item) {
 static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
     BUFFER data = {0}, spare = {0}, positions = {0}, values = {0};
     PyObject *items;
-    unsigned long long hash;
+    hash_library hash;
     int level, keep;
-    if (!PyArg_ParseTuple(args, "iKO!pw*w*w*w*", &level, &hash, &PyTuple_Type, &items, &keep, &data, &spare, &positions,
-                          &values))
+    if (!PyArg_ParseTuple(args, "iO&O!pw*w*w*w*", &level, to_hash_library, &hash, &PyTuple_Type, &items, &keep, &data,
+                          &spare, &positions, &values))
         return NULL;
     size_t count = PyTuple_Size(items), done;
     RECIPES list = room_for_recipes(count);
@@ -260,7 +267,7 @@ static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
     if (!list.recipes || !list.memories || !digests) return PyErr_NoMemory();
     for (size_t i = 0; i < count; i++)
         if (!add_recipe(&list, PyTuple_GetItem(items, i))) return NULL;
-    REQUIRE(is_isa(level) && hash && (size_t)data.len >= (keep ? list.total : list.largest));
+    REQUIRE(is_isa(level) && (size_t)data.len >= (keep ? list.total : list.largest));
     for (size_t i = 0; positions.len && i < count; i++) {
         unsigned width = list.recipes[i].format.width;
         REQUIRE(keep && width == list.recipes[0].format.width && (size_t)spare.len >= list.largest);
@@ -268,7 +275,7 @@ static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
     }
     change_list changes = {positions.buf, values.buf};
     scan_output out = {data.buf, keep, digests, positions.len ? &changes : NULL, spare.buf};
-    WITHOUT_GIL(done = scan_batch(level, (hash_function)(uintptr_t)hash, list.recipes, count, &out));
+    WITHOUT_GIL(done = scan_batch(level, &hash, list.recipes, count, &out));
     PyObject *results = PyList_New(done);
     for (size_t i = 0; results && i < done; i++)
         set_item(&results, i, PyBytes_FromStringAndSize((char *)digests + DIGEST * i, DIGEST));
@@ -278,9 +285,10 @@ static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
 static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
     BUFFER base = {0}, target = {0}, payloads = {0};
     PyObject *items, *old, *new;
-    unsigned long long hash;
+    hash_library hash;
     int level;
-    if (!PyArg_ParseTuple(args, "iKO!w*w*w*", &level, &hash, &PyTuple_Type, &items, &base, &target, &payloads))
+    if (!PyArg_ParseTuple(args, "iO&O!w*w*w*", &level, to_hash_library, &hash, &PyTuple_Type, &items, &base, &target,
+                          &payloads))
         return NULL;
     size_t count = PyTuple_Size(items), done;
     RECIPES list = room_for_recipes(2 * count);
@@ -294,10 +302,10 @@ static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
         if (!add_recipe(&list, old) || !add_recipe(&list, new)) return NULL;
         REQUIRE(list.recipes[2 * i].size == list.recipes[2 * i + 1].size && is_block_size(*f, list.recipes[2 * i].size));
     }
-    REQUIRE(is_isa(level) && hash && (size_t)base.len >= list.largest && target.len == base.len);
+    REQUIRE(is_isa(level) && (size_t)base.len >= list.largest && target.len == base.len);
     REQUIRE((size_t)payloads.len >= list.total / 2 + WRITE_SLACK);
     encode_output out = {{base.buf, target.buf}, payloads.buf};
-    WITHOUT_GIL(done = encode_batch(level, (hash_function)(uintptr_t)hash, list.recipes, codings, count, &out));
+    WITHOUT_GIL(done = encode_batch(level, &hash, list.recipes, codings, count, &out));
     PyObject *results = PyList_New(done);
     const u8 *payload = payloads.buf;
     for (size_t i = 0; results && i < done; i++) {

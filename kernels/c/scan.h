@@ -8,6 +8,10 @@
 
 #include "kernels.h"
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 enum { CLASSES = 16, GROUP = 64, TILE_GROUPS = 256, TILE = GROUP * TILE_GROUPS };
 
 typedef struct {
@@ -25,6 +29,14 @@ void scan_and_copy_tile(isa, tile *, block, u8 *copy, unsigned lowest);
 
 /* As `scan_tile`, but only `changed` is sure to be filled. */
 void compare_tile(isa, tile *, block, const u8 *target);
+
+/* A tile's `before` class by class, as a tree of two levels to search: for every 16th group, and for every group. */
+typedef struct {
+    _Alignas(64) u16 coarse[CLASSES * TILE_GROUPS / 16];
+    u16 fine[CLASSES * TILE_GROUPS];
+} class_columns;
+
+void fill_columns(isa, const tile *, class_columns *);
 
 INLINE unsigned class_of(u32 word, word_format format, unsigned lowest) {
     u8 exponent = word >> format.shift & format.mask;
@@ -64,14 +76,16 @@ INLINE unsigned select_one(isa level, u64 bits, unsigned skip) {
     return __builtin_ctzll(bits);
 }
 
+/* A node of the tree has 16 counts that never fall, and its first is not above the rank. Gives the last such index. */
+INLINE size_t descend(const u16 *counts, size_t node, u16 rank) {
 #if defined(__x86_64__)
-#include <emmintrin.h>
-
-/* Among 16 counts that never fall, of which the first is not above the limit. */
-INLINE unsigned last_not_above(const u16 counts[16], unsigned limit) {
-    const __m128i *halves = (const __m128i *)counts, limits = _mm_set1_epi16(limit);
-    __m128i above = _mm_packs_epi16(_mm_cmpgt_epi16(_mm_loadu_si128(halves), limits),
-                                    _mm_cmpgt_epi16(_mm_loadu_si128(halves + 1), limits));
-    return __builtin_ctz(_mm_movemask_epi8(above) | 1 << 16) - 1;
-}
+    const __m128i *halves = (const __m128i *)(counts + 16 * node), ranks = _mm_set1_epi16(rank);
+    __m128i above = _mm_packs_epi16(_mm_cmpgt_epi16(halves[0], ranks), _mm_cmpgt_epi16(halves[1], ranks));
+    return 16 * node + __builtin_ctz(_mm_movemask_epi8(above) | 1 << 16) - 1;
+#else
+    u16 not_above = 0;
+#pragma GCC unroll 1 /* or it is not vectorised */
+    for (size_t i = 0; i < 16; i++) not_above += counts[16 * node + i] <= rank;
+    return 16 * node + not_above - 1;
 #endif
+}

@@ -11,7 +11,7 @@
 #include "bits.h"
 #include "scan.h"
 
-enum { SAMPLES = 64, MANY_RANKS = 32 };
+enum { SAMPLES = 64 };
 
 /* A block's changes, class by class. A step is a distance in representable values, modulo 2^32. */
 typedef struct {
@@ -38,6 +38,10 @@ INLINE u32 ordinal(u32 word, word_format format) {
 INLINE block tile_of(block b, size_t start) {
     size_t left = b.words - start;
     return (block){b.base + start * b.format.width, left < TILE ? left : TILE, b.format};
+}
+
+INLINE void hash_tile(const running_hash *hash, const u8 *words, block part) {
+    hash->update(hash->state, words, part.words * part.format.width);
 }
 
 /* Lists the set bits of `changed`. Writing three blindly spares most of the mispredictions. */
@@ -83,7 +87,8 @@ typedef struct {
     u32 rank_and_class, step;
 } change;
 
-INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest, change *found) {
+INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest, change *found,
+                           const running_hash *hashes) {
     const word_format format = b.format;
     const unsigned unused = 32 - 8 * format.width;
     u32 seen[CLASSES] = {0};
@@ -103,6 +108,7 @@ INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest
             int32_t step = (int32_t)((ordinal(new, format) - ordinal(old, format)) << unused) >> unused;
             found[count++] = (change){rank * CLASSES + class, (u32)step};
         }
+        if (hashes) hash_tile(&hashes[0], part.base, part), hash_tile(&hashes[1], new_words, part);
         for (unsigned class = 0; class < CLASSES; class++) seen[class] += t.before[TILE_GROUPS][class];
     }
     return count;
@@ -146,14 +152,14 @@ INLINE void write_steps(writer *w, u32 *steps, size_t count, u32 *large, u32 *sc
 }
 
 INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
-                        size_t *changes) {
+                        size_t *changes, const running_hash *hashes) {
     change *found = malloc(b.words * sizeof *found);
     if (!found) return NO_MEMORY;
     unsigned lowest = lowest_exponent(b);
     word_format bf16 = {2, 7, 0xFF}; /* the tuned case gets its own copy, with the format folded in */
     *changes = memcmp(&b.format, &bf16, sizeof bf16) == 0
-                   ? find_changes(level, (block){b.base, b.words, bf16}, target, lowest, found)
-                   : find_changes(level, b, target, lowest, found);
+                   ? find_changes(level, (block){b.base, b.words, bf16}, target, lowest, found, hashes)
+                   : find_changes(level, b, target, lowest, found, hashes);
     change_table table;
     bool has_table = *changes && allocate(&table, *changes);
     if (has_table) sort_by_class(found, *changes, &table);
@@ -208,80 +214,60 @@ INLINE ptrdiff_t read_changes(reader *r, size_t words, bool with_steps, change_t
     return finished(r) ? (ptrdiff_t)table->first[CLASSES] : DAMAGED;
 }
 
-/* Where in the tile the word of this class and rank lies. */
-INLINE unsigned locate(isa level, const tile *t, unsigned class, unsigned rank) {
-    const u16 *column = &t->before[0][class];
-    size_t row = 0;
-    for (size_t jump = TILE_GROUPS / 2 * CLASSES; jump >= CLASSES; jump /= 2)
-        row = column[row + jump] <= rank ? row + jump : row;
-    size_t group = row / CLASSES;
-    return group * GROUP + select_one(level, members_of(t->planes[group], class), rank - column[row]);
-}
-
-/* For many rising ranks, less the `passed` of earlier tiles. */
-INLINE void locate_all(isa level, const tile *t, unsigned class, const u32 *ranks, u32 count, u32 passed, u16 *places) {
-#if defined(__x86_64__)
-    if (count >= MANY_RANKS) { /* then it pays to gather the class's column, and to search it 16 rows at a time */
-        u16 column[TILE_GROUPS], starts[16];
-        for (unsigned group = 0; group < TILE_GROUPS; group++) column[group] = t->before[group][class];
-        for (unsigned i = 0; i < 16; i++) starts[i] = t->before[16 * i][class];
-        /* Short loops, so that the processor overlaps many turns. `places` holds groups at first. */
-        for (u32 i = 0; i < count; i++) places[i] = 16 * last_not_above(starts, ranks[i] - passed);
-        for (u32 i = 0; i < count; i++) places[i] += last_not_above(column + places[i], ranks[i] - passed);
-        for (u32 i = 0; i < count; i++) {
-            size_t group = places[i];
-            u64 members = members_of(t->planes[group], class);
-            places[i] = group * GROUP + select_one(level, members, ranks[i] - passed - column[group]);
-        }
-        return;
+/* Turns each class in `places` into the place of its member of that rank. */
+INLINE void locate(isa level, const tile *t, const u16 *ranks, size_t count, u16 *places) {
+    class_columns columns;
+    fill_columns(level, t, &columns);
+    /* Short loops, so that the processor overlaps many turns. They find an index into `coarse`, then into `fine`. */
+    for (size_t i = 0; i < count; i++) places[i] = descend(columns.coarse, places[i], ranks[i]);
+    for (size_t i = 0; i < count; i++) places[i] = descend(columns.fine, places[i], ranks[i]);
+    for (size_t i = 0; i < count; i++) {
+        size_t index = places[i], group = index % TILE_GROUPS;
+        u64 members = members_of(t->planes[group], index / TILE_GROUPS);
+        places[i] = group * GROUP + select_one(level, members, ranks[i] - columns.fine[index]);
     }
-#endif
-    for (u32 i = 0; i < count; i++) places[i] = locate(level, t, class, ranks[i] - passed);
 }
 
-INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps, u8 *target,
-                          change_list *list) {
+INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps,
+                          decode_output out) {
     const word_format format = b.format;
-    u32 seen[CLASSES] = {0}, next[CLASSES];
+    u32 seen[CLASSES] = {0}, next[CLASSES], steps[TILE];
     memcpy(next, table->first, sizeof next);
     tile t;
-    u16 places[TILE];
-    u8 spare[4 * TILE]; /* without a target, the new words wait here to be listed */
+    u16 places[TILE], ranks[TILE];
+    u8 spare[4 * TILE] __attribute__((aligned(64))); /* for the new words, if there is no target */
     for (size_t start = 0; start < b.words; start += TILE) {
         block part = tile_of(b, start);
-        u8 *words = target ? target + start * format.width : spare;
-        scan_and_copy_tile(level, &t, part, target && target != b.base ? words : NULL, lowest);
+        u8 *words = out.target ? out.target + start * format.width : spare;
+        bool needs_copy = words != part.base && (out.target || out.hash);
+        scan_and_copy_tile(level, &t, part, needs_copy ? words : NULL, lowest);
 
-        /* All are located before any is written, which lets the searches overlap. */
-        size_t located = 0;
-        u32 taken[CLASSES];
+        size_t count = 0;
         for (unsigned class = 0; class < CLASSES; class++) {
-            const u32 *ranks = table->ranks + next[class];
-            u32 left = table->first[class + 1] - next[class], count = 0;
-            while (count < left && ranks[count] - seen[class] < t.before[TILE_GROUPS][class]) count++;
-            locate_all(level, &t, class, ranks, count, seen[class], places + located);
-            taken[class] = count, located += count;
-        }
-        const u16 *place = places;
-        for (unsigned class = 0; class < CLASSES; class++) {
-            const u32 *steps = table->steps + next[class];
-            for (u32 i = 0; i < taken[class]; i++, place++) {
-                if (*place >= part.words) return false;
-                if (with_steps) {
-                    u32 moved = ordinal(load_word(part.base, *place, format.width), format) + steps[i];
-                    store_word(words, *place, format.width, ordinal(moved, format));
-                }
-                if (list) t.changed[*place / GROUP] |= (u64)1 << *place % GROUP;
+            const u32 end = table->first[class + 1], passed = seen[class], members = t.before[TILE_GROUPS][class];
+            size_t i = next[class];
+            for (; i < end && table->ranks[i] - passed < members; i++, count++) {
+                places[count] = class, ranks[count] = table->ranks[i] - passed;
+                if (with_steps) steps[count] = table->steps[i];
             }
-            next[class] += taken[class], seen[class] += t.before[TILE_GROUPS][class];
+            next[class] = i, seen[class] += members;
         }
-        if (list) append_changed(level, &t, start, words, format.width, list);
+        if (count) locate(level, &t, ranks, count, places);
+        for (size_t i = 0; i < count; i++) {
+            size_t place = places[i];
+            if (place >= part.words) return false;
+            if (out.changes) t.changed[place / GROUP] |= (u64)1 << place % GROUP;
+            if (!with_steps) continue;
+            u32 moved = ordinal(load_word(part.base, place, format.width), format) + steps[i];
+            store_word(words, place, format.width, ordinal(moved, format));
+        }
+        if (out.changes) append_changed(level, &t, start, words, format.width, out.changes);
+        if (out.hash) hash_tile(out.hash, words, part);
     }
     return memcmp(next, table->first + 1, sizeof next) == 0;
 }
 
-INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *target,
-                        change_list *list) {
+INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, decode_output out) {
     reader r = {.data = payload, .size = size};
     change_table table = {0};
     unsigned lowest = read_bits(&r, 8);
@@ -289,8 +275,8 @@ INLINE ptrdiff_t decode(isa level, block b, const u8 *payload, size_t size, bool
     if (count >= 0) {
         word_format bf16 = {2, 7, 0xFF};
         bool placed = with_steps && memcmp(&b.format, &bf16, sizeof bf16) == 0
-                          ? place_changes(level, (block){b.base, b.words, bf16}, lowest, &table, true, target, list)
-                          : place_changes(level, b, lowest, &table, with_steps, target, list);
+                          ? place_changes(level, (block){b.base, b.words, bf16}, lowest, &table, true, out)
+                          : place_changes(level, b, lowest, &table, with_steps, out);
         count = placed ? count : DAMAGED;
     }
     free(table.ranks);
@@ -310,12 +296,12 @@ INLINE void compare(isa level, block b, const u8 *target, change_list *list) {
 
 #define COMPILE(level, attributes)                                                                        \
     attributes static ptrdiff_t encode_##level(block b, const u8 *target, bool with_steps, u8 *payload,   \
-                                               size_t capacity, size_t *changes) {                        \
-        return encode(level, b, target, with_steps, payload, capacity, changes);                          \
+                                               size_t capacity, size_t *changes, const running_hash *h) { \
+        return encode(level, b, target, with_steps, payload, capacity, changes, h);                       \
     }                                                                                                     \
     attributes static ptrdiff_t decode_##level(block b, const u8 *payload, size_t size, bool with_steps,  \
-                                               u8 *target, change_list *list) {                           \
-        return decode(level, b, payload, size, with_steps, target, list);                                 \
+                                               decode_output out) {                                       \
+        return decode(level, b, payload, size, with_steps, out);                                          \
     }                                                                                                     \
     attributes static void compare_##level(block b, const u8 *target, change_list *list) {                \
         compare(level, b, target, list);                                                                  \
@@ -325,13 +311,12 @@ COMPILE(AVX2, FOR_AVX2)
 COMPILE(AVX512, FOR_AVX512)
 
 ptrdiff_t sparse_encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
-                        size_t *changes) {
-    return PICK(encode, level)(b, target, with_steps, payload, capacity, changes);
+                        size_t *changes, const running_hash *hashes) {
+    return PICK(encode, level)(b, target, with_steps, payload, capacity, changes, hashes);
 }
 
-ptrdiff_t sparse_decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, u8 *target,
-                        change_list *list) {
-    return PICK(decode, level)(b, payload, size, with_steps, target, list);
+ptrdiff_t sparse_decode(isa level, block b, const u8 *payload, size_t size, bool with_steps, decode_output out) {
+    return PICK(decode, level)(b, payload, size, with_steps, out);
 }
 
 void list_differences(isa level, block b, const u8 *target, change_list *list) {

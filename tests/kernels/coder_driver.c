@@ -23,8 +23,10 @@ int main(int count, char **arguments) {
         if (!fread(base, 2 * size, 1, stdin)) return 2;
         block b = {base, head[3], {head[0], head[1], head[2]}};
 
-        ptrdiff_t written = sparse_encode(level, b, target, true, payload, sizeof payload - WRITE_SLACK, &changed);
-        if (written < 0 || (written && sparse_decode(level, b, payload, written, true, out, NULL) < 0)) return 3;
+        size_t capacity = sizeof payload - WRITE_SLACK;
+        ptrdiff_t written = sparse_encode(level, b, target, true, payload, capacity, &changed, NULL);
+        decode_output decoded = {.target = out};
+        if (written < 0 || (written && sparse_decode(level, b, payload, written, true, decoded) < 0)) return 3;
         answer(payload, written);
         answer(written ? out : base, size);
         change_list list = {.positions = out};
