@@ -148,29 +148,6 @@ FOR_AVX2 static void scan_16_avx2(tile *t, block b, const u8 *target, u8 *copy, 
     }
 }
 
-/* Every `step`th row of `before`, as columns end to end. Three interleavings turn eight rows around. */
-FOR_AVX2 INLINE void transpose_avx2(const tile *t, size_t step, u16 *columns) {
-    for (size_t first = 0, height = TILE_GROUPS / step; first < height; first += 8) {
-        __m256i rows[8], mixed[8];
-        for (unsigned i = 0; i < 8; i++) rows[i] = _mm256_loadu_si256((const __m256i *)t->before[(first + i) * step]);
-        for (unsigned round = 0; round < 3; round++) {
-            for (unsigned i = 0; i < 4; i++) {
-                mixed[2 * i] = _mm256_unpacklo_epi16(rows[i], rows[i + 4]);
-                mixed[2 * i + 1] = _mm256_unpackhi_epi16(rows[i], rows[i + 4]);
-            }
-            for (unsigned i = 0; i < 8; i++) rows[i] = mixed[i];
-        }
-        for (unsigned class = 0; class < 8; class++) {
-            *(__m128i *)(columns + class * height + first) = _mm256_castsi256_si128(rows[class]);
-            *(__m128i *)(columns + (class + 8) * height + first) = _mm256_extracti128_si256(rows[class], 1);
-        }
-    }
-}
-
-FOR_AVX2 static void fill_columns_avx2(const tile *t, class_columns *columns) {
-    transpose_avx2(t, 16, columns->coarse), transpose_avx2(t, 1, columns->fine);
-}
-
 FOR_AVX2 static void compare_16_vectors(tile *t, block b, const u8 *target) {
     for (size_t group = 0, at = 0; group < b.words / GROUP; group++, at += 2 * GROUP) {
         prefetch_ahead(b.base + at), prefetch_ahead(target + at);
@@ -351,20 +328,6 @@ void scan_and_copy_tile(isa level, tile *t, block b, u8 *copy, unsigned lowest) 
 #endif
     scan_tile(level, t, b, NULL, lowest);
     if (copy) memcpy(copy, b.base, b.words * b.format.width);
-}
-
-void fill_columns(isa level, const tile *restrict t, class_columns *restrict columns) {
-#if defined(__x86_64__)
-    if (level != PORTABLE) {
-        fill_columns_avx2(t, columns);
-        return;
-    }
-#endif
-    (void)level;
-    for (size_t group = 0; group < TILE_GROUPS; group++)
-        for (size_t class = 0; class < CLASSES; class++)
-            columns->fine[class * TILE_GROUPS + group] = t->before[group][class];
-    for (size_t i = 0; i < CLASSES * TILE_GROUPS / 16; i++) columns->coarse[i] = columns->fine[16 * i];
 }
 
 INLINE void compare_width(tile *t, block b, const u8 *target, unsigned width) {

@@ -83,11 +83,13 @@ static unsigned lowest_exponent(block b) {
     return top >= CLASSES ? top - (CLASSES - 1) : 0;
 }
 
+/* A block's changes in rising order. */
 typedef struct {
-    u32 rank_and_class, step;
-} change;
+    u32 *keys; /* the rank times CLASSES, plus the class */
+    u32 *steps;
+} found_changes;
 
-INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest, change *found,
+INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest, found_changes found,
                            const running_hash *hashes) {
     const word_format format = b.format;
     const unsigned unused = 32 - 8 * format.width;
@@ -99,31 +101,39 @@ INLINE size_t find_changes(isa level, block b, const u8 *target, unsigned lowest
         block part = tile_of(b, start);
         const u8 *new_words = target + start * format.width;
         scan_tile(level, &t, part, new_words, lowest);
-        for (size_t i = 0, listed = list_changed(level, &t, places); i < listed; i++) {
-            unsigned place = places[i], group = place / GROUP;
-            u32 old = load_word(part.base, place, format.width), new = load_word(new_words, place, format.width);
-            unsigned class = class_of(old, format, lowest);
+        size_t listed = list_changed(level, &t, places);
+        u32 *keys = found.keys + count, *steps = found.steps + count;
+        /* Three loops, so that the second is vectorised. The first lends it the old words and the new. */
+        for (size_t i = 0; i < listed; i++) {
+            keys[i] = load_word(part.base, places[i], format.width);
+            steps[i] = load_word(new_words, places[i], format.width);
+        }
+        for (size_t i = 0; i < listed; i++) {
+            u32 old = keys[i], new = steps[i];
+            keys[i] = class_of(old, format, lowest);
+            steps[i] = (int32_t)((ordinal(new, format) - ordinal(old, format)) << unused) >> unused;
+        }
+        for (size_t i = 0; i < listed; i++) {
+            size_t place = places[i], group = place / GROUP, class = keys[i];
             u64 earlier = low_bits(members_of(t.planes[group], class), place % GROUP);
-            u32 rank = seen[class] + t.before[group][class] + count_ones(level, earlier);
-            int32_t step = (int32_t)((ordinal(new, format) - ordinal(old, format)) << unused) >> unused;
-            found[count++] = (change){rank * CLASSES + class, (u32)step};
+            keys[i] += CLASSES * (seen[class] + t.before[group][class] + count_ones(level, earlier));
         }
         if (hashes) hash_tile(&hashes[0], part.base, part), hash_tile(&hashes[1], new_words, part);
         for (unsigned class = 0; class < CLASSES; class++) seen[class] += t.before[TILE_GROUPS][class];
+        count += listed;
     }
     return count;
 }
 
-INLINE void sort_by_class(const change *found, size_t count, change_table *table) {
+INLINE void sort_by_class(found_changes found, size_t count, change_table *table) {
     u32 next[CLASSES] = {0};
-    for (size_t i = 0; i < count; i++) next[found[i].rank_and_class % CLASSES]++;
+    for (size_t i = 0; i < count; i++) next[found.keys[i] % CLASSES]++;
     table->first[0] = 0;
     for (unsigned class = 0; class < CLASSES; class++) table->first[class + 1] = table->first[class] + next[class];
     memcpy(next, table->first, sizeof next);
     for (size_t i = 0; i < count; i++) {
-        u32 slot = next[found[i].rank_and_class % CLASSES]++;
-        table->ranks[slot] = found[i].rank_and_class / CLASSES;
-        table->steps[slot] = found[i].step;
+        u32 key = found.keys[i], step = found.steps[i], slot = next[key % CLASSES]++;
+        table->ranks[slot] = key / CLASSES, table->steps[slot] = step;
     }
 }
 
@@ -153,8 +163,9 @@ INLINE void write_steps(writer *w, u32 *steps, size_t count, u32 *large, u32 *sc
 
 INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
                         size_t *changes, const running_hash *hashes) {
-    change *found = malloc(b.words * sizeof *found);
-    if (!found) return NO_MEMORY;
+    u32 *room = malloc(2 * b.words * sizeof *room);
+    if (!room) return NO_MEMORY;
+    found_changes found = {room, room + b.words};
     unsigned lowest = lowest_exponent(b);
     word_format bf16 = {2, 7, 0xFF}; /* the tuned case gets its own copy, with the format folded in */
     *changes = memcmp(&b.format, &bf16, sizeof bf16) == 0
@@ -163,7 +174,7 @@ INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u
     change_table table;
     bool has_table = *changes && allocate(&table, *changes);
     if (has_table) sort_by_class(found, *changes, &table);
-    free(found);
+    free(room);
     if (!has_table) return *changes ? NO_MEMORY : 0;
 
     writer w = {.at = payload, .end = payload + capacity};
@@ -212,20 +223,6 @@ INLINE ptrdiff_t read_changes(reader *r, size_t words, bool with_steps, change_t
         if (with_steps && !read_steps(r, table->steps + first, count, table->large, table->scratch)) return DAMAGED;
     }
     return finished(r) ? (ptrdiff_t)table->first[CLASSES] : DAMAGED;
-}
-
-/* Turns each class in `places` into the place of its member of that rank. */
-INLINE void locate(isa level, const tile *t, const u16 *ranks, size_t count, u16 *places) {
-    class_columns columns;
-    fill_columns(level, t, &columns);
-    /* Short loops, so that the processor overlaps many turns. They find an index into `coarse`, then into `fine`. */
-    for (size_t i = 0; i < count; i++) places[i] = descend(columns.coarse, places[i], ranks[i]);
-    for (size_t i = 0; i < count; i++) places[i] = descend(columns.fine, places[i], ranks[i]);
-    for (size_t i = 0; i < count; i++) {
-        size_t index = places[i], group = index % TILE_GROUPS;
-        u64 members = members_of(t->planes[group], index / TILE_GROUPS);
-        places[i] = group * GROUP + select_one(level, members, ranks[i] - columns.fine[index]);
-    }
 }
 
 INLINE bool place_changes(isa level, block b, unsigned lowest, const change_table *table, bool with_steps,
