@@ -9,7 +9,9 @@ def encode(
     isa: int, words: WordFormat, base: Bytes, target: Bytes, with_steps: bool, payload: Bytes, /
 ) -> tuple[int, int]: ...
 def decode(isa: int, words: WordFormat, base: Bytes, payload: bytes, out: Bytes, /) -> int: ...
-def decode_changes(isa: int, words: WordFormat, base: Bytes, payload: bytes, with_steps: bool, positions: Bytes, values: Bytes, /) -> int: ...
+def decode_changes(
+    isa: int, words: WordFormat, base: Bytes, payload: bytes, with_steps: bool, positions: Bytes, values: Bytes, /
+) -> int: ...
 def differences(isa: int, width: int, base: Bytes, target: Bytes, positions: Bytes, /) -> int: ...
 def changes(
     isa: int,
@@ -24,7 +26,15 @@ def changes(
 ) -> int: ...
 def scatter(words: np.ndarray, width: int, indices: np.ndarray, values: np.ndarray, /) -> None: ...
 def scan_batch(
-    isa: int, hash: bytes, recipes: tuple[Recipe, ...], keep: bool, data: Bytes, spare: Bytes, positions: Bytes, values: Bytes, /
+    isa: int,
+    hash: bytes,
+    recipes: tuple[Recipe, ...],
+    keep: bool,
+    data: Bytes,
+    spare: Bytes,
+    positions: Bytes,
+    values: Bytes,
+    /,
 ) -> tuple[list[bytes], int]: ...
 def encode_batch(
     isa: int, hash: bytes, codings: tuple[Coding, ...], base: Bytes, target: Bytes, payloads: Bytes, /

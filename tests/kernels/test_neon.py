@@ -28,7 +28,7 @@ def driver(tmp_path_factory):
     program = tmp_path_factory.mktemp("neon") / "driver"
     scan, build = program.with_name("scan.o"), [COMPILER, "-std=gnu11", "-I", SOURCES]
     subprocess.run([*build, "-O3", "-c", SOURCES / "scan.c", "-o", scan], check=True)
-    rest = [Path(__file__).with_name("coder_driver.c"), SOURCES / "sparse.c"]  # which takes long to optimise
+    rest = [Path(__file__).with_name("coder_driver.c"), SOURCES / "locate.c", SOURCES / "sparse.c"]  # slow to optimise
     subprocess.run([*build, "-static", scan, *rest, "-o", program], check=True)
     return program
 

@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -137,6 +138,27 @@ def test_a_damaged_payload_stops_a_batch_or_decodes_as_it_does_alone():
             replayed[scanned.changes.indices] = scanned.changes.values
             assert replayed.tobytes() == scanned.data.tobytes()
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("layers", [0, 1, 2, 3])
+def test_a_block_past_4_gb_is_hashed_and_listed_as_its_chain_leaves_it(layers):
+    random = np.random.default_rng(0)
+    steps = [as_bytes(random.bytes(70002)).view(np.uint16)]
+    for _ in range(layers):
+        steps.append(steps[-1] ^ (random.random(len(steps[0])) < 0.1))  # which undoes some earlier changes
+    blocks = [step.view(np.uint8) for step in steps]
+    payloads = tuple(kernel().encode(old, new, BF16)[0] for old, new in pairwise(blocks))
+    with Path("sparse-file").open("wb") as file:
+        file.seek(offset := 2**32 + 1)
+        file.write(blocks[0])
+    both = [((place, at, 70002, False), BF16, payloads) for place, at in ((b"sparse-file", offset), (blocks[0], 0))]
+    for keep in (False, True):
+        scanned = kernel().batches().scan(both, keep=keep, list_changes=keep)
+        assert scanned.digests == 2 * [block_digest(blocks[-1])]
+    old, new = np.tile(steps[0], 2), np.tile(steps[-1], 2)
+    assert scanned.data.tobytes() == new.tobytes()
+    assert scanned.changes.indices.tolist() == np.flatnonzero(old != new).tolist()
+    assert scanned.changes.values.tolist() == new[old != new].tolist()
 
 
 @pytest.mark.parametrize("origin", [(-1, 4, False), (98, 4, False), (0, 60, True), (0, 0, False), (0, 3, True)])
