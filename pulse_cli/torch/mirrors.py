@@ -12,6 +12,9 @@ from pulse_cli.workers import call_all
 
 K = TypeVar("K", bound=Hashable)
 
+_HOST_BUCKET = 1 << 18  # words, which stay in the cache until they are compared
+_SMALL_ON_HOST = 1 << 16  # words whose copy into a bucket takes less time than a comparison of their own
+
 
 class Source(NamedTuple, Generic[K]):
     """`dtype` is the tensor's own, or BF16 for FP32. It is `live` if it is the model's memory, and no copy."""
@@ -31,8 +34,8 @@ class _Bucket(Generic[K]):
         self._bits: list[torch.Tensor] = []
 
     def add(self, key: K, bits: torch.Tensor) -> None:
-        self.sizes[key] = len(bits)
-        self.words += len(bits)
+        self.sizes[key] = bits.numel()
+        self.words += self.sizes[key]
         self._bits.append(bits)
 
     def take(self) -> torch.Tensor:
@@ -71,7 +74,7 @@ class Mirrors(Generic[K]):
     def _prepared(self, bucket: _Bucket[K], lends: bool) -> Callable[[], Delta]:
         bits, layout = bucket.take(), list(bucket.sizes.items())
         mirror = self._mirrors.get(next(iter(bucket.sizes)))
-        if mirror and mirror.layout == layout and mirror.bits.device == bits.device and len(bits):
+        if mirror and mirror.layout == layout and mirror.bits.device == bits.device and bucket.words:
             return devices.prepared_catch_up(mirror.bits, bits, lends=lends)
         mirror = _Mirror(layout, devices.bf16_bits(bits) if bucket.is_cast else bits.clone())
         self._mirrors |= dict.fromkeys(bucket.sizes, mirror)
@@ -79,18 +82,19 @@ class Mirrors(Generic[K]):
 
 
 def _buckets(sources: Iterable[Source[K]]) -> Iterator[tuple[_Bucket[K], bool]]:
-    """Each with whether it can wait for a thread. A tensor on the host is alone in its bucket, as is a large one."""
+    """Each with whether it can wait for a thread. A large tensor is alone in its bucket."""
     filling: dict[Hashable, _Bucket[K]] = {}
     for source in sources:
-        bits = devices.bits_of(source.tensor).contiguous().view(-1)
+        bits = devices.bits_of(source.tensor).ravel()
         is_cast = source.dtype != source.tensor.dtype
-        if devices.is_on_host(bits) or len(bits) > devices.BUCKET // 2:
+        words, is_on_host = bits.numel(), devices.is_on_host(bits)
+        if words > (_SMALL_ON_HOST if is_on_host else devices.BUCKET // 2):
             alone: _Bucket[K] = _Bucket(is_cast)
             alone.add(source.key, bits)
-            yield alone, devices.is_on_host(bits) and source.is_live and source.tensor.is_contiguous()
+            yield alone, is_on_host and source.is_live and source.tensor.is_contiguous()
             continue
         kind = bits.device, bits.dtype, is_cast
-        if kind in filling and filling[kind].words + len(bits) > devices.BUCKET:
+        if kind in filling and filling[kind].words + words > (_HOST_BUCKET if is_on_host else devices.BUCKET):
             yield filling.pop(kind), False
         if kind not in filling:
             filling[kind] = _Bucket(is_cast)

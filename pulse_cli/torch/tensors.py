@@ -116,10 +116,8 @@ def is_partitioned(value: torch.Tensor) -> bool:
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
-    if not isinstance(value, DTensor):
-        return value.detach()
-    with torch.no_grad():  # which spares it autograd's bookkeeping, and most of its time
-        return value.to_local().detach()
+    """`to_local` gives the same, but takes several times as long, and each step asks this of every tensor."""
+    return (value._local_tensor if isinstance(value, DTensor) else value).detach()
 
 
 def gathered(value: torch.Tensor) -> torch.Tensor:
