@@ -9,15 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from pulse_cli.checkpoints.checkpoint import Segment
-from pulse_cli.checkpoints.contents import blocks_of
+from pulse_cli.checkpoints.contents import Memory, blocks_of
+from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels import devices
+from pulse_cli.kernels.choice import kernel
 from pulse_cli.patches.updates import Updated
-from pulse_cli.torch.tensors import from_bits, local_part, to_tensor
+from pulse_cli.torch.tensors import from_bits, local_part, to_tensor, torch_dtype
 
+_HOST = torch.device("cpu")
 _WORTH_OWN_PAGES = 1 << 18  # bytes
 _MOST_SPARSE = 1 / 16  # of a tensor; by then the changes touch nearly every cache line, so a copy is as fast
 
@@ -33,6 +37,41 @@ class Write(NamedTuple):
 
 def planned_write(held: torch.Tensor, wanted: Segment) -> Write | None:
     """None if the tensor has those bits already."""
+    content = wanted.content
+    if isinstance(content, Memory) and _words_if_equal(held, wanted, content) is not None:
+        return None
+    if isinstance(content, Updated) and not content.delta.is_whole:
+        words = _words_if_equal(held, wanted, content.memory)
+        if words is not None:
+            return _write_of_delta(words, content)
+    return _write_of_difference(held, wanted)
+
+
+def _words_if_equal(held: torch.Tensor, wanted: Segment, base: Memory) -> np.ndarray | None:
+    """The memory of a plain tensor on the host, if it has the dtype and the bits of the base."""
+    if isinstance(held, DTensor) or not devices.is_on_host(held) or not held.is_contiguous():
+        return None
+    if held.dtype != torch_dtype(wanted.spec):
+        return None
+    words = devices.bits_of(held).numpy().reshape(-1)
+    data, width = words.view(np.uint8), min(words.itemsize, 4)
+    for start in range(0, base.size, BLOCK):
+        if len(kernel().differences(base.data[start : start + BLOCK], data[start : start + BLOCK], width)):
+            return None
+    return words
+
+
+def _write_of_delta(words: np.ndarray, content: Updated) -> Write | None:
+    """Without drift, the changes are known already."""
+    indices, values = content.delta.indices.astype(np.int64, copy=False), content.delta.values
+
+    def undo() -> None:
+        kernel().scatter(words, indices, content.memory.data.view(words.dtype)[indices])
+
+    return Write(_HOST, len(indices), partial(kernel().scatter, words, indices, values), undo) if len(indices) else None
+
+
+def _write_of_difference(held: torch.Tensor, wanted: Segment) -> Write | None:
     target = devices.bits_of(local_part(held))
     flat = target.contiguous().view(-1)
     pieces: Callable[[], Iterable[_Piece]] = partial(_pieces, held, wanted)

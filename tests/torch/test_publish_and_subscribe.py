@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import pulse_cli
 from pulse_cli import ConflictError, DamagedError, StoreError, WrongBaseError
-from pulse_cli.kernels import devices
+from pulse_cli.kernels.choice import kernel
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import Publisher, Subscriber
 from tests.support.files import flip, only
@@ -127,9 +127,10 @@ def test_prepare_changes_nothing_and_a_failure_leaves_the_old_version(monkeypatc
             publisher.publish(nudge(trainer), step)
     subscriber.sync(served, step=0)
     old, stale = bits(served), subscriber.prepare(served, step=1)
-    calls, scatter = iter(range(1000)), devices.prepared_scatter
-    monkeypatch.setattr(devices, "prepared_scatter", lambda *given: lambda: 1 / (next(calls) - 3) and scatter(*given)())
+    calls, scatter = iter(()), kernel().scatter
+    monkeypatch.setattr(kernel(), "scatter", lambda *given: 1 / (next(calls, 0) - 3) and scatter(*given))
     prepared = subscriber.prepare(served, step=1)
+    calls = iter(range(1000))  # the fourth write of the commit fails
     with pytest.raises(ConflictError):
         stale.commit()
     with pytest.raises(ZeroDivisionError):
