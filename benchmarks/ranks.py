@@ -72,9 +72,9 @@ def _rank(rank: int, ranks: int, sides: tuple[Path, Path], folder: Path) -> Cost
             for name, (places, bits) in flips.items():
                 state[name].to_local().view(torch.int16).view(-1)[places] ^= bits
             dist.barrier()
-            start, own_start, sent = time.process_time(), time.thread_time(), team.sent_bytes
+            start, sent = time.process_time(), team.sent_bytes
             upload = publisher.publish(state)
-            captured = time.thread_time() - own_start
+            captured = time.process_time() - start
             upload.result()
             steps.append((captured, time.process_time() - start, team.sent_bytes - sent))
     memory = 1024 * (_kilobytes("VmHWM") - before)

@@ -39,7 +39,7 @@ class Capture:
         self._cast, self._keep, self._lora = cast, keep, lora
         self._layouts = Layouts()
         self.groups: list[Group] = []  # a new list whenever the model's tensors, or its active adapter, change
-        self._specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
+        self.specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
         self._mirrors = Mirrors[tuple[Spec, ...]](threads)
 
     def reset(self) -> None:
@@ -52,14 +52,14 @@ class Capture:
     def layout(self, weights: Weights, *, is_stage: bool = False) -> Layout:
         layout = self._layouts.for_saving(weights, self._lora, is_stage=is_stage)
         if layout.groups is not self.groups:
-            self._specs, self.groups = self._planned(weights, layout), layout.groups
+            self.specs, self.groups = self._planned(weights, layout), layout.groups
             if not is_stage:  # other stages may have what a pattern is for
                 self._warn_of_idle_keep(layout)
         return layout
 
     def specs_of(self, pieces: Iterable[Piece]) -> tuple[Spec, ...]:
         """As they are sent. They must be of the last layout."""
-        return tuple(self._specs[piece.names[0]] for piece in pieces)
+        return tuple(self.specs[piece.names[0]] for piece in pieces)
 
     def changes(self, parts: Iterable[Part]) -> Captured:
         deltas = self._mirrors.catch_up(source for part in parts for source in self._sources(part))

@@ -15,6 +15,7 @@ from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import Spec
 from pulse_cli.torch.casts import rounds
 from pulse_cli.torch.conversions import Group, Piece
+from pulse_cli.torch.last import Last
 from pulse_cli.torch.layouts import Layout, Layouts
 from pulse_cli.torch.lora import ADAPTER_CONFIG, check_takes_adapter
 from pulse_cli.torch.tensors import Named, Weights, is_partitioned, local_part, spec_of, to_tensor
@@ -29,6 +30,7 @@ class Loader:
 
     def __init__(self, threads: int) -> None:
         self.layouts, self._threads, self._has_warned = Layouts(), threads, False
+        self._matches = Last(lambda groups, specs: matched([p for group in groups for p in group.pieces], specs))
 
     def plan(self, weights: Weights, checkpoint: Checkpoint, layout: Layout | None = None) -> "Load":
         """The load refers to the checkpoint, and to the base beneath that: neither may be folded before the commit."""
@@ -36,7 +38,7 @@ class Loader:
         configs, names = configs_of(checkpoint), [segment.spec.name for segment in segments]
         check_takes_adapter(weights, configs.get(ADAPTER_CONFIG))
         layout = layout or self.layouts.that_fits(weights, names, configs.get("config.json"))
-        found, unused = matched(layout.pieces, [segment.spec for segment in segments])
+        found, unused = self._matches(layout.groups, [segment.spec for segment in segments])
         sources = list(map(_the_same, layout.pieces, ([segments[place] for place in places] for places in found)))
         sharded: list[FSDPModule] = []
         if isinstance(weights, torch.nn.Module):

@@ -1,8 +1,8 @@
 """Each rank compares its own slices, and sends what changed to the rank that owns the tensor's lane."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,22 +14,17 @@ from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.torch.capture import Captured
 from pulse_cli.torch.conversions import Group
+from pulse_cli.torch.groups.bundles import Bundle
 from pulse_cli.torch.groups.plan import Duties, Held, Inventory, Unit, planned
-from pulse_cli.torch.groups.slices import Slice, assembled, own_part, slice_of
+from pulse_cli.torch.groups.slices import assembled, own_part, placing_of, slice_of
 from pulse_cli.torch.groups.team import Channel
 from pulse_cli.torch.layouts import Layout
 from pulse_cli.torch.mirrors import Mirrors, Source
 from pulse_cli.torch.sender import Settings
-from pulse_cli.torch.tensors import State, Weights, from_bits, shape_of, spec_of, torch_dtype
+from pulse_cli.torch.tensors import Named, State, Weights, from_bits, shape_of, spec_of, torch_dtype
 from pulse_cli.torch.wholeness import check_fits_config
 
 _SAMPLE = 1024  # weights
-
-
-class _Input(NamedTuple):
-    tensor: torch.Tensor
-    spec: Spec  # of the whole, in the dtype in which it travels
-    slice: Slice
 
 
 class GroupCapture:
@@ -40,6 +35,8 @@ class GroupCapture:
         self._mirrors = Mirrors[str](settings.workers.threads)
         self._wholes: dict[str, np.ndarray] = {}  # the sharded inputs of what this rank converts
         self._planned_for: object = None
+        self._groups: dict[Unit, Group] = {}
+        self._held: dict[str, Held] = {}
         self.duties = Duties()
 
     def reset(self) -> None:
@@ -48,7 +45,7 @@ class GroupCapture:
 
     def take(self, weights: Weights) -> Captured:
         """The changes to this rank's lanes."""
-        if self._channel.together(lambda: self._needs_plan(weights), lambda needs: [any(needs)] * len(needs)):
+        if self._channel.on_any(lambda: self._needs_plan(weights)):
             self.reset()  # so that a refusal comes again
             self.duties = self._channel.together(self._inventory, lambda all_held: self._plan(weights, all_held))
             self._wholes = {}
@@ -71,27 +68,31 @@ class GroupCapture:
     def _needs_plan(self, weights: Weights) -> bool:
         """False if nothing has changed but the weights."""
         self._layout = self._capture.layout(weights, is_stage=True)
-        self._inputs: dict[str, _Input] = {}
-        self._groups = {self._unit(group): group for group in self._layout.groups}
-        self._seen = list(self._groups), [(name, spec, part) for name, (_, spec, part) in self._inputs.items()]
+        groups, tensors = self._layout.groups, self._layout.tensors
+        self._inputs = _inputs_of(tensors[place] for group in groups for place in group.held.values())
+        values = self._inputs.values()
+        self._seen = (
+            (groups, self._capture.specs, [named.merge is None for named in tensors]),
+            (list(self._inputs), [value.dtype for value in values], list(map(shape_of, values))),
+            list(map(placing_of, self._inputs, values)),
+        )
         return self._seen != self._planned_for
 
     def _inventory(self) -> Inventory:
         """All ranks make theirs at once, or their samples would be of different steps."""
-        held = {name: Held(spec, part, _sample(value)) for name, (value, spec, part) in self._inputs.items()}
+        self._groups, self._held = {}, {}
+        for group in self._layout.groups:
+            self._groups[self._unit(group)] = group
         shapes = {name: named.shape for named in self._layout.tensors for name in named.names}
-        return Inventory(list(self._groups), held, shapes)
+        return Inventory(list(self._groups), self._held, shapes)
 
     def _unit(self, group: Group) -> Unit:
         held = [self._layout.tensors[place] for place in group.held.values()]
-        outputs = self._capture.specs_of(group.pieces)
+        outputs, inputs = self._capture.specs_of(group.pieces), _inputs_of(held)
         is_direct = group.tiles and not held[0].merge and len({spec.dtype for spec in outputs}) == 1
-        inputs: State = {}
-        for named in held:
-            inputs |= named.merge.sources if named.merge else {named.names[0]: named.tensor}
         for name, value in inputs.items():
             spec = spec_of(name, torch_dtype(outputs[0]) if is_direct else value.dtype, shape_of(value))
-            self._inputs[name] = _Input(value, spec, slice_of(name, value))
+            self._held[name] = Held(spec, slice_of(name, value), _sample(value))
         return Unit(outputs, tuple(inputs), is_direct)
 
     def _plan(self, weights: Weights, inventories: list[Inventory]) -> list[Duties]:
@@ -99,19 +100,19 @@ class GroupCapture:
         single_file = self._settings.path if self._settings.lora == "adapter" else None
         return planned(inventories, single_file, self._settings.fp8_keep)
 
-    def _changed_slices(self) -> dict[int, dict[str, Delta]]:
-        sent = {name: self._inputs[name] for name in self.duties.sends}
-        sources = (Source(name, own_part(value), torch_dtype(spec), True) for name, (value, spec, _) in sent.items())
-        outgoing: dict[int, dict[str, Delta]] = {}
+    def _changed_slices(self) -> dict[int, Bundle]:
+        sources = (
+            Source(name, own_part(self._inputs[name]), torch_dtype(self._held[name].spec), True)
+            for name in self.duties.sends
+        )
+        outgoing = defaultdict[int, Bundle](Bundle)
         for name, delta in self._mirrors.catch_up(sources, lends=True).items():
-            if not delta.is_whole and sent[name].slice.elements < 1 << 32:
-                delta = Delta(delta.indices.astype(np.uint32), delta.values)
             for rank in self.duties.sends[name]:
-                is_kept_here = rank == self._channel.team.rank and delta.is_whole and sent[name].slice.is_whole
-                outgoing.setdefault(rank, {})[name] = Delta.whole(delta.values.copy()) if is_kept_here else delta
+                is_kept_here = rank == self._channel.team.rank and delta.is_whole and self._held[name].slice.is_whole
+                outgoing[rank][name] = Delta.whole(delta.values.copy()) if is_kept_here else delta
         return outgoing
 
-    def _assemble(self, slices: dict[int, dict[str, Delta]]) -> Captured:
+    def _assemble(self, slices: dict[int, Bundle]) -> Captured:
         """The slices of a tensor are let go as soon as it is whole."""
         direct, captured = {unit.inputs[0]: unit for unit in self.duties.direct}, Captured()
         for name, senders in self.duties.receives.items():
@@ -127,7 +128,7 @@ class GroupCapture:
 
     def _converted(self) -> dict[int, Captured]:
         """Merges adapters and rearranges tensors, on whole ones, and compares the results in their turn."""
-        by_identity = {id(value): (name, spec) for name, (value, spec, _) in self._inputs.items()}
+        by_identity = {id(value): (name, self._held[name].spec) for name, value in self._inputs.items()}
 
         def whole(value: torch.Tensor) -> torch.Tensor:
             name, spec = by_identity[id(value)]
@@ -141,6 +142,13 @@ class GroupCapture:
         for unit in units:
             outgoing.setdefault(self.duties.makes[unit.name], {}).update(_picked(made, unit.outputs))
         return outgoing
+
+
+def _inputs_of(tensors: Iterable[Named]) -> State:
+    inputs: State = {}
+    for named in tensors:
+        inputs |= named.merge.sources if named.merge else {named.names[0]: named.tensor}
+    return inputs
 
 
 def _picked(captured: Captured, specs: Iterable[Spec]) -> Captured:

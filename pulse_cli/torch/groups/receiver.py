@@ -1,8 +1,6 @@
 """A Subscriber on every rank. Each fetches and verifies its lanes, and sends the others their slices of them."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Memory, read_into
-from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated, element_type, folded
@@ -19,12 +17,14 @@ from pulse_cli.replicas.follower import Fetched, Follower, PrunedError
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.streams.stream import Stream
-from pulse_cli.torch.capture import Captured, with_captured
-from pulse_cli.torch.conversions import Group, Piece
+from pulse_cli.torch.capture import with_captured
+from pulse_cli.torch.groups.bundles import Bundle
 from pulse_cli.torch.groups.slices import Slice, assembled, slice_of
-from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Team
+from pulse_cli.torch.groups.team import IN_STEP, UNHURRIED, Channel, Standing, Team
+from pulse_cli.torch.groups.wants import Shard, Want, needs_of
+from pulse_cli.torch.last import Last
 from pulse_cli.torch.layouts import Layout
-from pulse_cli.torch.loading import Load, Loader, check_no_strangers, configs_of, matched, model_tensors, strangers_to
+from pulse_cli.torch.loading import Load, Loader, check_no_strangers, configs_of, model_tensors, strangers_to
 from pulse_cli.torch.receiver import Arrival, Choice
 from pulse_cli.torch.tensors import Named, Weights, local_part
 from pulse_cli.waiting import wait_for
@@ -34,19 +34,8 @@ _WHOLE = ""  # the one lane of a version that has none
 _FEWEST_AT_ONCE = 4
 
 
-class _Want(NamedTuple):
-    """A slice of some saved tensors, end to end. The rank that asks for it keeps it as `spec`."""
-
-    spec: Spec
-    pieces: tuple[Spec, ...]
-    slice: Slice
-
-
-class _Order(NamedTuple):
-    """`held` is the id of the version that the rank has, and the flags say whether it has each slice of that."""
-
-    held: str | None
-    wants: list[tuple[_Want, bool]]
+_Catalog = tuple[list[Spec], dict[str, bytes]]  # the tensors and the configs in a rank's lanes
+_Order = list[tuple[Want, bool]]  # each with whether the rank that asks has that slice of its version
 
 
 class GroupReceiver:
@@ -58,7 +47,10 @@ class GroupReceiver:
         self.replica = MemoryReplica("this group of subscribers", workers)  # it holds only the receipt
         self._follower, self._loader = Follower(stream, self.replica, workers), Loader(workers.threads)
         self._lanes: dict[str, MemoryReplica] = {}
-        self._slices, self._wants = NOTHING, set[_Want]()
+        self._slices, self._wants = NOTHING, list[Want]()
+        self._catalogs = Standing[_Catalog](self._steps)
+        self._orders = Standing[_Order](self._steps)
+        self._needs, self._owners, self._ordered = Last(needs_of), Last(_owners), Last(_orders)
 
     def close(self, has_failed: bool) -> None:
         if has_failed:
@@ -68,22 +60,23 @@ class GroupReceiver:
         self._steps.meet("prepare")
         self._slices = folded(self._slices)
         fetched, lanes = self._fetch(choice)
-        if not self._steps.together(lambda: fetched.is_news or needs_load, _for_all(any)):
+        if not self._steps.on_any(lambda: fetched.is_news or needs_load):
             return Arrival(fetched, NOTHING, lambda: None)
 
         staged = {s.spec: s for lane in lanes for s in model_tensors(lane.staged or lane.committed)}
         unchanged = {s.spec for lane in lanes if not lane.staged for s in model_tensors(lane.committed)}
         own_configs = {path: data for lane in lanes for path, data in configs_of(lane.staged or lane.committed).items()}
-        catalogs = self._steps.exchange(lambda: dict.fromkeys(range(self._team.size), (tuple(staged), own_configs)))
-        owners = {spec: rank for rank, (specs, _) in catalogs.items() for spec in specs}
+        catalogs = self._catalogs.exchange(dict.fromkeys(range(self._team.size), (list(staged), own_configs)))
+        owners = self._owners({rank: specs for rank, (specs, _) in catalogs.items()})
         configs = {path: data for _, files in catalogs.values() for path, data in files.items()}
         layout, wants, strangers = self._steps.agree(lambda: self._wanted(model, owners, configs))
-        self._steps.together(lambda: strangers, _check_all_is_taken)
-        orders = self._steps.exchange(lambda: self._orders(wants, owners))
-        answers = self._steps.exchange(lambda: self._answers(orders, staged, unchanged))
+        held = self._steps.together(lambda: (strangers, self._held_id()), _versions_if_all_is_taken)
+        asked = self._ordered(wants, owners, self._wants)
+        orders = self._orders.exchange(asked)
+        answers = self._steps.exchange(lambda: self._answers(orders, held, staged, unchanged))
 
         def plan() -> tuple[Checkpoint, Checkpoint, Load | None]:
-            captured = {spec: delta for answer in answers.values() for spec, delta in answer.items()}
+            captured = {want.spec: answers[rank][want.spec.name] for rank, order in asked.items() for want, _ in order}
             slices = with_captured(self._slices, captured, configs)
             changed = [s for s in model_tensors(slices) if not captured[s.spec].is_empty]
             load = None if model is None or layout is None else self._loader.plan(model, slices, layout)
@@ -94,11 +87,11 @@ class GroupReceiver:
         def commit() -> None:
             self._steps.meet("commit")
             self._commit_everywhere(load)
-            self._wants = set()  # if this is interrupted, the slices are older than the lanes
+            self._wants = []  # if this is interrupted, the slices are older than the lanes
             for lane, own in lanes.items():
                 lane.commit(own.receipt)
             self.replica.commit(fetched.receipt)
-            self._slices, self._wants = slices, set(wants)
+            self._slices, self._wants = slices, wants
 
         return Arrival(fetched, news, commit)
 
@@ -135,7 +128,7 @@ class GroupReceiver:
                     return True
                 return False
 
-            if not self._waits.together(is_pruned, _for_all(any)):
+            if not self._waits.on_any(is_pruned):
                 fetched = self._follower.begin(version)
                 fetched.downloaded_bytes = sum(own.downloaded_bytes for own in lanes.values())
                 return fetched, lanes
@@ -157,61 +150,52 @@ class GroupReceiver:
 
     def _wanted(
         self, model: Weights | None, owners: dict[Spec, int], configs: dict[str, bytes]
-    ) -> tuple[Layout | None, list[_Want], set[str]]:
+    ) -> tuple[Layout | None, list[Want], set[str]]:
         """The model's layout with slices in place of DTensors, what that needs, and what it has no place for."""
         if model is None:
-            return None, [_whole(spec) for spec in owners], set()
+            return None, self._needs(None, {}, owners).wants, set()
         layout = self._loader.layouts.that_fits(model, [spec.name for spec in owners], configs.get("config.json"))
-        found, unused = matched(layout.pieces, catalog := list(owners))
-        candidates, tensors, groups = iter(found), list(layout.tensors), []
-        wants: list[_Want] = []
-        for group in layout.groups:
-            specs = [catalog[place] for _ in group.pieces for place in next(candidates)]
-            name, place = next(iter(group.held.items()))
-            held = tensors[place].tensor
-            is_alike = len({(owners[spec], spec.dtype) for spec in specs}) == 1 and len(specs) == len(group.pieces)
-            if not (group.tiles and is_alike and isinstance(held, DTensor)):
-                groups.append(group)
-                wants += map(_whole, specs)
-                continue
-            local, name = local_part(held), specs[0].name if len(specs) == 1 else name
-            tensors[place] = Named([name], local)
-            groups.append(Group({name: place}, [Piece([name], tuple(local.shape), local.dtype)], tiles=True))
-            wants.append(_Want(tensor(name, specs[0].dtype, tuple(local.shape)), tuple(specs), slice_of(name, held)))
-        strangers = strangers_to(model, unused) if isinstance(model, torch.nn.Module) else set()
-        return replace(layout, tensors=tensors, groups=groups), wants, strangers
+        sharded = {place: named for place, named in enumerate(layout.tensors) if isinstance(named.tensor, DTensor)}
+        own = {place: local_part(named.tensor) for place, named in sharded.items()}
+        shards = {place: Shard(slice_of(n.names[0], n.tensor), tuple(own[place].shape)) for place, n in sharded.items()}
+        needs, tensors = self._needs(layout.groups, shards, owners), list(layout.tensors)
+        for place, name in needs.sliced.items():
+            tensors[place] = Named([name], own[place])
+        strangers = strangers_to(model, needs.unused) if isinstance(model, torch.nn.Module) else set()
+        return replace(layout, tensors=tensors, groups=needs.groups), needs.wants, strangers
 
     def _held_id(self) -> str | None:
         return receipt.identity.id if (receipt := self.replica.receipt()) else None
 
-    def _orders(self, wants: list[_Want], owners: dict[Spec, int]) -> dict[int, _Order]:
-        orders: dict[int, _Order] = {}
-        for want in wants:
-            orders.setdefault(owners[want.pieces[0]], _Order(self._held_id(), [])).wants.append(
-                (want, want in self._wants)
-            )
-        return orders
-
     def _answers(
-        self, orders: dict[int, _Order], staged: dict[Spec, Segment], unchanged: set[Spec]
-    ) -> dict[int, Captured]:
-        askers: dict[tuple[tuple[Spec, ...], bool], list[tuple[int, _Want]]] = {}
+        self, orders: dict[int, _Order], held: list[str | None], staged: dict[Spec, Segment], unchanged: set[Spec]
+    ) -> dict[int, Bundle]:
+        """`held` has the id of each rank's version."""
+        askers: dict[tuple[tuple[Spec, ...], bool], list[tuple[int, Want]]] = {}
         for rank, order in orders.items():
-            for want, has_it in order.wants:
-                askers.setdefault((want.pieces, has_it and order.held == self._held_id()), []).append((rank, want))
-        answers: dict[int, Captured] = {rank: {} for rank in orders}
+            is_level = held[rank] == held[self._team.rank]
+            for want, has_it in order:
+                askers.setdefault((want.pieces, has_it and is_level), []).append((rank, want))
+        answers = {rank: Bundle() for rank in orders}
         for (pieces, is_current), wanting in askers.items():
             delta = _end_to_end([(s, _delta_of(staged[s], is_current, s in unchanged)) for s in pieces])
             cuts = {part: part.cut(delta) for part in {want.slice for _, want in wanting}}
             for rank, want in wanting:
                 cut = cuts[want.slice]
                 is_lent = rank == self._team.rank and cut.is_whole  # a lane's memory changes when it is folded
-                answers[rank][want.spec] = Delta.whole(cut.values.copy()) if is_lent else cut
+                answers[rank][want.spec.name] = Delta.whole(cut.values.copy()) if is_lent else cut
         return answers
 
 
-def _whole(spec: Spec) -> _Want:
-    return _Want(spec, (spec,), Slice.whole(spec.elements))
+def _owners(catalogs: dict[int, list[Spec]]) -> dict[Spec, int]:
+    return {spec: rank for rank, specs in catalogs.items() for spec in specs}
+
+
+def _orders(wants: list[Want], owners: dict[Spec, int], fulfilled: list[Want]) -> dict[int, _Order]:
+    orders, has = dict[int, _Order](), set(fulfilled)
+    for want in wants:
+        orders.setdefault(owners[want.pieces[0]], []).append((want, want in has))
+    return orders
 
 
 def _delta_of(segment: Segment, is_current: bool, is_unchanged: bool) -> Delta:
@@ -228,6 +212,8 @@ def _delta_of(segment: Segment, is_current: bool, is_unchanged: bool) -> Delta:
 
 
 def _end_to_end(pieces: list[tuple[Spec, Delta]]) -> Delta:
+    if len(pieces) == 1:
+        return pieces[0][1]
     total, parts, start = sum(spec.elements for spec, _ in pieces), [], 0
     for spec, delta in pieces:
         parts.append((Slice((total,), (((start, start + spec.elements),),)), delta))
@@ -235,11 +221,7 @@ def _end_to_end(pieces: list[tuple[Spec, Delta]]) -> Delta:
     return assembled(parts)
 
 
-def _for_all(decide: Callable[[list[bool]], bool]) -> Callable[[list[bool]], list[bool]]:
-    return lambda answers: [decide(answers)] * len(answers)
-
-
-def _check_all_is_taken(strangers: list[set[str]]) -> list[None]:
+def _versions_if_all_is_taken(reports: list[tuple[set[str], str | None]]) -> list[list[str | None]]:
     """The stages of a pipeline each take their own layers."""
-    check_no_strangers(set.intersection(*strangers))
-    return [None] * len(strangers)
+    check_no_strangers(set.intersection(*(strangers for strangers, _ in reports)))
+    return [[held for _, held in reports]] * len(reports)

@@ -52,7 +52,7 @@ class Slice:
         if delta.is_whole:
             return Delta.whole(np.ascontiguousarray(delta.values.reshape(self.shape)[self._index()]).reshape(-1))
         if (span := self._span) is not None:
-            first, last = delta.indices.searchsorted([span.start, span.stop])
+            first, last = delta.indices.searchsorted((span.start, span.stop)).tolist()
             return Delta(delta.indices[first:last] - span.start, delta.values[first:last])
         own = []
         for size, axis, places in zip(
@@ -66,7 +66,7 @@ class Slice:
         return _sorted(Delta(indices, delta.values[is_here]))
 
     def _in_whole(self, delta: Delta) -> Delta:
-        indices = np.arange(self.elements) if delta.is_whole else delta.indices.astype(np.int64)
+        indices = np.arange(self.elements) if delta.is_whole else delta.indices
         if (span := self._span) is not None:
             return Delta(indices + span.start, delta.values)
         own = np.unravel_index(indices, self.own_shape)
@@ -94,7 +94,7 @@ def assembled(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
     """The delta of a whole tensor, from those of slices that cover it."""
     first, delta = parts[0]
     if first.is_whole:
-        return delta if delta.is_whole else Delta(delta.indices.astype(np.int64), delta.values)
+        return delta
     if not all(delta.is_whole for _, delta in parts):
         return _sorted(Delta.joined([part._in_whole(delta) for part, delta in parts]))
     values = np.empty(first.shape, delta.values.dtype)
@@ -122,6 +122,13 @@ def own_part(value: torch.Tensor) -> torch.Tensor:
         part: torch.Tensor = parameter.ds_tensor.detach()
         return part[: slice_of("", value).elements]  # the last ones are padded
     return local_part(value)
+
+
+def placing_of(name: str, value: torch.Tensor) -> object:
+    """It is equal for as long as the slice of a tensor of this shape is, and much quicker to find."""
+    if isinstance(value, DTensor):
+        return value.device_mesh, value.placements, local_part(value).shape
+    return slice_of(name, value)
 
 
 def slice_of(name: str, value: torch.Tensor) -> Slice:

@@ -7,7 +7,7 @@ import contextlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ LEADER = 0
 IN_STEP = timedelta(minutes=30)  # for ranks that call together; it is torch's own limit for gloo
 UNHURRIED = timedelta(days=7)  # for what waits on a store; a rank that dies is noticed by its connection
 
-_OWN_FRAME = 1 << 18  # an array of this many bytes is sent from where it lies
+_OPENING = 1024  # bytes: two sizes, and as much of the message as fits, which for most is all
+_OWN_FRAME = 1 << 14  # an array of this many bytes is sent from where it lies
 _LARGEST_FRAME = 64 << 20
 _UNUSED_TAG = 1 << 10
 
@@ -91,6 +92,10 @@ class Channel:
         self.together(lambda: results.append(work()), lambda nothing: nothing)
         return results[0]
 
+    def on_any(self, work: Callable[[], bool]) -> bool:
+        """Whether it gives True on any rank."""
+        return self.together(work, lambda answers: [any(answers)] * len(answers))
+
     def gather(self, work: Callable[[], T]) -> list[T]:
         """All results for the leader, and none for the others."""
         return self.together(work, lambda results: [results] + [[]] * (len(results) - 1))
@@ -153,12 +158,29 @@ class Channel:
             return data
 
         try:
-            head_size, count = received(16).view(np.int64).tolist()
-            head = received(head_size)
+            opening = received(_OPENING)
+            size, count = opening[:16].view(np.int64).tolist()
+            head = np.concatenate([opening, received(max(size - _OPENING, 0))])[16:size]
             arrays = [received(size) for size in head[: 8 * count].view(np.int64).tolist()]
         except RuntimeError:
             return RankLostError(f"rank {rank} of the group is gone, or does not answer")
         return pickle.loads(head[8 * count :].data, buffers=[array.data for array in arrays])
+
+
+class Standing(Generic[T]):
+    """An exchange of messages that seldom change. They travel only if those of some rank have."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._sent: Mapping[int, T] | None = None
+        self._received: dict[int, T] = {}
+
+    def exchange(self, outgoing: Mapping[int, T]) -> dict[int, T]:
+        if self._channel.on_any(lambda: outgoing != self._sent):
+            self._sent = None  # if it fails, all send again
+            self._received = self._channel.exchange(lambda: outgoing)
+            self._sent = outgoing
+        return self._received
 
 
 def _check_are_the_same(calls: list[str]) -> list[str]:
@@ -181,10 +203,9 @@ def _frames(message: object) -> list[torch.Tensor]:
         return False
 
     pickled = pickle.dumps(message, 5, buffer_callback=is_inline)
-    sizes = np.array([len(array) for array in arrays], np.int64)
-    head = np.concatenate([sizes.view(np.uint8), np.frombuffer(pickled, np.uint8)])
-    opening = np.array([len(head), len(arrays)], np.int64).view(np.uint8)
-    return [frame for data in (opening, head, *arrays) for frame in _cut(data)]
+    sizes = np.array([16 + 8 * len(arrays) + len(pickled), len(arrays), *map(len, arrays)], np.int64)
+    head = np.frombuffer(bytearray().join([sizes.data, pickled]).ljust(_OPENING), np.uint8)
+    return [frame for data in (head[:_OPENING], head[_OPENING:], *arrays) for frame in _cut(data)]
 
 
 def _cut(data: np.ndarray) -> list[torch.Tensor]:
