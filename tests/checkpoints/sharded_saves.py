@@ -1,6 +1,5 @@
 """One of two ranks, which save two steps of an FSDP2 model as verl does, and as torch's distributed checkpoints."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -10,8 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 
 if __name__ == "__main__":
-    rank, root = int(sys.argv[1]), Path(sys.argv[2])
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    rank, root = int(sys.argv[1]), Path.cwd()
     dist.init_process_group("gloo", store=dist.FileStore(str(root / "rendezvous"), 2), rank=rank, world_size=2)
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(400, 401), torch.nn.Linear(401, 1), torch.nn.LayerNorm(1)).bfloat16()

@@ -1,10 +1,9 @@
 """A save is whole, or it is not published."""
 
+import contextlib
 import json
 import logging
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,8 @@ from safetensors.torch import save_file
 import pulse_cli
 from pulse_cli import InputError
 from pulse_cli.formats import torch_zip
-from tests.support.files import ROOT, contents, round_trip
+from tests.support.files import contents, round_trip
+from tests.support.launcher import shared_launcher
 
 INDEX = "model.safetensors.index.json"
 WEIGHTS = {"a.weight": torch.ones(8, 8), "norm.weight": torch.ones(8)}
@@ -25,13 +25,8 @@ SKELETON = "global_step1/zero_pp_rank_0_mp_rank_00_model_states.pt"
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
     root = tmp_path_factory.mktemp("sharded")
-    script = ROOT / "tests/checkpoints/sharded_saves.py"
-    ranks = [subprocess.Popen([sys.executable, script, str(rank), root]) for rank in range(2)]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    with contextlib.chdir(root):
+        shared_launcher().run([f"tests.checkpoints.sharded_saves {rank}" for rank in range(2)])
     return root
 
 

@@ -1,4 +1,4 @@
-"""Ranks of a gloo group that publish and subscribe in lanes: groups.py RANKS SCENE..., in the test's folder."""
+"""A rank that publishes and subscribes in lanes: groups.py RANK RANKS MEETING SCENE..., in the test's folder."""
 
 import contextlib
 import copy
@@ -299,6 +299,24 @@ def replanned(group):
     assert result.digest == digest_alone(trainer | extra, cast=None)
 
 
+def resharded(group):
+    """Each side keeps its plan from step to step, but not once it is sharded otherwise. A sparse write is undone."""
+    over, plain = mesh(group.size()), odd_tensors(0)
+    with Publisher("moved", group=group, cast=None) as publisher, Subscriber("moved", group=group) as subscriber:
+        for seed, (sent, kept) in enumerate([(0, 1), (0, 1), (1, 1), (1, 0), (1, 0)]):
+            served = placed(copy.deepcopy(plain), over, Shard(kept))
+            publisher.publish(placed(step(plain, seed), over, Shard(sent))).result()
+            before, commit = bits(whole(served)), loading.Load.commit
+            with (
+                mock.patch.object(loading.Load, "commit", commit if group.rank() else lambda _: 1 / 0),
+                pytest.raises((PulseError, ZeroDivisionError)),
+            ):
+                subscriber.sync(served)
+            assert bits(whole(served)) == before
+            subscriber.sync(served)
+            assert bits(whole(served)) == bits(plain)
+
+
 def lost_capture(group):
     """A rank runs out of memory for a capture that the leader has counted on, and its caller goes on."""
     for call in range(2):  # on the caller's thread, and on the sender's
@@ -364,23 +382,17 @@ def apart(group):
     assert not list(Path("apart-0").glob("versions/*"))
 
 
-def forked(ranks):
-    """Forking spares each rank the imports. Gives the rank; the parent prints the exit codes."""
-    if {"resumed", "two_dimensions", "stages", "views"} & set(sys.argv):
-        tiny_moe(), tiny_llama()
-    children = []
-    for rank in range(ranks):
-        if not (child := os.fork()):
-            return rank
-        children.append(child)
-    print([os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) for child in children])
-    sys.exit(0)
+def preload():
+    """For the launcher."""
+    from peft import get_peft_model  # noqa: F401
+
+    tiny_moe(), tiny_llama()
 
 
 if __name__ == "__main__":
-    ranks, meeting = int(sys.argv[1]), f"file://{Path.cwd()}/meeting-{os.getpid()}"
-    dist.init_process_group("gloo", meeting, timedelta(seconds=300), ranks, forked(ranks))
-    for scene in sys.argv[2:]:
+    rank, ranks, meeting, *scenes = sys.argv[1:]
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/{meeting}", timedelta(seconds=300), int(ranks), int(rank))
+    for scene in scenes:
         globals()[scene](dist.group.WORLD)
     dist.barrier()
     dist.destroy_process_group()

@@ -1,32 +1,17 @@
 import contextlib
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import torch
 from safetensors.torch import save_model
 
 import pulse_cli
 from tests.support.cli import running
-from tests.support.files import ROOT
+from tests.support.launcher import Launcher, shared_launcher, torchrun_variables
 from tests.support.models import tiny_moe
 from tests.torch.ranks import RANKS, network
 
 
-def run_together(*commands, **variables):
-    """Each command is a module and its arguments. All must succeed."""
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    env = os.environ | {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, **variables}
-    with contextlib.ExitStack() as stack:
-        log, processes = stack.enter_context(Path("log").open("a")), []
-        for command in commands:
-            process = subprocess.Popen([sys.executable, "-m", *command.split()], env=env, stdout=log, stderr=log)
-            processes.append(stack.enter_context(process))
-            stack.callback(process.terminate)
-        for process in processes:
-            assert process.wait(600) == 0, Path("log").read_text()[-20_000:]
+def run_together(*commands):
+    shared_launcher().run(commands)
 
 
 def test_broadcast_fsdp2_and_ddp_over_gloo():
@@ -50,8 +35,5 @@ def test_experts_and_lora_are_made_whole_from_shards_and_a_stage_is_refused():
 
 
 def test_deepspeed_through_the_engine_and_through_the_trainer():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = f"--main_process_ip 127.0.0.1 --main_process_port {probe.getsockname()[1]}"
-    zero = "--use_deepspeed --zero_stage 3 --zero3_init_flag true --mixed_precision no"
-    launch = f"accelerate.commands.launch {zero} {meeting} --num_processes 2 --num_machines 1"
-    run_together(f"{launch} -m tests.torch.zero_ranks", DS_ACCELERATOR="cpu")
+    with contextlib.closing(Launcher("tests.torch.zero_ranks", DS_ACCELERATOR="cpu")) as launcher:
+        launcher.run(["tests.torch.zero_ranks"] * 2, variables=torchrun_variables(2))

@@ -3,9 +3,6 @@
 import json
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,25 +13,15 @@ import pulse_cli
 from pulse_cli import DamagedError
 from pulse_cli.torch import Publisher, Subscriber
 from tests.support.files import ROOT, contents, flip
+from tests.support.launcher import shared_launcher
 from tests.support.models import bits, logits, saved_bits, tiny_moe
 from tests.torch.groups import step
 
-ENVIRONMENT = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 
-
-def run(*command, **environment):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
-    with subprocess.Popen([sys.executable, *command], env=os.environ | ENVIRONMENT | environment, **pipes) as process:
-        try:
-            return process.communicate(timeout=400)
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGKILL)
-            raise
-
-
-def launch(ranks, *scenes, codes=None, **environment):
-    out, errors = run("-m", "tests.torch.groups", str(ranks), *scenes, **environment)
-    assert json.loads(out) == (codes or [0] * ranks), errors
+def launch(ranks, *scenes, codes=None, **variables):
+    arguments = f"{ranks} meeting-{os.urandom(8).hex()} {' '.join(scenes)}"
+    commands = [f"tests.torch.groups {rank} {arguments}" for rank in range(ranks)]
+    shared_launcher().run(commands, codes, [variables] * ranks)
 
 
 def trained(steps):
@@ -101,13 +88,15 @@ def test_a_rank_whose_training_fails_hangs_no_other():
 
 
 def test_ranks_that_fall_out_of_step_neither_hang_nor_mix_steps():
-    launch(3, "replanned", "lost_capture", "out_of_step", "interrupted_commit", "apart")
+    launch(3, "replanned", "resharded", "lost_capture", "out_of_step", "interrupted_commit", "apart")
 
 
 def test_the_torchrun_example():
-    torchrun = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    out, errors = run(*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m", "examples.fsdp", "stream")
-    assert "step 2" in out, errors
+    meeting = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    shutil.copy(ROOT / "examples/fsdp.py", ".")
+    torchrun = f"torch.distributed.run {meeting} --nproc-per-node=2 --start-method=fork --run-path"
+    shared_launcher().run([f"{torchrun} fsdp.py stream"])
+    assert "step 2" in Path("log").read_text()
     pulse_cli.pull("stream", "dest")
     assert pulse_cli.log("stream").versions[-1].density < 0.1
     assert logits(AutoModelForCausalLM.from_pretrained("dest"))

@@ -1,13 +1,15 @@
-"""One of two ranks that `accelerate launch` starts, in the test's folder."""
+"""One of two ranks under DeepSpeed, set up as by `accelerate launch`, in the test's folder."""
 
 import contextlib
 import os
 import warnings
+from unittest import mock
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.commands import launch
 from accelerate.state import AcceleratorState, DistributedType, PartialState
 from deepspeed.moe.layer import MoE
 from peft import LoraConfig, get_peft_model
@@ -181,6 +183,17 @@ def a_model_that_was_never_whole(twin):
     with Publisher("vision", cast=None) as publisher:
         publisher.publish(model)
     check_stream("vision", saved_when_gathered(model, twin, "merged", "vision-saved"))
+
+
+def preload():
+    """For the launcher. The ranks inherit the variables that accelerate would give them."""
+    zero = "--use_deepspeed --zero_stage 3 --zero3_init_flag true --mixed_precision no"
+    arguments = launch.launch_command_parser().parse_args(f"{zero} --num_processes 2 --num_machines 1 script".split())
+    variables = {}
+    with mock.patch.object(launch, "_run_torchrun", side_effect=lambda _: variables.update(os.environ)):
+        launch.launch_command(arguments)
+    os.environ.update(variables)
+    built("moe"), built("lora"), vision_model()
 
 
 if __name__ == "__main__":
