@@ -62,7 +62,7 @@ def table_json(value: Any, rows: int) -> bytes:
     if rows >= _MANY_ROWS:
         import msgspec
 
-        with contextlib.suppress(UnicodeEncodeError):
+        with contextlib.suppress(UnicodeEncodeError, TypeError):  # json also takes surrogates and subclasses of str
             text = msgspec.json.encode(value)
             if text.isascii() and b"\x7f" not in text:  # json escapes the rest, and msgspec does not
                 return text

@@ -7,6 +7,7 @@ import pickle
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import example, given, strategies as st
 
@@ -101,3 +102,8 @@ def test_a_patch_lists_its_tensors_on_demand_as_a_frozen_result():
     for result, name in ((change, "changed"), (info, "tensors")):
         with pytest.raises(dataclasses.FrozenInstanceError):
             setattr(result, name, None)
+
+
+def test_a_long_table_takes_names_of_a_subclass_of_str():
+    names = list(np.array(["a", "b"]))
+    assert table_json(names, 10**6) == b'["a","b"]'
