@@ -105,7 +105,7 @@ def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[
 def _identity(value: torch.Tensor) -> object:
     if is_partitioned(value):
         return id(value)
-    own = local_part(value)
+    own = attached_part(value)
     # By the storage object and not its address, which is 0 for every empty shard.
     return own.untyped_storage(), own.storage_offset(), own.stride(), value.shape, value.dtype
 
@@ -116,8 +116,12 @@ def is_partitioned(value: torch.Tensor) -> bool:
 
 
 def local_part(value: torch.Tensor) -> torch.Tensor:
-    """`to_local` gives the same, but takes several times as long, and each step asks this of every tensor."""
-    return (value._local_tensor if isinstance(value, DTensor) else value).detach()
+    return attached_part(value).detach()
+
+
+def attached_part(value: torch.Tensor) -> torch.Tensor:
+    """Autograd may still know it. `to_local` takes several times as long, and each step asks this of every tensor."""
+    return value._local_tensor if isinstance(value, DTensor) else value
 
 
 def gathered(value: torch.Tensor) -> torch.Tensor:

@@ -317,6 +317,18 @@ def resharded(group):
             assert bits(whole(served)) == bits(plain)
 
 
+def unobtrusive(group):
+    """The threads of pulse's connections push no other aside, and the caller's is left as it was."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return
+    before = set(Path("/proc/self/task").iterdir())
+    with Subscriber("unread", group=group):
+        started = set(Path("/proc/self/task").iterdir()) - before
+        assert {os.sched_getscheduler(int(thread.name)) for thread in started} == {os.SCHED_BATCH}
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER
+        dist.barrier()
+
+
 def lost_capture(group):
     """A rank runs out of memory for a capture that the leader has counted on, and its caller goes on."""
     for call in range(2):  # on the caller's thread, and on the sender's

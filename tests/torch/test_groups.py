@@ -88,7 +88,7 @@ def test_a_rank_whose_training_fails_hangs_no_other():
 
 
 def test_ranks_that_fall_out_of_step_neither_hang_nor_mix_steps():
-    launch(3, "replanned", "resharded", "lost_capture", "out_of_step", "interrupted_commit", "apart")
+    launch(3, "unobtrusive", "replanned", "resharded", "lost_capture", "out_of_step", "interrupted_commit", "apart")
 
 
 def test_the_torchrun_example():

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.torch.tensors import is_partitioned, local_part
+from pulse_cli.torch.tensors import attached_part, is_partitioned, local_part
 
 Indices = NDArray[np.int64]
 Runs = tuple[tuple[int, int], ...]
@@ -96,11 +96,20 @@ def assembled(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
     if first.is_whole:
         return delta
     if not all(delta.is_whole for _, delta in parts):
-        return _sorted(Delta.joined([part._in_whole(delta) for part, delta in parts]))
+        return _sorted(_joined(parts))
     values = np.empty(first.shape, delta.values.dtype)
     for part, delta in parts:
         values[part._index()] = delta.values.reshape(part.own_shape)
     return Delta.whole(values.reshape(-1))
+
+
+def _joined(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
+    """Sparse deltas of slices without gaps, as under FSDP2, are moved to their places all at once."""
+    starts = [part._span.start for part, delta in parts if part._span is not None and not delta.is_whole]
+    if len(starts) < len(parts):
+        return Delta.joined([part._in_whole(delta) for part, delta in parts])
+    indices, values, _ = Delta.joined([delta for _, delta in parts])
+    return Delta(indices + np.array(starts).repeat([len(delta.indices) for _, delta in parts]), values)
 
 
 def cover(slices: Sequence[Slice]) -> bool:
@@ -127,7 +136,7 @@ def own_part(value: torch.Tensor) -> torch.Tensor:
 def placing_of(name: str, value: torch.Tensor) -> object:
     """It is equal for as long as the slice of a tensor of this shape is, and much quicker to find."""
     if isinstance(value, DTensor):
-        return value.device_mesh, value.placements, local_part(value).shape
+        return value.device_mesh, value.placements, attached_part(value).shape
     return slice_of(name, value)
 
 
@@ -138,7 +147,7 @@ def slice_of(name: str, value: torch.Tensor) -> Slice:
         return Slice.whole(value.numel())
     if any(placement.is_partial() for placement in value.placements):
         raise InputError(f"cannot use {name}", detail="it is a partial sum, which no rank holds")
-    found, held = _placed(value.device_mesh, value.placements, value.shape), local_part(value)
+    found, held = _placed(value.device_mesh, value.placements, value.shape), attached_part(value)
     is_flat = found.is_whole or not found.elements
     if found.elements != held.numel() or not (is_flat or found.own_shape == held.shape):
         detail = f"{value.placements} gives this rank {list(found.own_shape)}, but it holds {list(held.shape)}"

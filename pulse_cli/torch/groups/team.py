@@ -4,7 +4,9 @@ All messages go from one rank to another. A collective would leave some ranks wa
 """
 
 import contextlib
+import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
@@ -46,7 +48,8 @@ class Team:
         store = group.get_group_store()
         generation = (store.add("pulse/teams", 1) - 1) // self.size
         own_store = PrefixStore(f"pulse/{generation}", store)
-        self.gloo: Any = dist.ProcessGroupGloo(own_store, self.rank, self.size, IN_STEP)
+        with _new_threads_wait_their_turn():
+            self.gloo: Any = dist.ProcessGroupGloo(own_store, self.rank, self.size, IN_STEP)
 
     def abandon(self) -> None:
         """End every wait of this rank, and every wait for it. gloo closes all connections when a wait times out."""
@@ -130,10 +133,15 @@ class Channel:
     def _transfer(self, outgoing: Mapping[int, object], sources: Iterable[int]) -> dict[int, Any]:
         """It goes on past a rank that is gone, whose message is then an error."""
         team, sending = self.team, []
+        framed: dict[int, list[torch.Tensor]] = {}  # by identity, since the leader mostly tells all ranks the same
         try:
             for rank, message in outgoing.items():
+                if rank == team.rank:
+                    continue
                 with contextlib.suppress(RuntimeError):
-                    frames = _frames(self.portable(message)) if rank != team.rank else []
+                    if id(message) not in framed:
+                        framed[id(message)] = _frames(self.portable(message))
+                    frames = framed[id(message)]
                     sending += [team.gloo.send([frame], rank, self._tag) for frame in frames]
                     team.sent_bytes += sum(frame.nbytes for frame in frames)
             incoming = {rank: outgoing[rank] if rank == team.rank else self._receive(rank) for rank in sources}
@@ -160,7 +168,7 @@ class Channel:
         try:
             opening = received(_OPENING)
             size, count = opening[:16].view(np.int64).tolist()
-            head = np.concatenate([opening, received(max(size - _OPENING, 0))])[16:size]
+            head = (opening if size <= _OPENING else np.concatenate([opening, received(size - _OPENING)]))[16:size]
             arrays = [received(size) for size in head[: 8 * count].view(np.int64).tolist()]
         except RuntimeError:
             return RankLostError(f"rank {rank} of the group is gone, or does not answer")
@@ -181,6 +189,21 @@ class Standing(Generic[T]):
             self._received = self._channel.exchange(lambda: outgoing)
             self._sent = outgoing
         return self._received
+
+
+@contextlib.contextmanager
+def _new_threads_wait_their_turn() -> Iterator[None]:
+    """Threads that start in this block get their usual share of the CPU, but take it from no other when they wake.
+
+    gloo's thread spins for as long as a sender holds a connection's lock. On busy cores, the thread that the message
+    wakes would push the sender aside just then.
+    """
+    with contextlib.ExitStack() as restoring:
+        with contextlib.suppress(OSError):  # a sandbox may forbid it
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # of this thread alone
+                restoring.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _check_are_the_same(calls: list[str]) -> list[str]:
