@@ -1,8 +1,8 @@
 """The patch: blocks and a manifest in a container. docs/patch-format.md specifies it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import xxhash
@@ -84,8 +84,7 @@ class Patch:
         self.sizes, self._stored = stored[origins], stored
 
         entries = [entry for entries in self.manifest.files.values() for entry in entries]
-        starts = [0, *accumulate(manifests.block_counts(entries))]
-        self.blocks = list(map(range, starts, starts[1:]))  # the block numbers of each entry of the manifest
+        self.blocks = _in_a_row(manifests.block_counts(entries))  # the block numbers of each entry of the manifest
         for entry, blocks in zip(entries, self.blocks, strict=True):
             if entry.source is None and self.modes_of(blocks) - {Mode.DENSE}:
                 raise ValueError("a segment without a source has a sparse block")
@@ -126,9 +125,17 @@ class JoinedPatch(Patch):
             files={path: [entry for entry, _ in entries] for path, entries in files.items()},
             removed=[path for lane in lanes for path in lane.manifest.removed if path not in files],
         )
-        self.blocks = [blocks for entries in files.values() for _, blocks in entries]
+        # Readers count on blocks that are numbered in the manifest's order, and the lanes come in another.
+        joined = [blocks for entries in files.values() for _, blocks in entries]
+        order = np.fromiter(chain.from_iterable(joined), np.int64)
+        self.blocks = _in_a_row(map(len, joined))
         starts = accumulate((lane.size for lane in lanes), initial=0)
-        self.offsets = np.concatenate([lane.offsets + start for lane, start in zip(lanes, starts, strict=False)])
-        self.modes = b"".join(lane.modes for lane in lanes)
-        self.sizes = np.concatenate([lane.sizes for lane in lanes])
-        self._stored = np.concatenate([lane._stored for lane in lanes])
+        self.offsets = np.concatenate([lane.offsets + start for lane, start in zip(lanes, starts, strict=False)])[order]
+        self.modes = np.frombuffer(b"".join(lane.modes for lane in lanes), np.uint8)[order].tobytes()
+        self.sizes = np.concatenate([lane.sizes for lane in lanes])[order]
+        self._stored = np.concatenate([lane._stored for lane in lanes])[order]
+
+
+def _in_a_row(counts: Iterable[int]) -> list[range]:
+    starts = [0, *accumulate(counts)]
+    return list(map(range, starts, starts[1:]))

@@ -8,8 +8,15 @@ from hypothesis import given, settings, strategies as st
 
 import pulse_cli
 from examples.simulated import Simulation, save
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.formats.layout import BLOCK
+from pulse_cli.formats.patch import JoinedPatch, Patch
 from pulse_cli.patches import layers
+from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.views import patched
+from pulse_cli.workers import Workers
 from tests.support.files import contents, flip
 
 
@@ -80,3 +87,18 @@ def test_a_damaged_patch_is_refused_though_the_base_is_already_past_it(steps):
     flip("1.pulse")
     with pytest.raises(pulse_cli.DamagedError, match=r"1\.pulse"):
         pulse_cli.apply(steps[3], [f"{number}.pulse" for number in range(3)], "out")
+
+
+def test_lanes_are_read_as_one_patch_though_their_files_sort_otherwise():
+    def opened(data):
+        return Patch(lambda offset, size: bytes(data[offset : offset + size]), len(data), "lane")
+
+    weights = {"b": np.arange(BLOCK // 2 + 9).astype(np.uint16), "a": np.arange(70, dtype=np.uint16)}
+    stored = [bytearray(), bytearray()]
+    for data, (name, bits) in zip(stored, weights.items(), strict=True):
+        save(Path(name, f"{name}.safetensors"), {name: ("BF16", bits)})
+        encode_patch(None, open_checkpoint(name), data.extend, Workers())
+    lanes, whole = list(map(opened, stored)), b"".join(stored)
+    joined = JoinedPatch(lanes, lambda offset, size: whole[offset : offset + size], "both", lanes[0].manifest.target)
+    tensors = patched(Checkpoint("nothing"), joined).tensors()
+    assert {name: read_all(tensors[name].content) for name in weights} == {n: w.tobytes() for n, w in weights.items()}
