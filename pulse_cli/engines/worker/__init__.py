@@ -1,0 +1,1 @@
+"""What runs inside an engine's worker, beside its model. It needs torch."""

@@ -1,0 +1,183 @@
+"""Loaders of every habit. After an update, the model must equal one that has loaded the new version itself."""
+
+import contextlib
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from pulse_cli.engines.worker.landings import as_bits
+from pulse_cli.engines.worker.live_weights import LiveWeights, NeedsReloadError
+from pulse_cli.folders.changes import TensorChanges
+
+SHAPES = {"w": (6, 8), "large": (40, 50)}
+
+
+class Model(torch.nn.Module):
+    def __init__(self, load, finish=None, dtype=torch.bfloat16):
+        super().__init__()
+        self.p = torch.nn.Parameter(torch.zeros(3, 12, 12, dtype=dtype), requires_grad=False)
+        self.large = torch.nn.Parameter(torch.zeros(SHAPES["large"], dtype=torch.bfloat16), requires_grad=False)
+        self.load, self.finish, self.loaded = load, finish, []
+
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            self.loaded.append(name)
+            self.load(self, tensor) if name == "w" else self.large.data.copy_(tensor)
+
+    def reload(self, folder):
+        getattr(self, "p", self.large).data.zero_()
+        self.load_weights(load_file(folder / "model.safetensors").items())
+        if self.finish:
+            self.finish(self)
+
+    def bits(self):
+        tensors = {**vars(self), **self._parameters}
+        return {name: as_bits(t).tolist() for name, t in tensors.items() if isinstance(t, torch.Tensor)}
+
+
+@pytest.fixture
+def versions():
+    """Three folders. Half of the weights change each time, and one becomes NaN."""
+    torch.manual_seed(0)
+    weights, folders = {name: torch.randn(shape).bfloat16() for name, shape in SHAPES.items()}, []
+    for number in range(3):
+        weights = {name: w.where(torch.rand(w.shape) < 0.5, w + 1) for name, w in weights.items()}
+        weights["large"][0, number] = torch.nan
+        (folder := Path(str(number))).mkdir()
+        save_file(weights, folder / "model.safetensors")
+        folders.append(folder)
+    return folders
+
+
+def changes_between(old, new):
+    old, new = (load_file(folder / "model.safetensors") for folder in (old, new))
+    for name, shape in SHAPES.items():
+        before, after = (as_bits(weights[name]).numpy().view(np.uint16).ravel() for weights in (old, new))
+        indices = np.flatnonzero(before != after)
+        yield TensorChanges(name, "BF16", shape, indices, before[indices], after[indices])
+
+
+def started(model, folder):
+    live = LiveWeights(model, lambda weights: model.load_weights(weights))
+    live.reload(lambda: model.reload(folder), folder, folder.name)
+    return live
+
+
+def prepare(live, old, new):
+    live.prepare(changes_between(old, new), new, old.name, new.name)
+
+
+def corner(model, tensor):
+    model.p[0, :6, :8].copy_(tensor)
+
+
+def aside_and_then_in(model, tensor):
+    aside = torch.zeros_like(model.p)
+    aside[1, 2:8, 1:9].copy_(tensor)
+    model.p.data.copy_(aside)
+
+
+def overwritten_in_place(model, tensor):
+    corner(model, tensor)
+    model.p.mul_(2)
+
+
+def unseen(model, tensor):
+    as_bits(model.p.data).numpy()[0, :6, :8] = np.frombuffer(bytes(tensor.untyped_storage()), np.int16).reshape(6, 8)
+
+
+def reversed_unseen(model):
+    bits = as_bits(model.p.data).numpy()
+    bits[:] = bits[:, ::-1].copy()
+
+
+PLAIN = {
+    "fused": {"load": corner},
+    "a rank's rows": {"load": lambda m, t: m.p[2, :3, :8].copy_(t.narrow(0, 3, 3))},
+    "a rank's columns": {"load": lambda m, t: m.p[2, :6, :4].copy_(t[:, 4:])},
+    "every other column": {"load": lambda m, t: m.p[2, ::2, 1:9:2].copy_(t[:, 1::2])},
+    "transposed": {"load": lambda m, t: m.p[1, :8, :6].copy_(t.t())},
+    "permuted by a reshape": {"load": lambda m, t: corner(m, t.view(3, 2, 8).transpose(0, 1).reshape(6, 8))},
+    "twice": {"load": lambda m, t: [m.p[expert, :6, :8].copy_(t) for expert in (0, 2)]},
+    "loaded aside": {"load": aside_and_then_in},
+    "widened": {"load": corner, "dtype": torch.float32},
+    "rounded on the way": {"load": lambda m, t: corner(m, t.to(torch.float8_e4m3fn)), "dtype": torch.float32},
+    "FP8": {"load": corner, "dtype": torch.float8_e4m3fn},
+    "padded": {"load": lambda m, t: (corner(m, t), m.p[1:].fill_(0))},
+    "cached": {"load": corner, "finish": lambda m: setattr(m, "cache", m.p[0].t().contiguous())},
+}
+TRANSFORMED = {
+    "computed": {"load": lambda m, t: corner(m, -t.float().exp())},
+    "broadcast": {"load": lambda m, t: m.p[:, :6, :8].copy_(t)},
+    "read as other bits": {"load": lambda m, t: corner(m, t.view(torch.int16))},
+    "changed in place": {"load": overwritten_in_place},
+}
+BEYOND_REACH = {
+    "derived after the load": {"load": corner, "finish": lambda m: setattr(m, "absorbed", m.p[0] * 3)},
+    "derived into a list": {"load": corner, "finish": lambda m: setattr(m, "absorbed", [m.p[0] * 3])},
+    "repacked after the load": {"load": corner, "finish": lambda m: m.p.data.copy_(m.p.flip(1))},
+    "repacked by a kernel": {"load": corner, "finish": reversed_unseen},
+    "read into a number": {"load": corner, "finish": lambda m: setattr(m, "scale", m.p.max().item())},
+    "kept as it came": {"load": lambda m, t: setattr(m.p, "data", t)},
+    "copied unseen": {"load": unseen},
+}
+
+
+@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
+@pytest.mark.parametrize("habit", PLAIN | TRANSFORMED)
+def test_changes_land_where_the_loader_puts_them(versions, habit, mode):
+    with mode():
+        model, fresh = (Model(**(PLAIN | TRANSFORMED)[habit]) for _ in range(2))
+        live = started(model, versions[0])
+        model.loaded.clear()
+        for old, new in pairwise(versions):
+            before = model.bits()
+            prepare(live, old, new)
+            assert model.bits() == before
+            live.commit(new.name)
+            fresh.reload(new)
+            assert (model.bits(), live.digest) == (fresh.bits(), new.name)
+    assert model.loaded == ([] if habit in PLAIN else ["w", "w"])
+
+
+@pytest.mark.parametrize("habit", BEYOND_REACH)
+def test_what_a_scatter_would_leave_stale_needs_a_reload(versions, habit):
+    model, fresh = (Model(**BEYOND_REACH[habit]) for _ in range(2))
+    live = started(model, versions[0])
+    fresh.reload(versions[0])
+    with pytest.raises(NeedsReloadError):
+        prepare(live, *versions[:2])
+    assert model.bits() == fresh.bits()
+
+
+def test_a_tensor_of_another_rank_is_skipped(versions):
+    model = Model(lambda *_: None)
+    del model.p
+    live = started(model, versions[0])
+    prepare(live, *versions[:2])
+    live.commit("1")
+    assert model.bits() == {"large": as_bits(load_file("1/model.safetensors")["large"]).tolist()}
+
+
+@pytest.mark.parametrize("way", ["through the loader", "past the loader"])
+def test_weights_that_someone_else_has_replaced_get_no_changes(versions, way):
+    live = started(model := Model(corner), versions[0])
+    if way == "through the loader":
+        model.reload(versions[2])
+        assert live.digest is None
+    else:
+        model.large.data.copy_(load_file("2/model.safetensors")["large"])
+    with pytest.raises(NeedsReloadError):
+        prepare(live, *versions[:2])
+
+
+def test_a_reload_between_the_check_and_the_pause_is_noticed(versions):
+    live = started(model := Model(corner), versions[0])
+    prepare(live, *versions[:2])
+    model.reload(versions[2])
+    with pytest.raises(NeedsReloadError):
+        live.commit("1")
