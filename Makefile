@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py $(wildcard kernels/c/*)
 
-.PHONY: demo test test-floors benchmark
+.PHONY: demo test test-floors test-engines benchmark
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh examples/demo.sh
@@ -15,6 +15,10 @@ test: .venv/ready
 # The lowest versions that pyproject.toml allows, with the tests that need no torch.
 test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest tests/stores tests/streams tests/commands
+
+# Against real inference servers, which get an environment of their own.
+test-engines: .venv/ready .venv-engines/ready
+	.venv/bin/pytest tests/real_engines
 
 benchmark: .venv/ready
 	.venv/bin/pip install -q -c constraints.txt zipnn
@@ -30,6 +34,10 @@ benchmark: .venv/ready
 	.venv-floors/bin/pip install -q uv
 	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct -e '.[s3,gcs,ssh,plot]'
 	.venv-floors/bin/uv pip install -q --python .venv-floors pytest hypothesis gcp-storage-emulator
+	touch $@
+
+.venv-engines/ready: tests/real_engines/install.sh
+	PYTHON=$(PYTHON) sh tests/real_engines/install.sh .venv-engines
 	touch $@
 
 .venv/ready: $(SOURCES) constraints.txt requirements-dev.txt

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.words import Bytes, WordFormat
 
@@ -28,6 +30,7 @@ class Scanned(NamedTuple):
     digests: list[bytes]
     data: Bytes  # if the blocks were kept, all of them end to end
     changes: Delta | None  # if they were listed, the words of `data` that the payloads change
+    replaced: np.ndarray | None  # and what those words were
 
 
 class Batches(ABC):

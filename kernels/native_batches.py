@@ -29,12 +29,14 @@ class NativeBatches(Batches):
         data = self._first.take(sum(sizes) if keep else max(sizes))
         spare = self._second.take(max(sizes) if list_changes else 0)
         words, listed = recipes[0][1], len(data) if list_changes else 0
-        positions, values = self._output.take(4 * listed // words.width), self._values.take(listed)
+        positions, values = self._output.take(4 * listed // words.width), self._values.take(2 * listed)
         digests, count = _native.scan_batch(self._isa, self._hash, tuple(recipes), keep, data, spare, positions, values)
         if len(digests) < len(recipes):
             return None
-        changes = Delta(positions.view(np.uint32)[:count], values.view(words.unsigned)[:count])
-        return Scanned(digests, data, changes if list_changes else None)
+        if not list_changes:
+            return Scanned(digests, data, None, None)
+        new, old = values.view(words.unsigned).reshape(2, -1)[:, :count]
+        return Scanned(digests, data, Delta(positions.view(np.uint32)[:count], new), old)
 
     def encode(self, codings: Sequence[Coding]) -> tuple[list[Encoding], tuple[Bytes, Bytes] | None]:
         sizes = [coding[0][0][2] for coding in codings]

@@ -26,6 +26,7 @@ _PUBLIC = {
     "replicas.publisher": "PushResult",
     "sync.watch": "watch",
     "sync.pull": "pull follow hold PullResult",
+    "folders.hooks": "EngineUpdate",
     "streams.log": "log Log",
     "sync.status": "status Status",
     "streams.mirror": "mirror follow_mirror MirrorResult",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from pulse_cli.analysis.figures import Stats as Stats
     from pulse_cli.analysis.stats import stats as stats
     from pulse_cli.folders.cache import CacheInfo as CacheInfo, cache as cache
+    from pulse_cli.folders.hooks import EngineUpdate as EngineUpdate
     from pulse_cli.formats.errors import (
         ConflictError as ConflictError,
         DamagedError as DamagedError,

@@ -79,6 +79,11 @@ def symlink(target: str, path: Path) -> None:
     perform(os.symlink, target, path)
 
 
+def copy_times(source: Path, destination: Path) -> None:
+    status = source.stat()
+    perform(_set_times, destination, status.st_atime_ns, status.st_mtime_ns)
+
+
 def make_folder(path: Path) -> None:
     perform(os.mkdir, path)
 
@@ -120,6 +125,11 @@ class Appender:
         create(path)
         self.path, self.size = path, 0
         self._pending = bytearray()
+
+    @property
+    def written(self) -> int:
+        """With what is not flushed yet."""
+        return self.size + len(self._pending)
 
     def write(self, data: Data) -> None:
         self._pending += data
@@ -175,6 +185,10 @@ def _try_lock(descriptor: int, shared: bool) -> bool | None:
 
 def _create(path: Path) -> None:
     os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+
+
+def _set_times(path: Path, accessed: int, changed: int) -> None:
+    os.utime(path, ns=(accessed, changed))
 
 
 def _write_at(path: Path, offset: int, data: Data, flush: bool) -> None:

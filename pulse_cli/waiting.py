@@ -173,10 +173,16 @@ def back_off(last_pause: float, interval: float) -> float:
     return max(min(2 * last_pause, _LONGEST_BACK_OFF), interval)
 
 
-def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event | None) -> Iterator[T]:
+def poll(
+    attempt: Callable[[], T | None],
+    interval: float,
+    stop: threading.Event | None,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Iterator[T]:
     """The loop of a service: the results of `attempt` until `stop` is set. It ends on a fault that cannot pass.
 
     A store that refuses the very first request is set up wrongly, and that is raised too.
+    `meanwhile` is called at each interval while `attempt` backs off.
     """
     if interval <= 0:
         raise InputError("the interval must be more than zero")
@@ -206,4 +212,8 @@ def poll(attempt: Callable[[], T | None], interval: float, stop: threading.Event
                 yield result
                 continue
         with patience(None, stop):
-            sleep(pause)
+            for _ in range(int(pause / interval) - 1):
+                sleep(interval)
+                if not stop.is_set():
+                    meanwhile()
+            sleep(interval)

@@ -54,6 +54,7 @@ typedef struct {
     u8 *values;    /* the new words; or NULL, if they are not wanted */
     size_t count;
     u32 start; /* the position of the block's first word */
+    u8 *replaced; /* the old words, or NULL */
 } change_list;
 
 /* A block is larger than the L2 cache, so the coder hashes each tile while it has it at hand. */

@@ -271,9 +271,10 @@ static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
     for (size_t i = 0; positions.len && i < count; i++) {
         unsigned width = list.recipes[i].format.width;
         REQUIRE(keep && width == list.recipes[0].format.width && (size_t)spare.len >= list.largest);
-        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && values.len == data.len && list.total <= UINT32_MAX);
+        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && list.total <= UINT32_MAX);
+        REQUIRE(values.len == 2 * data.len);
     }
-    change_list changes = {positions.buf, values.buf};
+    change_list changes = {positions.buf, values.buf, .replaced = (u8 *)values.buf + values.len / 2};
     scan_output out = {data.buf, keep, digests, positions.len ? &changes : NULL, spare.buf};
     WITHOUT_GIL(done = scan_batch(level, &hash, list.recipes, count, &out));
     PyObject *results = PyList_New(done);

@@ -60,13 +60,16 @@ INLINE size_t list_changed(isa level, const tile *t, u16 places[TILE + 3]) {
 }
 
 /* Appends the tile's changed words. It lies `start` words into its block, and `words` has its new values. */
-INLINE void append_changed(isa level, const tile *t, size_t start, const u8 *words, unsigned width, change_list *list) {
+INLINE void append_changed(isa level, const tile *t, size_t start, const u8 *old, const u8 *words, unsigned width,
+                           change_list *list) {
     u16 places[TILE + 3];
     const change_list to = *list; /* a copy, which the stores below cannot alias */
     size_t count = list_changed(level, t, places);
     for (size_t i = 0; i < count; i++) store_word(to.positions, to.count + i, 4, to.start + start + places[i]);
     for (size_t i = 0; to.values && i < count; i++)
         store_word(to.values, to.count + i, width, load_word(words, places[i], width));
+    for (size_t i = 0; to.replaced && i < count; i++)
+        store_word(to.replaced, to.count + i, width, load_word(old, places[i], width));
     list->count += count;
 }
 
@@ -233,6 +236,7 @@ INLINE bool place_changes(isa level, block b, unsigned lowest, const change_tabl
     tile t;
     u16 places[TILE], ranks[TILE];
     u8 spare[4 * TILE] __attribute__((aligned(64))); /* for the new words, if there is no target */
+    u8 old[4 * TILE] __attribute__((aligned(64)));   /* the changed words alone, since the target may be the base */
     for (size_t start = 0; start < b.words; start += TILE) {
         block part = tile_of(b, start);
         u8 *words = out.target ? out.target + start * format.width : spare;
@@ -255,10 +259,11 @@ INLINE bool place_changes(isa level, block b, unsigned lowest, const change_tabl
             if (place >= part.words) return false;
             if (out.changes) t.changed[place / GROUP] |= (u64)1 << place % GROUP;
             if (!with_steps) continue;
-            u32 moved = ordinal(load_word(part.base, place, format.width), format) + steps[i];
+            u32 word = load_word(part.base, place, format.width), moved = ordinal(word, format) + steps[i];
+            if (out.changes) store_word(old, place, format.width, word);
             store_word(words, place, format.width, ordinal(moved, format));
         }
-        if (out.changes) append_changed(level, &t, start, words, format.width, out.changes);
+        if (out.changes) append_changed(level, &t, start, old, words, format.width, out.changes);
         if (out.hash) hash_tile(out.hash, words, part);
     }
     return memcmp(next, table->first + 1, sizeof next) == 0;
@@ -285,7 +290,7 @@ INLINE void compare(isa level, block b, const u8 *target, change_list *list) {
     for (size_t start = 0; start < b.words; start += TILE) {
         const u8 *words = target + start * b.format.width;
         compare_tile(level, &t, tile_of(b, start), words);
-        append_changed(level, &t, start, words, b.format.width, list);
+        append_changed(level, &t, start, b.base + start * b.format.width, words, b.format.width, list);
     }
 }
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple, TypeGuard
 
+import numpy as np
+
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, Overlay, Route, read_block
 from pulse_cli.checkpoints.recipes import recipes_of, route_of, runs
@@ -46,6 +48,7 @@ class Stretch(NamedTuple):
     data: Bytes
     words: WordFormat
     changes: Delta | None  # the words that differ from the base, if the scan was given one
+    replaced: np.ndarray | None  # what the base has in their place
 
 
 class _Pass:
@@ -98,7 +101,9 @@ class _Pass:
         scanned = self._batches.scan(recipes, keep=bool(self._sink), list_changes=has_base)
         if scanned and self._sink:
             path, offset, _ = self.places[place]
-            self._sink(Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], scanned.changes))
+            self._sink(
+                Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], scanned.changes, scanned.replaced)
+            )
         return scanned.digests if scanned else None
 
     def _alone(self, place: int, number: int) -> bytes:
@@ -113,14 +118,14 @@ class _Pass:
             self._visit(Block(place, path, segment, offset, number, data, old))
         if self._sink:
             words = word_format(segment.spec.dtype)
-            changes = None if old is None else _changes(old, data, words)
-            self._sink(Stretch(path, offset + number * BLOCK, data, words, changes))
+            changes, replaced = (None, None) if old is None else _changes(old, data, words)
+            self._sink(Stretch(path, offset + number * BLOCK, data, words, changes, replaced))
         return block_digest(data)
 
 
-def _changes(old: Bytes, new: Bytes, words: WordFormat) -> Delta:
+def _changes(old: Bytes, new: Bytes, words: WordFormat) -> tuple[Delta, np.ndarray]:
     positions = kernel().differences(old, new, words.width)
-    return Delta(positions, new.view(words.unsigned).take(positions))
+    return Delta(positions, new.view(words.unsigned).take(positions)), old.view(words.unsigned).take(positions)
 
 
 def _lies_over(content: Content, base: Content | None) -> TypeGuard[Overlay]:

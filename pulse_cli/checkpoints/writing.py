@@ -1,24 +1,40 @@
 """Writes a checkpoint to a place that nobody looks at yet."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.hashing import scan
+from pulse_cli.checkpoints.contents import Content
+from pulse_cli.checkpoints.hashing import Stretch, scan
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.workers import Workers
 
 
-def write_checkpoint(checkpoint: Checkpoint, root: Path, workers: Workers) -> Fingerprint:
-    """Write, verify and sync it. `root` is in a workspace. Raises DecodeError."""
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    root: Path,
+    workers: Workers,
+    bases: Sequence[Content | None] = (),
+    watcher: Callable[[Stretch], object] | None = None,
+) -> Fingerprint:
+    """Write, verify and sync it. `root` is in a workspace. Raises DecodeError.
+
+    `watcher` sees what is written, with its changes from `bases`.
+    """
     disk.remove(root)
     disk.require_space(root.parent, checkpoint.size)
     files = {path: root / path for path in checkpoint.files}
     create_files(files.values())
     for path, segments in checkpoint.files.items():
         disk.reserve(files[path], sum(segment.spec.size for segment in segments))
-    digests = scan(checkpoint, workers, "write", sink=lambda s: disk.write_at(files[s.path], s.offset, s.data.data))
+
+    def sink(stretch: Stretch) -> None:
+        disk.write_at(files[stretch.path], stretch.offset, stretch.data.data)
+        if watcher:
+            watcher(stretch)
+
+    digests = scan(checkpoint, workers, "write", bases=bases, sink=sink)
     sync_files(files.values())
     return checkpoint.expected or checkpoint.fingerprint(digests)  # the scan has held it to what is expected
 

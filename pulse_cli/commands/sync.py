@@ -95,7 +95,12 @@ def pull(
         str | None, Option(metavar="COMMAND", help="Run this for each version; $PULSE_PATH holds it.")
     ] = None,
     engine: Annotated[
-        list[str] | None, Option(metavar="KIND=URL", help="Reload this vllm, vllm-sparse or sglang server.")
+        list[str] | None,
+        Option(metavar="KIND=URL", help="Update this vllm, vllm-sparse, sglang or sglang-sparse server."),
+    ] = None,
+    max_paused: Annotated[int, Option(min=1, metavar="N", help="How many servers may be paused at once.")] = 1,
+    audit_every: Annotated[
+        int | None, Option(min=1, metavar="N", help="Check every Nth sparse update against a full reload.")
     ] = None,
     hook_timeout: Annotated[
         str, Option(metavar="DURATION", help="The most that a command or a reload may take.")
@@ -120,6 +125,10 @@ def pull(
             o.refuse_together("--follow", step=step, version=version, wait=wait)
         else:
             o.warn_if_given(context, "without --follow", "interval")
+        if not engine:
+            o.warn_if_given(context, "without --engine", "max_paused")
+        if not any("-sparse=" in spec for spec in engine or []):
+            o.warn_if_given(context, "without a sparse --engine", "audit_every")
         if not on_update and not engine:
             o.warn_if_given(context, "without --on-update or --engine", "hook_timeout")
         for result in _results(pulse_cli.follow if follow else pulse_cli.pull, (url, dest), flags, output):
@@ -131,7 +140,8 @@ def _pull_lines(result: "PullResult") -> list[str]:
     route += [plural(result.patches, "patch")] if result.patches else []
     what = f"{' and '.join(route) or 'local copy'}, {size(result.downloaded_bytes)}" if result.updated else "up to date"
     timings = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in result.seconds.items())
-    return [f"version {result.version}, step {result.step}: {what}" + (f" ({timings})" if timings else "")]
+    headline = f"version {result.version}, step {result.step}: {what}" + (f" ({timings})" if timings else "")
+    return [headline, *(f"  {update}" for update in result.engines)]
 
 
 def mirror(

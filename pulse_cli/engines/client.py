@@ -11,31 +11,67 @@ from pulse_cli.formats.errors import PulseError
 from pulse_cli.stores.urls import redacted, scrubbed
 
 QUICK = 30.0  # seconds, for a request that loads nothing
+_CONNECTING = 5.0
+_TURNED_AWAY = (401, 403, 404, 405, 422)
+
+
+class RequestError(PulseError):
+    """`status` is None if no answer came, so that the server may or may not have done the work."""
+
+    def __init__(self, route: str, status: int | None, cause: str) -> None:
+        super().__init__(f"{route.partition('?')[0]} failed", detail=cause)
+        self.status = status
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether the request never reached the model."""
+        return self.status in _TURNED_AWAY
 
 
 class Client:
+    """A request carries the API key, or with `as_admin` the admin key. Either key stands in for a missing other."""
+
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
         self._root = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="").geturl().rstrip("/")
-        self.url, self._key = redacted(self._root), os.environ.get("PULSE_ENGINE_KEY")
+        self.url = redacted(self._root)
+        key, admin_key = (os.environ.get(name, "").strip() for name in ("PULSE_ENGINE_KEY", "PULSE_ENGINE_ADMIN_KEY"))
+        self._key, self._admin_key = key or admin_key, admin_key or key
 
-    def get(self, route: str) -> dict[str, Any]:
-        return self._request("GET", route, None, QUICK)
+    def get(self, route: str, *, as_admin: bool = False) -> dict[str, Any]:
+        return _as_object(route, self.text("GET", route, as_admin=as_admin))
 
-    def post(self, route: str, body: dict[str, Any], timeout: float = QUICK) -> dict[str, Any]:
-        return self._request("POST", route, body, timeout)
+    def post(
+        self, route: str, body: dict[str, Any], timeout: float = QUICK, *, as_admin: bool = False
+    ) -> dict[str, Any]:
+        return _as_object(route, self.text("POST", route, body, timeout, as_admin=as_admin))
 
-    def _request(self, method: str, route: str, body: dict[str, Any] | None, timeout: float) -> dict[str, Any]:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+    def text(
+        self,
+        method: str,
+        route: str,
+        body: dict[str, Any] | None = None,
+        timeout: float = QUICK,
+        *,
+        as_admin: bool = False,
+    ) -> str:
+        key = self._admin_key if as_admin else self._key
+        headers, secrets = {"Authorization": f"Bearer {key}"} if key else {}, [key] if key else []
         try:
             with urllib3.PoolManager(retries=False) as pool:
-                limits = urllib3.Timeout(connect=QUICK, read=timeout)
+                limits = urllib3.Timeout(connect=_CONNECTING, read=timeout)
                 response = pool.request(method, self._root + route, json=body, headers=headers, timeout=limits)
-            text = response.data.decode(errors="replace")
-            if response.status != 200:
-                raise ValueError(f"HTTP {response.status}: {text[:300]}")
-            answer = json.loads(text or "{}")
         except (urllib3.exceptions.HTTPError, ValueError) as error:
-            cause = scrubbed(str(error), filter(None, [self._key]))
-            raise PulseError(f"{route.partition('?')[0]} failed", detail=cause) from None
-        return answer if isinstance(answer, dict) else {}
+            raise RequestError(route, None, scrubbed(str(error), secrets)) from None
+        text = response.data.decode(errors="replace")
+        if response.status != 200:
+            raise RequestError(route, response.status, f"HTTP {response.status}: {scrubbed(text, secrets)[:300]}")
+        return text
+
+
+def _as_object(route: str, text: str) -> dict[str, Any]:
+    try:
+        answer = json.loads(text or "{}")
+    except ValueError:
+        raise RequestError(route, None, "the answer is not JSON") from None
+    return answer if isinstance(answer, dict) else {}

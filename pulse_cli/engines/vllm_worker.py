@@ -1,45 +1,52 @@
 """Start vLLM with `--worker-extension-cls pulse_cli.engines.vllm_worker.PulseWorker`."""
 
-import json
-import logging
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
-log = logging.getLogger("pulse")
+from pulse_cli.engines.worker.live_weights import LiveWeights
+from pulse_cli.engines.worker.trace import NamedTensors
 
 
 class PulseWorker:
-    """vLLM mixes this into its worker, which brings `get_model` and `reload_weights`."""
+    """vLLM mixes this into its worker, which brings `get_model` and `reload_weights`.
 
-    _pulse_digest: str | None = None  # of the weights in GPU memory, if they are known
+    With data parallelism only one rank's answer comes back. So each worker reloads by itself if it must.
+    """
+
+    _pulse_weights: LiveWeights | None = None
+
+    def pulse_digest(self) -> str | None:
+        return _live_weights(self).digest
+
+    def pulse_sees(self, weights_path: str, digest: str) -> dict[str, bool]:
+        return {"sees": Path(weights_path).is_dir()}
+
+    def pulse_prepare(self, weights_path: str, digest: str, changes_path: str) -> str | None:
+        """Gives the reason if only a full reload will do."""
+        return _live_weights(self).prepare_from(Path(changes_path), Path(weights_path), digest)
+
+    def pulse_commit(self: Any, weights_path: str, digest: str) -> str | None:
+        """Gives the reason if it had to reload."""
+        load_all = partial(self.reload_weights, weights_path=weights_path)
+        return _live_weights(self).commit_or_reload(load_all, Path(weights_path), digest)
 
     def pulse_update(self: Any, weights_path: str, digest: str, changes_path: str = "", base_digest: str = "") -> str:
-        """Apply the changes in GPU memory; or, where that cannot be done, reload. Says which it did."""
-        held, self._pulse_digest, how = self._pulse_digest, None, "full"
-        if changes_path and held == base_digest:
-            try:
-                _apply(self.get_model(), changes_path)
-                how = "sparse"
-            except Exception as error:  # NaN, a loader that transforms its weights, or a vLLM without the helper
-                log.warning("cannot apply the changes in place, so reloading: %s", error)
-        if how == "full":
-            self.reload_weights(weights_path=weights_path)
-        self._pulse_digest = digest
-        return how
+        """A full reload. Followers of release 0.1.0 also pass changes, in a form that is no longer read."""
+        _live_weights(self).reload(partial(self.reload_weights, weights_path=weights_path), Path(weights_path), digest)
+        return "full"
 
 
-def _apply(model: Any, path: str) -> None:
-    from vllm.model_executor.model_loader.checkpoint_weight_patch import (
-        CheckpointWeightPatch,
-        load_checkpoint_weight_patches,
-    )
+def _live_weights(worker: Any) -> LiveWeights:
+    weights: LiveWeights = worker._pulse_weights or LiveWeights(worker.get_model(), partial(_load_some, worker))
+    worker._pulse_weights = weights
+    return weights
 
-    if getattr(model, "quant_config", None):
-        raise ValueError("a quantised model does not hold the checkpoint's values")
-    device, patches = next(model.parameters()).device, []
-    with safe_open(path, "pt") as file:
-        for name, shape in (file.metadata() or {}).items():
-            indices, values = (file.get_tensor(f"{part}/{name}").to(device) for part in ("indices", "values"))
-            patches.append(CheckpointWeightPatch(name, tuple(json.loads(shape)), values.dtype, values, indices))
-    load_checkpoint_weight_patches(model, patches)
+
+def _load_some(worker: Any, weights: NamedTensors) -> None:
+    from vllm.model_executor.layers.attention import is_deferred_attention_layer
+
+    model = worker.get_model()
+    model.load_weights(weights)
+    for layer in filter(is_deferred_attention_layer, model.modules()):  # latent attention keeps derived matrices
+        layer.process_weights_after_loading(worker.model_config.dtype)

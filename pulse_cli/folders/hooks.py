@@ -1,4 +1,4 @@
-"""What happens once a version is on disk, and the record of whether it worked."""
+"""What happens once a version is on disk."""
 
 import contextlib
 import logging
@@ -6,23 +6,19 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Protocol, Self
 
 import xxhash
 
-from pulse_cli import disk, staging
 from pulse_cli.folders.pulled_folder import PulledFolder
-from pulse_cli.formats.errors import DamagedError, PulseError, TimedOutError
-from pulse_cli.formats.records import seal, unseal
-from pulse_cli.replicas.replica import Identity
-from pulse_cli.waiting import back_off, uninterrupted, wait_until
+from pulse_cli.formats.errors import PulseError
+from pulse_cli.replicas.replica import Identity, Receipt
+from pulse_cli.waiting import uninterrupted
 
 log = logging.getLogger("pulse")
 
-_FIRST_PAUSE = 0.5
 _WORTH_SAYING = 10.0  # seconds that a command has run
 _GRACE = 2.0  # seconds from SIGTERM to SIGKILL; pulse itself has less than five when it is told to end
 _STANDARD_ERROR = 2
@@ -37,21 +33,48 @@ class Update:
     path: Path
     identity: Identity
     digest: str
+    changes: Path  # it may be missing, or lead to another version
+    hooks: Path  # the folder in which a hook may keep notes
+
+    @classmethod
+    def of(cls, url: str, destination: PulledFolder, path: Path, receipt: Receipt) -> Self:
+        dest, changes = destination.path.absolute(), destination.changes.absolute()
+        return cls(url, dest, path, receipt.identity, receipt.weights, changes, destination.own / "hooks")
+
+
+@dataclass(frozen=True)
+class EngineUpdate:
+    """`how` is sparse, full or adapter, and `reason` says why. An audit is part of the pause."""
+
+    name: str
+    how: str
+    reason: str
+    pause_seconds: float
+    audited: bool = False
+
+    def __str__(self) -> str:
+        audit = ", audited" if self.audited else ""
+        return f"{self.name}: {self.how}{audit}, paused for {self.pause_seconds:.2f} s ({self.reason})"
 
 
 class Hook(Protocol):
     name: str  # is shown and stored, so it holds no secret
     key: str  # tells hooks apart; only its hash is stored
+    is_engine: bool
+    takes_changes: bool
 
-    def run(self, update: Update) -> None:
+    def run(self, update: Update) -> EngineUpdate | None:
         """Raises PulseError."""
 
-    def has_lapsed(self, update: Update) -> bool:
-        """Whether the effect of a successful run is gone, as when a server has restarted."""
+    def lapse(self, update: Update, *, is_follower: bool) -> str | None:
+        """Why the effect of a successful run is gone, if it is; as when a server has restarted."""
+
+    def may_work_now(self, update: Update) -> bool:
+        """After a failure: whether anything has changed, so that the next try need not wait."""
 
 
 class CommandHook:
-    name = "on-update"
+    name, is_engine, takes_changes = "on-update", False, False
 
     def __init__(self, command: str, timeout: float) -> None:
         self.key, self._timeout = command, timeout
@@ -83,7 +106,10 @@ class CommandHook:
             if process.returncode is None:  # what a finished command has left running is its own affair
                 _stop(process)
 
-    def has_lapsed(self, update: Update) -> bool:
+    def lapse(self, update: Update, *, is_follower: bool) -> None:
+        return None
+
+    def may_work_now(self, update: Update) -> bool:
         return False
 
 
@@ -101,82 +127,5 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         process.wait(0.5)
 
 
-@dataclass(frozen=True)
-class HookState:
-    KIND: ClassVar[str] = "HookState"
-    name: str
-    succeeded: Identity | None
-    error: str | None
-    is_running: bool  # if it stays so, a kill may have left the work half done; 0.1.0 needs it, so it has no default
-
-
-def hook_states(destination: PulledFolder) -> list[HookState]:
-    return [state for file in sorted((destination.own / "hooks").glob("*.json")) if (state := _read(file))]
-
-
-def _read(file: Path) -> HookState | None:
-    with contextlib.suppress(FileNotFoundError, DamagedError):
-        return unseal(file.read_bytes(), HookState, str(file))
-    return None
-
-
-class HookRunner:
-    def __init__(self, hooks: Sequence[Hook], destination: PulledFolder, url: str) -> None:
-        self._destination, self._url, self._folder = destination, url, destination.own / "hooks"
-        self._hooks = {self._folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(hook.key))}.json": hook for hook in hooks}
-        self._retries: dict[Path, tuple[str, float, float]] = {}  # the version, when to try again, the last pause
-
-    def register(self) -> None:
-        """Before a version is visible, so that `status` never takes a hook that is yet to run for none."""
-        if not self._hooks:
-            return
-        disk.ensure_folder(self._folder)
-        for file in set(self._folder.glob("*.json")).difference(self._hooks):
-            disk.remove(file)
-        for file, hook in self._hooks.items():
-            if not _read(file):
-                staging.replace_file(file, seal(HookState(hook.name, None, None, False)))
-
-    def is_lost(self) -> bool:
-        """Whether the folder was deleted since `register`, though another pull may have made it anew."""
-        return bool(self._hooks) and not self._folder.exists()
-
-    def run_due(self) -> tuple[int, list[str]]:
-        """Run the hooks that lag behind the disk, unless they are backing off. Gives how many ran, and all errors."""
-        if not self._hooks:
-            return 0, []
-        with disk.locked(self._folder), self._destination.pinned() as (path, receipt):
-            update = Update(self._url, self._destination.path.absolute(), path, receipt.identity, receipt.weights)
-            ran = sum(self._run_if_due(file, hook, update) for file, hook in self._hooks.items())
-            return ran, [f"{state.name}: {state.error}" for state in map(_read, self._hooks) if state and state.error]
-
-    def pause(self) -> None:
-        """Sleep until the hooks that failed may run again, or the caller's patience ends."""
-        due = max((at for _, at, _ in self._retries.values()), default=0.0)
-        with contextlib.suppress(TimedOutError):  # the hook's own failure is what to report
-            wait_until(lambda: time.monotonic() >= due, "the next try of a hook", logging.INFO)
-
-    def _run_if_due(self, file: Path, hook: Hook, update: Update) -> bool:
-        state = _read(file) or HookState(hook.name, None, None, False)
-        if (
-            state.succeeded == update.identity
-            and not state.error
-            and not state.is_running
-            and not hook.has_lapsed(update)
-        ):
-            return False
-        version, at, pause = self._retries.pop(file, ("", 0.0, 0.0))
-        if version == update.identity.id and time.monotonic() < at:
-            self._retries[file] = version, at, pause
-            return False
-        staging.replace_file(file, seal(replace(state, is_running=True)))
-        try:
-            hook.run(update)
-            state = HookState(hook.name, update.identity, None, False)
-        except PulseError as error:
-            pause = back_off(pause if version == update.identity.id else 0.0, _FIRST_PAUSE)
-            self._retries[file] = update.identity.id, time.monotonic() + pause, pause
-            state = HookState(hook.name, state.succeeded, str(error), False)
-            log.warning("%s failed for version %d: %s", hook.name, update.identity.number, error)
-        staging.replace_file(file, seal(state))
-        return True
+def hook_file(folder: Path, key: str) -> Path:
+    return folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(key))}.json"

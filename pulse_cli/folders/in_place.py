@@ -39,7 +39,8 @@ class InPlaceFolder(PulledFolder):
             return
         self._make_room(checkpoint)
         journal = self._staging.enter_context(resumed_journal(folder, self._workers))
-        editor = Editor(journal, base, base.files, self._workers)
+        recorder = self._start_recording(base, checkpoint)
+        editor = Editor(journal, base, base.files, self._workers, recorder.see if recorder else None)
         editor.stage(checkpoint)
         self._editor, self._old_paths, self._new_paths = editor, list(base.files), list(checkpoint.files)
 
@@ -48,6 +49,7 @@ class InPlaceFolder(PulledFolder):
             super().commit(receipt)
             return
         coming = replace(receipt, stamps=dict.fromkeys(self._old_paths + self._new_paths, ""))
+        self._publish_changes(receipt)
         try:
             staging.replace_file(folder / NEXT, seal(coming))
             self.links.add_free(self._new_paths)

@@ -24,6 +24,7 @@ from pulse_cli.checkpoints.reading import StrPath, open_checkpoint, open_files
 from pulse_cli.checkpoints.saves import as_folder
 from pulse_cli.checkpoints.training_state import TRAINING_STATE
 from pulse_cli.checkpoints.writing import write_checkpoint
+from pulse_cli.folders.changes import Recorder
 from pulse_cli.folders.links import Links
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError
@@ -37,7 +38,7 @@ from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 
-_RECEIPT, NEXT = ".pulse-version.json", ".pulse-next.json"
+_RECEIPT, NEXT, _CONFIG = ".pulse-version.json", ".pulse-next.json", "config.json"
 
 
 class _Staged(NamedTuple):
@@ -47,10 +48,19 @@ class _Staged(NamedTuple):
 
 
 class PulledFolder:
-    """The replica on disk. `seed` is another checkpoint that a route may start from."""
+    """The replica on disk. `seed` is another checkpoint that a route may start from.
+
+    With `records_changes`, each commit leaves what it has changed in the file `changes`.
+    """
 
     def __init__(
-        self, path: StrPath, workers: Workers, *, keep_previous: bool = True, seed: StrPath | None = None
+        self,
+        path: StrPath,
+        workers: Workers,
+        *,
+        keep_previous: bool = True,
+        seed: StrPath | None = None,
+        records_changes: bool = False,
     ) -> None:
         self.path, self.label, self.seed = Path(path), str(Path(path)), seed
         if not os.fspath(path) or (self.path.exists() and not self.path.is_dir()):
@@ -58,6 +68,8 @@ class PulledFolder:
         self.own = self.path / ".pulse"
         self._versions, self._current = self.own / "versions", self.own / "current"
         self.links, self._workers, self._keep_previous = Links(self.path), workers, keep_previous
+        self.changes, self._records_changes = self.own / "changes", records_changes
+        self._recorder: Recorder | None = None
         self._staging = contextlib.ExitStack()
         self._staged: _Staged | None = None
         self._found: Fingerprint | None = None  # what the current files are, by their receipt or by hashing
@@ -101,6 +113,9 @@ class PulledFolder:
     def kept(self) -> list[tuple[Path, Receipt]]:
         """The current version's folder, and those of earlier ones that are still there."""
         return [(folder, held) for folder in self._versions.iterdir() if (held := _read(folder / _RECEIPT))]
+
+    def pulled_at(self, version_folder: Path) -> float:
+        return (version_folder / _RECEIPT).stat().st_mtime
 
     def looks_intact(self, receipt: Receipt) -> bool:
         stamps = _stamps(self._current, list(receipt.stamps))
@@ -150,12 +165,18 @@ class PulledFolder:
             self.links.check_free(checkpoint.files)
         self._make_room(checkpoint)
         folder = self._staging.enter_context(staging.workspace(self.own)) / "version"
-        self._staged = _Staged(folder, list(checkpoint.files), write_checkpoint(checkpoint, folder, workers))
+        if recorder := self._start_recording(self.checkpoint() if self._records_changes else None, checkpoint):
+            fingerprint = write_checkpoint(checkpoint, folder, workers, recorder.bases(), recorder.see)
+        else:
+            fingerprint = write_checkpoint(checkpoint, folder, workers)
+        self._staged = _Staged(folder, list(checkpoint.files), fingerprint)
 
     def commit(self, receipt: Receipt) -> None:
         if staged := self._staged:
             if staged.fingerprint != receipt.fingerprint:
                 raise MismatchError("the files changed between two passes")
+            self._publish_changes(receipt)
+            _keep_time_if_equal(self._current / _CONFIG, staged.folder / _CONFIG)
             stamped = replace(receipt, stamps=_stamps(staged.folder, staged.paths))
             disk.write_new(staged.folder / _RECEIPT, seal(stamped))
             self._switch(staged.folder, staged.paths)
@@ -176,8 +197,18 @@ class PulledFolder:
             self.commit(Receipt(identity, *self._staged.fingerprint, stamps={}))
 
     def _unstage(self) -> None:
-        self._staged, self._was_hashed = None, False
+        self._staged, self._recorder, self._was_hashed = None, None, False
         self._staging.close()
+
+    def _start_recording(self, base: Checkpoint | None, target: Checkpoint) -> Recorder | None:
+        if self._records_changes and base and self._found:
+            workspace = self._staging.enter_context(staging.workspace(self.own))
+            self._recorder = Recorder(base, self._found.weights, target, workspace)
+        return self._recorder
+
+    def _publish_changes(self, receipt: Receipt) -> None:
+        if self._recorder:
+            self._recorder.publish(receipt.weights, self.changes)
 
     def _make_room(self, checkpoint: Checkpoint) -> None:
         if SINGLE_FILE in checkpoint.files:
@@ -248,6 +279,12 @@ def _read(path: Path) -> Receipt | None:
         # An older receipt lacks the time of the push, which came before the pull.
         return receipt if receipt.time else replace(receipt, time=path.stat().st_mtime)
     return None
+
+
+def _keep_time_if_equal(old: Path, new: Path) -> None:
+    """The time of the config tells whether a server that was started on this folder has read today's."""
+    if old.is_file() and new.is_file() and old.read_bytes() == new.read_bytes():
+        disk.copy_times(old, new)
 
 
 def _stamps(folder: Path, paths: list[str]) -> dict[str, str]:

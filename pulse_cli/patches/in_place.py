@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import xxhash
@@ -46,9 +46,16 @@ def resumed_journal(path: Path, workers: Workers) -> Iterator[Journal]:
 class Editor:
     """The sink that changes `base`, which is on disk. Of its files, those in `removed` and superseded shards go."""
 
-    def __init__(self, journal: Journal, base: Checkpoint, removed: Collection[str], workers: Workers) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        base: Checkpoint,
+        removed: Collection[str],
+        workers: Workers,
+        watcher: Callable[[Stretch], object] | None = None,
+    ) -> None:
         self._journal, self._root, self._workers = journal, journal.root, workers
-        self._base, self._removed = base, removed
+        self._base, self._removed, self._watcher = base, removed, watcher
 
     def stage(self, target: Checkpoint, /) -> None:
         if (SINGLE_FILE in self._base.files) != (SINGLE_FILE in target.files):
@@ -91,6 +98,8 @@ class Editor:
 
         def sink(stretch: Stretch) -> None:
             path, offset = stretch.path, stretch.offset
+            if self._watcher:
+                self._watcher(stretch)
             if path in drafts:
                 disk.write_at(drafts[path], offset, stretch.data.data)
             elif offset < len(UPDATING):

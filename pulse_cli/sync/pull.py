@@ -2,12 +2,13 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.folders.hooks import CommandHook, Hook, HookRunner
+from pulse_cli.folders.hook_runner import HookRunner
+from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
@@ -28,6 +29,7 @@ class PullResult:
     """`anchor` is the version whose anchor the route started from. `seconds` has an entry for each phase.
 
     `non_finite` is that of the last version on the route that brought NaN or infinity.
+    `engines` has an entry for each server that was updated.
     """
 
     url: str
@@ -42,6 +44,7 @@ class PullResult:
     seconds: dict[str, float]
     hook_errors: list[str]
     non_finite: NonFinite | None = None
+    engines: list[EngineUpdate] = field(default_factory=list)
 
 
 def pull(
@@ -56,6 +59,8 @@ def pull(
     trust: Keys = (),
     on_update: str | None = None,
     engines: str | Iterable[str] = (),
+    max_paused: int = 1,
+    audit_every: int | None = None,
     hook_timeout: float = 1800.0,
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -66,7 +71,7 @@ def pull(
     `wait` is how many seconds the stream, step or version may take to appear, and other processes to
     let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
     """
-    hooks = _hooks(on_update, engines, hook_timeout)
+    hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
     with patience(wait), opened_stream(url, storage_options, trust) as stream:
         puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
         fetched = wait_for(lambda: puller.update(step, version, is_waiting=wait is not None), wait)
@@ -89,6 +94,8 @@ def follow(
     trust: Keys = (),
     on_update: str | None = None,
     engines: str | Iterable[str] = (),
+    max_paused: int = 1,
+    audit_every: int | None = None,
     hook_timeout: float = 1800.0,
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -98,10 +105,10 @@ def follow(
 
     It yields the version that it starts with, and each one after that.
     """
-    hooks = _hooks(on_update, engines, hook_timeout)
+    hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
     with opened_stream(url, storage_options, trust) as stream:
         puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
-        yield from poll(puller.follow_once, interval, stop)
+        yield from poll(puller.follow_once, interval, stop, puller.tend_hooks)
 
 
 @contextlib.contextmanager
@@ -116,12 +123,14 @@ def hold(dest: StrPath, *, wait: float | None = None) -> Iterator[Path]:
         yield path
 
 
-def _hooks(on_update: str | None, engines: str | Iterable[str], timeout: float) -> list[Hook]:
+def _hooks(
+    on_update: str | None, engines: str | Iterable[str], timeout: float, max_paused: int, audit_every: int | None
+) -> list[Hook]:
     hooks: list[Hook] = []
     if specs := as_globs(engines):
-        from pulse_cli.engines.servers import engine_hook
+        from pulse_cli.engines.kinds import engine_hooks
 
-        hooks += [engine_hook(spec, timeout) for spec in specs]
+        hooks += engine_hooks(specs, timeout, max_paused, audit_every)
     return [*hooks, CommandHook(on_update, timeout)] if on_update else hooks
 
 
@@ -134,23 +143,34 @@ class _Puller:
         if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
             raise InputError(f"{dest} is the stream itself")
         folder = InPlaceFolder if in_place else PulledFolder
-        self._stream, self._destination = stream, folder(dest, workers, keep_previous=not in_place, seed=seed)
+        is_sparse = any(hook.takes_changes for hook in hooks)
+        self._destination = folder(dest, workers, keep_previous=not in_place, seed=seed, records_changes=is_sparse)
+        self._stream = stream
         self._destination.distrust()  # anything may have happened to it since the last process
         self._follower = Follower(stream, self._destination, workers)
         self._hooks = HookRunner(hooks, self._destination, stream.url)
         self._reported: str | None = None
         self._is_registered = False
+        self._hooks.finish_interrupted()
+
+    def tend_hooks(self) -> None:
+        """A restarted server need not wait for the store."""
+        if self._is_registered and self._destination.receipt():
+            with contextlib.suppress(PulseError, OSError):  # the next poll reports it
+                self._hooks.run_due()
+            _log_updates(self._hooks.take_reports())
 
     def follow_once(self) -> PullResult | None:
         try:
             fetched = self.update()
         except PulseError:
-            if self._is_registered and self._destination.receipt():
-                self._hooks.run_due()  # a restarted server need not wait for the store
+            self.tend_hooks()
             raise
         result = self.conclude(fetched, 1)
         is_news = fetched.is_news or self._reported != fetched.version.id
         self._reported, self._destination.seed = fetched.version.id, None
+        if not is_news:
+            _log_updates(result.engines)
         return result if is_news else None
 
     def update(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
@@ -190,4 +210,10 @@ class _Puller:
             seconds={phase: round(seconds, 4) for phase, seconds in done.seconds.items()},
             hook_errors=errors,
             non_finite=marked.non_finite if marked else None,
+            engines=self._hooks.take_reports(),
         )
+
+
+def _log_updates(updates: list[EngineUpdate]) -> None:
+    for update in updates:
+        log.info("%s", update)

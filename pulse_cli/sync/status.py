@@ -1,16 +1,17 @@
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.folders.hooks import hook_states
+from pulse_cli.folders.hook_runner import HookState, are_hooks_running, hook_states
+from pulse_cli.folders.hooks import CommandHook, Update
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
-from pulse_cli.replicas.replica import Identity
+from pulse_cli.replicas.replica import Identity, Receipt
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.workers import Workers
+from pulse_cli.workers import Workers, all_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def status(
 ) -> Status:
     """Whether `dest`, and every hook that follows it, is within `max_lag` versions of the head.
 
-    It reads no weights: damage shows by a file's size or time of change.
+    It reads no weights: damage shows by a file's size or time of change. Each engine is asked what it serves.
     """
     if max_lag < 0:
         raise InputError(f"{option('max_lag')} cannot be negative")
@@ -61,6 +62,8 @@ def status(
         for state in states:
             failure = state.error and f"{state.name} failed: {state.error}"
             reasons.append(failure or history.objection(state.name, state.succeeded, max_lag))
+        if receipt and not any(reasons):
+            reasons += _engines_objections(stream.url, destination, receipt, states)
         reason, version = next(filter(None, reasons), None), history.number_of(held)
         return Status(
             url=stream.url,
@@ -74,6 +77,26 @@ def status(
             lag=history.lag_of(held),
             hooks=[HookStatus(state.name, history.number_of(state.succeeded), state.error) for state in states],
         )
+
+
+def _engines_objections(url: str, folder: PulledFolder, receipt: Receipt, states: list[HookState]) -> list[str | None]:
+    engines = [state for state in states if state.name != CommandHook.name]
+    if not engines:
+        return []
+    from pulse_cli.engines.kinds import engine_hooks
+
+    def objection(state: HookState) -> str | None:
+        if state.is_running and are_hooks_running(folder):
+            return None  # a routine pause must not take the server out of service
+        if state.is_running or state.succeeded is None:
+            return f"the update of {state.name} was interrupted, and it may be paused; pull again"
+        loaded = replace(Update.of(url, folder, folder.own / "current", receipt), identity=state.succeeded)
+        lapse = engine_hooks([state.name])[0].lapse(loaded, is_follower=False)
+        if lapse and (now := [s for s in hook_states(folder) if s.name == state.name and s != state]):
+            return objection(now[0])  # an update began while it was asked
+        return lapse and f"{state.name} {lapse}"
+
+    return all_of(objection, engines, len(engines))
 
 
 class _History:

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import http.server
 import inspect
 import json
 import os
@@ -19,9 +18,11 @@ from pulse_cli.commands import options, sync
 from pulse_cli.formats.errors import OutageError
 from tests.support import runs
 from tests.support.cli import COMMAND, eventually, pulse, running
+from tests.support.engines import serving
 from tests.support.files import contents
 from tests.support.proxy import proxy_to
 from tests.support.servers import http_server, static_files
+from tests.support.vllm_stand_in import VllmStandIn
 
 LIMIT = 20  # seconds to end, on a busy machine; each stall here lasts longer
 
@@ -85,29 +86,18 @@ def test_a_signal_stops_a_hook_and_its_stubborn_child(steps):
 
 
 @pytest.mark.parametrize(("flags", "code", "kinds"), [(["--follow"], 0, []), ([], 130, ["interrupted"])])
-def test_a_signal_resumes_an_engine_and_does_not_wait_for_its_answer(steps, stall, flags, code, kinds):
-    routes = []
-
-    class Busy(http.server.BaseHTTPRequestHandler):
-        def respond(self):
-            routes.append(self.path.partition("?")[0])
-            if self.path in ("/collective_rpc", "/resume"):
-                stall()
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(200)
-            self.end_headers()
-
-        do_GET = do_POST = respond
-
+def test_a_signal_does_not_wait_for_a_reload_and_the_next_pull_resumes_the_engine(steps, stall, flags, code, kinds):
     pulse_cli.push(steps[0], "stream")
-    with (
-        http_server(Busy) as port,
-        running("pull", "stream", "dest", *flags, "--json", "--engine", f"vllm=http://127.0.0.1:{port}") as process,
-    ):
-        assert stall.began.wait(90)
-        process.terminate()
-        assert (process.wait(LIMIT), routes[-3:]) == (code, ["/pause", "/collective_rpc", "/resume"])
-        assert [json.loads(line)["error"]["kind"] for line in process.stdout] == kinds
+    with serving(VllmStandIn(steps[0])) as engine:
+        engine.before["/collective_rpc"] = lambda: engine.is_paused and stall()
+        with running("pull", "stream", "dest", *flags, "--json", "--engine", f"vllm={engine.url}") as process:
+            assert stall.began.wait(90)
+            process.terminate()
+            assert (process.wait(LIMIT), engine.is_paused) == (code, True)
+            assert [json.loads(line)["error"]["kind"] for line in process.stdout] == kinds
+        engine.before.clear()
+        pulse_cli.pull("stream", "dest", engines=f"vllm={engine.url}")
+        assert (engine.version, engine.is_paused) == ("1", False)
 
 
 def test_a_signal_waits_for_an_uninterrupted_block():

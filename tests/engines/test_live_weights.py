@@ -58,7 +58,7 @@ def changes_between(old, new):
     for name, shape in SHAPES.items():
         before, after = (as_bits(weights[name]).numpy().view(np.uint16).ravel() for weights in (old, new))
         indices = np.flatnonzero(before != after)
-        yield TensorChanges(name, "BF16", shape, indices, before[indices], after[indices])
+        yield TensorChanges(name, shape, indices, before[indices], after[indices])
 
 
 def started(model, folder):

@@ -1,13 +1,15 @@
-"""Local servers that keep the HTTP contracts of vLLM and SGLang, with their failures."""
+"""A local server with an engine's routes, and the model behind it. The routes are in the two files beside this."""
 
 import contextlib
 import http.server
 import json
+import threading
 from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
 
+import torch
 from safetensors.torch import load_file
 
-from pulse_cli.engines.vllm_worker import PulseWorker
 from tests.support.servers import http_server
 
 
@@ -17,61 +19,66 @@ def weights_in(folder):
     }
 
 
-class Engine(PulseWorker):
-    def __init__(self):
-        self.calls, self.failing, self.key = [], set(), None
-        self.restart()
+class Model(torch.nn.Module):
+    """As in both engines, the loader passes over a tensor that is missing, and fails at a wrong shape."""
 
-    def restart(self):
-        self.weights, self.version, self.is_paused, self._pulse_digest = {}, "default", False, None
+    def __init__(self, folder):
+        super().__init__()
+        self.weights = {name: torch.nn.Parameter(w, requires_grad=False) for name, w in weights_in(folder).items()}
+        self.held = torch.nn.ParameterList(self.weights.values())
 
-    def reload_weights(self, weights_path):
-        self.calls.append("reload")
-        self.weights = weights_in(weights_path)
+    def load_weights(self, weights):
+        for name, tensor in weights:
+            assert self.weights[name].shape == tensor.shape, f"{name} has another shape"
+            self.weights[name].data.copy_(tensor)
 
-    def get_model(self):
-        return self
 
-    def parameters(self):
-        return iter(self.weights.values())
+class StandIn:
+    """`failing` maps a route to a status that it answers with. `before` maps one to a function that runs first."""
 
-    def answer(self, route, body):
-        self.calls.append(route)
-        if route in self.failing:
-            is_sglang = route == "/update_weights_from_disk"
-            return (400, {"success": False, "message": "no"}) if is_sglang else (500, {"error": {"message": "no"}})
-        match route:
-            case "/pause" | "/pause_generation" | "/resume" | "/continue_generation":
-                self.is_paused = route.startswith("/pause")
-                return 200, {"status": "ok"}
-            case "/weight_info" | "/model_info":
-                return 200, {"weight_version": self.version}
-            case "/collective_rpc" if self.is_paused:
-                return 200, {"results": [getattr(self, body["method"])(**body["kwargs"])]}
-            case "/update_weight_version":
-                self.version = body["new_version"]
-                return 200, {"success": True}
-            case "/update_weights_from_disk" if self.is_paused and body["flush_cache"]:
-                self.reload_weights(body["model_path"])
-                self.version = body["weight_version"]
-                return 200, {"success": True, "message": "", "num_paused_requests": 0}
-        return 404, {"detail": "Not Found"}
+    def __init__(self, folder):
+        self.calls, self.failing, self.before, self.is_blind, self.is_down = [], {}, {}, False, False
+        self.lock = threading.Lock()  # an engine does one thing at a time
+        self.restart(folder)
+
+    def restart(self, folder=None):
+        self.folder = str(Path(folder).absolute()) if folder else self.folder
+        self.model, self.version, self.is_paused, self.is_wrecked = Model(self.folder), "default", False, False
+
+    @property
+    def weights(self):
+        return {name: parameter.data for name, parameter in self.model.weights.items()}
+
+    def answer(self, route, body, key):
+        """Gives a status, and JSON or text."""
+        raise NotImplementedError
 
 
 @contextlib.contextmanager
-def serving_engine():
-    engine = Engine()
-
+def serving(engine):
     class Handler(http.server.BaseHTTPRequestHandler):
         def respond(self):
+            url = urlsplit(self.path)
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-            is_allowed = engine.key is None or self.headers["Authorization"] == f"Bearer {engine.key}"
-            status, answer = engine.answer(self.path.partition("?")[0], body) if is_allowed else (401, {})
-            self.send_response(status)
-            self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            if engine.is_down:
+                return
+            engine.calls.append(url.path)
+            engine.before.get(url.path, lambda: None)()
+            key = self.headers.get("Authorization", "").removeprefix("Bearer ")
+            with engine.lock:
+                if url.path in engine.failing:
+                    status, answer = engine.failing[url.path], {"error": {"message": "no"}}
+                else:
+                    status, answer = engine.answer(url.path, body | dict(parse_qsl(url.query)), key)
+            with contextlib.suppress(ConnectionError):  # the follower was killed
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
 
         do_GET = do_POST = respond
+
+        def log_message(self, *_):
+            pass
 
     with http_server(Handler) as port:
         engine.url = f"http://127.0.0.1:{port}"

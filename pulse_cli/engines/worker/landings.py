@@ -19,13 +19,13 @@ class View(NamedTuple):
         return cls(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     @property
-    def count(self) -> int:
+    def elements(self) -> int:
         return math.prod(self.sizes)
 
     @property
     def span(self) -> int:
         """From its first element to its last, with the gaps."""
-        return 1 + sum((size - 1) * stride for stride, size in self.axes) if self.count else 0
+        return 1 + sum((size - 1) * stride for stride, size in self.axes) if self.elements else 0
 
     @property
     def axes(self) -> list[tuple[int, int]]:
@@ -59,7 +59,7 @@ class Copy(NamedTuple):
     def is_shift(self) -> bool:
         """Whether it moves a run of elements without gaps, and keeps their order."""
         steps = zip(self.source.sizes, self.source.strides, self.target.strides, strict=True)
-        return self.source.span == self.source.count and all(size == 1 or a == b for size, a, b in steps)
+        return self.source.span == self.source.elements and all(size == 1 or a == b for size, a, b in steps)
 
     def carry(self, places: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """For places in the source's storage: where each goes in the target's, and whether it goes at all."""
@@ -91,10 +91,10 @@ class Landing(NamedTuple):
     def then(self, copy: Copy) -> "Landing":
         last = self.copies[-1]
         first, end = copy.source.offset, copy.source.offset + copy.source.span
-        if copy.is_shift and first <= last.target.offset and last.target.offset + last.target.span <= end:
-            if copy.target.dtype == last.target.dtype:  # as when a layer is loaded aside, and then moved in
-                moved = last.target._replace(offset=last.target.offset + copy.target.offset - first)
-                return self._replace(copies=(*self.copies[:-1], Copy(last.source, moved)))
+        takes_it_all = first <= last.target.offset and last.target.offset + last.target.span <= end
+        if copy.is_shift and takes_it_all and copy.target.dtype == last.target.dtype:  # loaded aside, then moved in
+            moved = last.target._replace(offset=last.target.offset + copy.target.offset - first)
+            return self._replace(copies=(*self.copies[:-1], Copy(last.source, moved)))
         return self._replace(copies=(*self.copies, copy))
 
     def carry(self, indices: torch.Tensor, *values: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -14,13 +14,9 @@ from safetensors import safe_open
 from pulse_cli.engines.worker.landings import as_bits
 from pulse_cli.engines.worker.placement import Placement, dependents, words_of
 from pulse_cli.engines.worker.trace import NamedTensors, Trace
-from pulse_cli.folders.changes import TensorChanges
+from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, TensorChanges
 
 _MOST_TRANSFORMED = 0.1  # of the checkpoint's bytes; they are loaded whole, in the pause
-
-
-class NeedsReloadError(Exception):
-    """The changes cannot be written into these weights, which are untouched. The message says why."""
 
 
 class _Scatter(NamedTuple):
@@ -55,6 +51,31 @@ class LiveWeights:
             self._placement = None
             self._placement = self._learn(load_all, folder)
         self.digest = digest
+
+    def prepare_from(self, changes_path: Path, folder: Path, digest: str) -> str | None:
+        """`prepare`, from a follower's file. It raises nothing, and gives the reason if only a reload will do."""
+        try:
+            if self.digest is None:
+                raise NeedsReloadError("the server's weights were not loaded by pulse")
+            if self.digest == digest:
+                self.prepare([], folder, digest, digest)
+            else:
+                changes = ChangesFile(changes_path, digest)
+                self.prepare(changes, folder, changes.base_digest, digest)
+        except NeedsReloadError as error:
+            return str(error)
+        except Exception as error:  # as when the device has no room for the changes
+            return f"the changes could not be prepared: {error}"
+        return None
+
+    def commit_or_reload(self, load_all: Callable[[], object], folder: Path, digest: str) -> str | None:
+        """Gives the reason if it had to reload."""
+        try:
+            self.commit(digest)
+        except NeedsReloadError as error:
+            self.reload(load_all, folder, digest)
+            return str(error)
+        return None
 
     def prepare(self, changes: Iterable[TensorChanges], folder: Path, base_digest: str, digest: str) -> None:
         """Before the pause: move the changes to the device, and check them. Raises NeedsReloadError."""
@@ -153,7 +174,7 @@ def _on_the_device(columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements="CW"))
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def _read(folder: Path, names: Collection[str]) -> NamedTensors:

@@ -54,7 +54,9 @@ def words_of(storage: torch.UntypedStorage, width: int) -> torch.Tensor:
     return torch.empty(0, dtype=BITS[width], device=storage.device).set_(storage)
 
 
-def dependents(model: torch.nn.Module, trace: Trace, names: Collection[str]) -> dict[str, tuple[torch.Tensor, set[str]]]:
+def dependents(
+    model: torch.nn.Module, trace: Trace, names: Collection[str]
+) -> dict[str, tuple[torch.Tensor, set[str]]]:
     """The model's tensors that the trace has made from any of these, each with those that went into it."""
     found = {}
     for attribute, tensor in _tensors_of(model):

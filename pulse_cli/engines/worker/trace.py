@@ -101,13 +101,15 @@ class Trace(TorchDispatchMode):
             self._computed([source], [target])
         elif after := self.content_of(target, create=bool(landings or before.derived_from)):
             self.read.update(landing.name for landing in landings)
-            if copy.target.count * target.element_size() == target.untyped_storage().nbytes():
+            if copy.target.elements * target.element_size() == target.untyped_storage().nbytes():
                 after.landings = {}
             after.landings[copy.target] = [landing.then(copy) for landing in landings]
             after.derived_from |= before.derived_from
 
     def _computed(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
-        names = {name for tensor in inputs if (known := self.content_of(tensor)) for name in known.names(View.of(tensor))}
+        names = {
+            name for tensor in inputs if (known := self.content_of(tensor)) for name in known.names(View.of(tensor))
+        }
         if not names or (outputs and all(output.is_meta for output in outputs)):
             return
         self.read |= names

@@ -1,0 +1,77 @@
+"""What pulse needs of an inference server. Every method raises PulseError."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, NamedTuple
+
+from pulse_cli.engines.client import Client
+from pulse_cli.engines.outlines import Outline
+from pulse_cli.folders.hooks import Update
+from pulse_cli.formats.errors import PulseError
+
+UNKNOWN = "unknown"
+"""The label of a server whose reload has failed."""
+
+
+class Condition(NamedTuple):
+    """What a server says of itself. None is for what it cannot tell."""
+
+    label: str | None
+    mark: str | None  # differs after each load, whoever did it
+    life: str | None  # differs after each restart
+    started: float | None = None  # in seconds since 1970
+    is_paused: bool = False
+
+
+class Server(ABC):
+    modes: ClassVar[tuple[str, ...]]  # of pausing; the first is the default
+    whole_update: ClassVar[str] = "full"  # what a `reload` is reported as
+    survives_a_failed_reload: ClassVar[bool] = False  # whether a good reload mends it
+
+    def __init__(self, client: Client, mode: str, timeout: float) -> None:
+        self._client, self._mode, self._timeout = client, mode, timeout
+
+    @abstractmethod
+    def condition(self) -> Condition:
+        """It is asked at every poll, so it must be cheap."""
+
+    @abstractmethod
+    def start_folder(self) -> str | None:
+        """The folder or hub name that the server was started with."""
+
+    def outline(self, update: Update) -> Outline:
+        """What must match the running model."""
+        return Outline.of(update.path)
+
+    @abstractmethod
+    def check_can_load(self, update: Update) -> None:
+        """Whether the server sees the version's files, and has all that the update needs. It stays untouched."""
+
+    def prepare(self, update: Update) -> str | None:
+        """Before the pause, have the changes moved to the device. Gives the reason if that cannot be done."""
+        return "this kind of engine always reloads"
+
+    @abstractmethod
+    def pause(self) -> None: ...
+
+    def commit(self, update: Update) -> str | None:
+        """Write what is prepared. A worker that cannot do so reloads instead, and this gives its reason."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def reload(self, update: Update) -> None: ...
+
+    def checksums(self) -> dict[str, Any]:
+        """The engine's own, by parameter. Only servers that take changes need them."""
+        raise NotImplementedError
+
+    def check_whole(self) -> None:  # noqa: B027
+        """After a reload whose outcome is unknown, and a good one: whether the first has left damage."""
+
+    @abstractmethod
+    def set_label(self, label: str) -> None: ...
+
+    @abstractmethod
+    def resume(self) -> None: ...
+
+    def _cannot_see(self, update: Update) -> PulseError:
+        return PulseError(f"the server cannot see {update.dest}", detail="mount that folder there, at the same path")

@@ -1,0 +1,87 @@
+"""vLLM's routes, failing as the real ones do in `make test-engines`."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+import xxhash
+
+from pulse_cli.engines.vllm_worker import PulseWorker
+from tests.support.engines import StandIn, weights_in
+from tests.support.models import bits
+
+
+class Worker:
+    def __init__(self, engine):
+        self.engine = engine
+
+    def get_model(self):
+        return self.engine.model
+
+    def reload_weights(self, weights_path):
+        engine = self.engine
+        engine.calls.append("reload")
+        was_wrecked, engine.is_wrecked = engine.is_wrecked, True  # and a good reload does not mend it
+        if engine.is_blind or not Path(weights_path).is_dir():
+            raise ValueError("Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
+        engine.before.get("reload", lambda: None)()
+        engine.model.load_weights(weights_in(weights_path).items())
+        engine.is_wrecked = was_wrecked
+
+
+class ExtendedWorker(Worker, PulseWorker):
+    def pulse_sees(self, weights_path, digest):
+        return super().pulse_sees("/nowhere" if self.engine.is_blind else weights_path, digest)
+
+
+class VllmStandIn(StandIn):
+    RESUME, has_extension = "/resume", True
+
+    def restart(self, folder=None):
+        super().restart(folder)
+        self.worker = (ExtendedWorker if self.has_extension else Worker)(self)
+        self.started, self.requests, self.adapters = time.time(), Counter(), {}
+
+    def reload_behind_our_back(self, folder):
+        self.answer("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}, "")
+
+    def answer(self, route, body, key):
+        self.requests[route] += 1
+        match route:
+            case "/pause" | "/resume":
+                self.is_paused = route == "/pause"
+                return 200, {"status": "ok"}
+            case "/is_paused":
+                return 200, {"is_paused": self.is_paused}
+            case "/weight_info":
+                return 200, {"weight_version": self.version}
+            case "/update_weight_version":
+                self.version = body["new_version"]
+                return 200, {"success": True}
+            case "/collective_rpc":
+                return self.call_worker(body["method"], body.get("kwargs", {}))
+            case "/weight_checker" if self.is_wrecked:
+                return 500, {"error": {"message": "Cannot copy out of meta tensor; no data!"}}
+            case "/weight_checker":
+                return 200, {"checksums": {name: xxhash.xxh64_hexdigest(b) for name, b in bits(self.weights).items()}}
+            case "/v1/models":
+                adapters = [{"id": name, "root": path, "parent": "base"} for name, (path, _) in self.adapters.items()]
+                return 200, {"data": [{"id": "base", "root": self.folder, "parent": None}, *adapters]}
+            case "/v1/load_lora_adapter":
+                self.adapters[body["lora_name"]] = body["lora_path"], weights_in(body["lora_path"])
+                return 200, "Success"
+            case "/metrics/":
+                counts = [
+                    f'http_requests_total{{handler="{route}",method="POST",status="2xx"}} {count:.1f}'
+                    for route, count in self.requests.items()
+                ]
+                return 200, "\n".join([f"process_start_time_seconds {self.started}", *counts, ""])
+        return 404, {"detail": "Not Found"}
+
+    def call_worker(self, method, arguments):
+        try:
+            if not hasattr(self.worker, method):
+                raise NotImplementedError(f"Method {method!r} is not implemented.")
+            return 200, {"results": [getattr(self.worker, method)(**arguments)]}
+        except Exception as error:
+            return 500, {"error": {"message": f"Call to collective_rpc method failed: {error}"}}
