@@ -17,10 +17,10 @@ test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest tests/stores tests/streams tests/commands
 
 # Against real inference servers, which get an environment of their own.
-test-engines: .venv/ready .venv-engines/ready
+test-engines: .venv/ready .venv-engines/ready .tools/llama/bin/llama-server
 	.venv/bin/pytest tests/real_engines
 
-benchmark: .venv/ready
+benchmark: .venv/ready .tools/llama/bin/llama-server
 	.venv/bin/pip install -q -c constraints.txt zipnn
 	PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH" .venv/bin/python -m benchmarks
 
@@ -39,6 +39,9 @@ benchmark: .venv/ready
 .venv-engines/ready: tests/real_engines/install.sh
 	PYTHON=$(PYTHON) sh tests/real_engines/install.sh .venv-engines
 	touch $@
+
+.tools/llama/bin/llama-server:
+	micromamba create -qy -p "$(CURDIR)/.tools/llama" -c conda-forge 'llama.cpp=*=cpu*'
 
 .venv/ready: $(SOURCES) constraints.txt requirements-dev.txt
 	$(PYTHON) -m venv .venv
