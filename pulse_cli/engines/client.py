@@ -21,11 +21,7 @@ class RequestError(PulseError):
     def __init__(self, route: str, status: int | None, cause: str) -> None:
         super().__init__(f"{route.partition('?')[0]} failed", detail=cause)
         self.status = status
-
-    @property
-    def was_turned_away(self) -> bool:
-        """Whether the request never reached the model."""
-        return self.status in _TURNED_AWAY
+        self.was_turned_away = status in _TURNED_AWAY  # so that the request never reached the model
 
 
 class Client:
@@ -38,13 +34,25 @@ class Client:
         key, admin_key = (os.environ.get(name, "").strip() for name in ("PULSE_ENGINE_KEY", "PULSE_ENGINE_ADMIN_KEY"))
         self._key, self._admin_key = key or admin_key, admin_key or key
 
-    def get(self, route: str, *, as_admin: bool = False) -> dict[str, Any]:
-        return _as_object(route, self.text("GET", route, as_admin=as_admin))
+    def get(self, route: str) -> dict[str, Any]:
+        return _as_object(self.call("GET", route))
 
-    def post(
-        self, route: str, body: dict[str, Any], timeout: float = QUICK, *, as_admin: bool = False
-    ) -> dict[str, Any]:
-        return _as_object(route, self.text("POST", route, body, timeout, as_admin=as_admin))
+    def post(self, route: str, body: dict[str, Any], timeout: float = QUICK) -> dict[str, Any]:
+        return _as_object(self.call("POST", route, body, timeout))
+
+    def call(
+        self,
+        method: str,
+        route: str,
+        body: dict[str, Any] | None = None,
+        timeout: float = QUICK,
+        *,
+        as_admin: bool = False,
+    ) -> Any:
+        try:
+            return json.loads(self.text(method, route, body, timeout, as_admin=as_admin) or "{}")
+        except ValueError:
+            raise RequestError(route, None, "the answer is not JSON") from None
 
     def text(
         self,
@@ -69,9 +77,5 @@ class Client:
         return text
 
 
-def _as_object(route: str, text: str) -> dict[str, Any]:
-    try:
-        answer = json.loads(text or "{}")
-    except ValueError:
-        raise RequestError(route, None, "the answer is not JSON") from None
+def _as_object(answer: Any) -> dict[str, Any]:
     return answer if isinstance(answer, dict) else {}

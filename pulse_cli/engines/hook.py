@@ -65,7 +65,8 @@ class EngineHook:
         if note and (note.life, note.mark, note.loaded) != (condition.life, condition.mark, update.identity.id):
             return "has been restarted, or reloaded by someone else"
         if is_follower:  # whoever has paused a server with the right weights may have a reason
-            return None if note and (note.mark or self._has_loaded) else "has only its label to show"
+            is_sure = note and ((note.mark and condition.marks_every_load) or self._has_loaded)
+            return None if is_sure else "has only its label to show"
         return "is paused" if condition.is_paused else None
 
     def may_work_now(self, update: Update) -> bool:

@@ -20,6 +20,7 @@ class Condition(NamedTuple):
     life: str | None  # differs after each restart
     started: float | None = None  # in seconds since 1970
     is_paused: bool = False
+    marks_every_load: bool = True
 
 
 class Server(ABC):

@@ -7,9 +7,10 @@ import pytest
 import pulse_cli
 from tests.support.engines import serving, weights_in
 from tests.support.models import bits
+from tests.support.sglang_stand_in import ADMIN_KEY, SglangStandIn
 from tests.support.vllm_stand_in import VllmStandIn
 
-STAND_INS = {"vllm": VllmStandIn}
+STAND_INS = {"vllm": VllmStandIn, "sglang": SglangStandIn}
 SPARSE_KINDS = [f"{kind}-sparse" for kind in STAND_INS]
 
 
@@ -24,8 +25,9 @@ def sparse_kind(request):
 
 
 @pytest.fixture
-def start(steps):
+def start(steps, monkeypatch):
     """Starts a stand-in, by default on the last of the steps."""
+    monkeypatch.setenv("PULSE_ENGINE_ADMIN_KEY", ADMIN_KEY)
     with contextlib.ExitStack() as stack:
 
         def start(kind, folder=steps[-1]):

@@ -150,14 +150,14 @@ class LiveWeights:
         reachable = {tensor.untyped_storage() for tensor, _ in kept.values()}
         if any(storage not in reachable and content.names() & names for storage, content in full.contents.items()):
             return False
-        before = {attribute: (_hash(tensor), sources) for attribute, (tensor, sources) in kept.items()}
+        before = {attribute: (hash_of(tensor), sources) for attribute, (tensor, sources) in kept.items()}
         try:
             with self._tracing() as trial, torch.no_grad():
                 self._load_some(_read(folder, names))
         except Exception:  # a loader that takes only whole checkpoints
             return False
         renewed = dependents(self._model, trial, names)
-        return before == {attribute: (_hash(tensor), sources) for attribute, (tensor, sources) in renewed.items()}
+        return before == {attribute: (hash_of(tensor), sources) for attribute, (tensor, sources) in renewed.items()}
 
 
 def _on_the_device(columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]]) -> list[_Scatter]:
@@ -183,5 +183,5 @@ def _read(folder: Path, names: Collection[str]) -> NamedTensors:
             yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
 
 
-def _hash(tensor: torch.Tensor) -> bytes:
+def hash_of(tensor: torch.Tensor) -> bytes:
     return xxhash.xxh3_128_digest(as_bits(tensor.detach()).cpu().contiguous().numpy().data)
