@@ -12,7 +12,7 @@ import tenacity
 from pulse_cli.engines.client import RequestError
 from pulse_cli.engines.notes import Note, Notes
 from pulse_cli.engines.origins import outline_at_start
-from pulse_cli.engines.server import UNKNOWN, Condition, Server
+from pulse_cli.engines.server import UNKNOWN, Condition, NeedsRestartError, Server
 from pulse_cli.folders.hooks import EngineUpdate, Update, hook_file
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.wording import some_of
@@ -20,6 +20,7 @@ from pulse_cli.waiting import raise_if_stopped
 
 log = logging.getLogger("pulse")
 
+_IN_DOUBT = "the server stays paused until a reload ends well"
 _WRECKED = "it stays paused with half its weights; restart the server"
 
 
@@ -91,7 +92,7 @@ class EngineHook:
                 f"version {update.identity.number} does not fit the running model",
                 detail=f"{some_of(misfits)}; restart the server on {update.dest}",
             )
-        server.check_can_load(update)
+        _check_can_load(server, update, note, notes)
         is_in_doubt = note.is_loading or condition.label == UNKNOWN or condition.is_paused
         reason = _reason_to_distrust(note, is_in_doubt) or server.prepare(update)
         with self._pauses:
@@ -131,6 +132,8 @@ class EngineHook:
             after = server.condition()
             if after.label not in (None, label):
                 raise PulseError(f"it reports version {after.label} after loading {label}")
+            if server.own_mark(update) not in (None, after.mark):
+                raise PulseError("someone else may have reloaded it meanwhile", detail=_IN_DOUBT)
         except PulseError as error:
             if may_resume or (isinstance(error, _UntouchedError) and not is_in_doubt):
                 with contextlib.suppress(PulseError):  # also after a pause whose answer was lost
@@ -147,6 +150,17 @@ class EngineHook:
 
 class _UntouchedError(PulseError):
     """A load was turned away before it reached the model."""
+
+
+def _check_can_load(server: Server, update: Update, note: Note, notes: Notes) -> None:
+    if note.refusal:
+        raise PulseError(note.refusal)
+    try:
+        server.check_can_load(update)
+    except NeedsRestartError as error:
+        if note.life:  # or the restart would go unnoticed
+            notes.write(replace(note, refusal=str(error)))
+        raise
 
 
 def _reason_to_distrust(note: Note, is_in_doubt: bool) -> str | None:
@@ -174,7 +188,7 @@ def _load(
         if isinstance(error, RequestError) and error.was_turned_away and not is_touched:
             raise _UntouchedError(error.message, detail=error.detail) from None
         if isinstance(error, RequestError) and error.status is None:
-            raise PulseError(str(error), detail="the server stays paused until a reload ends well") from None
+            raise PulseError(str(error), detail=_IN_DOUBT) from None
         with contextlib.suppress(PulseError):  # nothing rolls back, so the old label would lie
             server.set_label(UNKNOWN)
         advice = "it stays paused until a reload ends well" if server.survives_a_failed_reload else _WRECKED

@@ -12,6 +12,10 @@ UNKNOWN = "unknown"
 """The label of a server whose reload has failed."""
 
 
+class NeedsRestartError(PulseError):
+    """Trying again would harm the server."""
+
+
 class Condition(NamedTuple):
     """What a server says of itself. None is for what it cannot tell."""
 
@@ -60,6 +64,10 @@ class Server(ABC):
 
     @abstractmethod
     def reload(self, update: Update) -> None: ...
+
+    def own_mark(self, update: Update) -> str | None:
+        """The mark after pulse's load if nobody else has loaded anything since the pause, where that is known."""
+        return None
 
     def checksums(self) -> dict[str, Any]:
         """The engine's own, by parameter. Only servers that take changes need them."""

@@ -1,12 +1,18 @@
-"""vLLM's routes, which need VLLM_SERVER_DEV_MODE=1."""
+"""vLLM's routes, which need VLLM_SERVER_DEV_MODE=1.
+
+With several workers, vLLM stops reading their answers at the first failure, and from then on takes each of the
+others' answers for that of the next call. So a call that has failed in the workers is never repeated.
+"""
 
 import contextlib
 import re
+from collections.abc import Iterator
 from typing import Any
 
+from pulse_cli import disk, staging
 from pulse_cli.engines.client import QUICK, Client, RequestError
 from pulse_cli.engines.outlines import Outline
-from pulse_cli.engines.server import Condition, Server
+from pulse_cli.engines.server import Condition, NeedsRestartError, Server
 from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import PulseError
 
@@ -17,12 +23,18 @@ _LOADS = re.compile(
     r'^http_requests_total\{[^}]*handler="/(?:collective_rpc|\w*update_weights|\w*_weight_update)"[^}]*\} (\S+)$',
     re.MULTILINE,
 )
+_NO_TENSORS = (8).to_bytes(8, "little") + b"{}".ljust(8)
+_NO_SUCH_FOLDER = ("Repo id must be", "No adapter found")  # it takes such a path for a name on the hub
+_ONE_OF_SEVERAL_FAILED = "Worker failed with error"
 
 
 class Vllm(Server):
     """It does not say which files it has loaded. But it counts the requests that can load any, and that is the mark."""
 
     modes = ("keep", "wait", "abort")
+    _life: str | None = None
+    _sees_dest_in: str | None = None  # a life
+    _loads_before: int | None = None
 
     def condition(self) -> Condition:
         try:
@@ -31,25 +43,36 @@ class Vllm(Server):
             if error.status == 404:
                 raise PulseError(str(error), detail="start the server with VLLM_SERVER_DEV_MODE=1") from None
             raise
-        metrics = ""
-        with contextlib.suppress(RequestError):
-            metrics = self._client.text("GET", "/metrics/")
-        started = float(found[1]) if (found := _START.search(metrics)) else None
+        metrics = self._metrics()
+        self._life = life = found[1] if (found := _START.search(metrics)) else None
         is_paused = bool(self._client.get("/is_paused").get("is_paused"))
-        return Condition(label, self._mark(metrics), found and found[1], started, is_paused)
+        started = float(life) + 1 if life else None  # it counts from the boot, whose time is rounded down to a second
+        return Condition(label, self._mark(metrics), life, started, is_paused)
 
     def start_folder(self) -> str | None:
         return next((model.get("root") for model in self._models() if not model.get("parent")), None)
 
     def check_can_load(self, update: Update) -> None:
-        pass
+        """Have it load a file without tensors. In the kernels' format, a reload touches only what it is given."""
+        if self._life and self._life == self._sees_dest_in:
+            return
+        disk.ensure_folder(probe := update.hooks.absolute() / "probe")
+        if not (file := probe / "nothing.safetensors").exists():
+            staging.replace_file(file, _NO_TENSORS)
+        with self._paused_if_a_reset_could_hurt(update), self._checking(update):
+            self._call_workers("reload_weights", weights_path=str(probe), is_checkpoint_format=False)
+        self._sees_dest_in = self._life
 
     def pause(self) -> None:
         # The pause clears the prefix cache; the reload does not.
         self._client.post(f"/pause?mode={self._mode}&clear_cache=true", {}, self._timeout)
 
     def reload(self, update: Update) -> None:
+        self._loads_before = _count_of_loads(self._metrics())
         self._call_workers("reload_weights", weights_path=str(update.path))
+
+    def own_mark(self, update: Update) -> str | None:
+        return None if self._loads_before is None else f"{self._loads_before + 1} loads"
 
     def checksums(self) -> dict[str, Any]:
         return dict(self._client.post("/weight_checker", {"action": "checksum"}, self._timeout).get("checksums", {}))
@@ -64,18 +87,55 @@ class Vllm(Server):
         self._client.post("/resume", {})
 
     def _mark(self, metrics: str) -> str | None:
-        return f"{sum(map(float, counts)):.0f} loads" if (counts := _LOADS.findall(metrics)) else None
+        return None if (count := _count_of_loads(metrics)) is None else f"{count} loads"
+
+    def _metrics(self) -> str:
+        with contextlib.suppress(RequestError):
+            return self._client.text("GET", "/metrics/")
+        return ""
+
+    @contextlib.contextmanager
+    def _checking(self, update: Update) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            is_blind = any(words in str(error) for words in _NO_SUCH_FOLDER)
+            refusal = self._cannot_see(update) if is_blind else error
+            if _ONE_OF_SEVERAL_FAILED in str(error):
+                raise NeedsRestartError(str(refusal), detail="restart the server once that is mended") from None
+            raise refusal from None
+
+    @contextlib.contextmanager
+    def _paused_if_a_reset_could_hurt(self, update: Update) -> Iterator[None]:
+        """Even an empty reload drops the workers' adapters and encoded images, which running requests may need."""
+        has_encoder = any(key.endswith(("vision_config", "audio_config")) for key in self.outline(update).config)
+        has_adapters = any(model.get("parent") for model in self._models())
+        if not (has_encoder or has_adapters) or self._client.get("/is_paused").get("is_paused"):
+            yield
+            return
+        try:
+            self.pause()
+            yield
+        finally:
+            self.resume()
 
     def _models(self) -> list[dict[str, Any]]:
         return list(self._client.get("/v1/models").get("data", []))
 
-    def _call_workers(self, method: str, timeout: float | None = None, /, **arguments: str) -> list[Any]:
+    def _call_workers(self, method: str, timeout: float | None = None, /, **arguments: object) -> list[Any]:
         request = {"method": method, "kwargs": arguments}
         return list(self._client.post("/collective_rpc", request, timeout or self._timeout).get("results", []))
 
 
+def _count_of_loads(metrics: str) -> int | None:
+    counts = _LOADS.findall(metrics)
+    return round(sum(map(float, counts))) if counts or "http_requests_total" in metrics else None
+
+
 class SparseVllm(Vllm):
     """A vLLM server that runs `vllm_worker.PulseWorker`. Its mark is the digest that the workers hold."""
+
+    _extension: tuple[str | None, bool] = None, False  # a life, and whether the server has it in that life
 
     def check_can_load(self, update: Update) -> None:
         if not all(answer["sees"] for answer in self._call_workers("pulse_sees", **self._arguments(update))):
@@ -91,15 +151,33 @@ class SparseVllm(Vllm):
     def reload(self, update: Update) -> None:
         self._call_workers("pulse_update", **self._arguments(update))
 
+    def own_mark(self, update: Update) -> str:
+        return update.digest
+
     def _mark(self, metrics: str) -> str:
+        life, has_extension = self._extension
+        if life is None or life != self._life:
+            has_extension = self._may_have_an_extension()
+        if has_extension:
+            try:
+                digests = self._call_workers("pulse_digest", QUICK)
+                self._extension = self._life, True
+                return " ".join(sorted(set(map(str, digests))))
+            except RequestError as error:
+                if "'pulse_digest'" not in str(error):  # someone else's extension, or an older pulse's
+                    raise
+        self._extension = self._life, False
+        raise PulseError("the server lacks pulse's worker extension", detail=f"start it with {EXTENSION}")
+
+    def _may_have_an_extension(self) -> bool:
+        """Asks the server and not its workers, where the question would be a call that fails."""
         try:
-            return " ".join(sorted(set(map(str, self._call_workers("pulse_digest", QUICK)))))
+            config = self._client.get("/server_info?config_format=json").get("vllm_config", {})
         except RequestError as error:
-            if error.status == 500 and "not implemented" in str(error):
-                raise PulseError(
-                    "the server lacks pulse's worker extension", detail=f"start it with {EXTENSION}"
-                ) from None
-            raise
+            if error.status is None:  # its first answer takes seconds
+                raise
+            return True
+        return bool(config.get("parallel_config", {}).get("worker_extension_cls", True))
 
     def _arguments(self, update: Update) -> dict[str, str]:
         return {"weights_path": str(update.path), "digest": update.digest}
@@ -112,11 +190,10 @@ class VllmAdapter(Vllm):
 
     def __init__(self, client: Client, mode: str, timeout: float, name: str) -> None:
         super().__init__(client, mode, timeout)
-        self._name = name
+        self._name, self._path = name, ""
 
     def condition(self) -> Condition:
-        path = next((model.get("root") for model in self._models() if model.get("id") == self._name), None)
-        return super().condition()._replace(label=None, mark=path or "not loaded")
+        return super().condition()._replace(label=None, mark=self._loaded_from() or "not loaded")
 
     def start_folder(self) -> None:
         return None
@@ -124,15 +201,44 @@ class VllmAdapter(Vllm):
     def outline(self, update: Update) -> Outline:
         return Outline({}, {})  # each adapter brings its own
 
+    def check_can_load(self, update: Update) -> None:
+        trial = f"{self._name}.pulse-trial"
+        with self._checking(update):
+            try:
+                self._load(trial, str(update.path), load_inplace=True)  # a kill may have left one
+            except RequestError as error:
+                if error.status == 404 and not any(words in str(error) for words in _NO_SUCH_FOLDER):
+                    advice = "start the server with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+                    raise PulseError(str(error), detail=advice) from None
+                raise
+        self._unload(trial)
+
     def prepare(self, update: Update) -> str:
         return "the version is a LoRA adapter"
 
     def reload(self, update: Update) -> None:
-        request = {"lora_name": self._name, "lora_path": str(update.path), "load_inplace": True}
-        self._client.text("POST", "/v1/load_lora_adapter", request, self._timeout)
+        """Not with `load_inplace`: vLLM would read the files again at every step, for old requests the old ones."""
+        if old := self._loaded_from():
+            self._unload(self._name)
+        # The prefix cache tells adapters apart by how their path is spelt, and requests for the old one may go on.
+        self._path = f"{update.path}/" if old == str(update.path) else str(update.path)
+        self._load(self._name, self._path)
+
+    def own_mark(self, update: Update) -> str:
+        return self._path
 
     def check_whole(self) -> None:
         pass
 
     def set_label(self, label: str) -> None:
         pass
+
+    def _loaded_from(self) -> str | None:
+        return next((model.get("root") for model in self._models() if model.get("id") == self._name), None)
+
+    def _load(self, name: str, path: str, **options: bool) -> None:
+        request = {"lora_name": name, "lora_path": path, **options}
+        self._client.text("POST", "/v1/load_lora_adapter", request, self._timeout)
+
+    def _unload(self, name: str) -> None:
+        self._client.text("POST", "/v1/unload_lora_adapter", {"lora_name": name})

@@ -5,7 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-WIDTH, VOCABULARY, LAYERS, EXPERTS, RANK, BLOCK = 256, 512, 2, 4, 8, 128
+WIDTH, VOCABULARY, LAYERS, EXPERTS, RANK = 256, 512, 2, 4, 8
 
 _CONFIG = {
     "hidden_size": WIDTH,
@@ -22,7 +22,7 @@ _CONFIG = {
     "model_type": "llama",
     "tie_word_embeddings": False,
 }
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [BLOCK, BLOCK]}
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
 _MOE = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
 CONFIGS = {
     "dense": _CONFIG,
@@ -78,10 +78,10 @@ def _adapter_shapes():
 
 
 def _in_fp8(weights):
+    """With a scale for each tensor. For scales by block, the CPU back end needs a processor with AMX."""
     quantized = dict(weights)
     for name in (name for name in weights if name.endswith("_proj.weight")):
-        blocks = weights[name].float().unflatten(1, (-1, BLOCK)).unflatten(0, (-1, BLOCK))
-        scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
-        quantized[name] = (blocks / scales).reshape(weights[name].shape).to(torch.float8_e4m3fn)
-        quantized[f"{name}_scale_inv"] = scales[:, 0, :, 0].contiguous()
+        scale = weights[name].float().abs().max() / torch.finfo(torch.float8_e4m3fn).max
+        quantized[name] = (weights[name].float() / scale).to(torch.float8_e4m3fn)
+        quantized[f"{name}_scale"] = scale
     return quantized
