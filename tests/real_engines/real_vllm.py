@@ -25,6 +25,7 @@ _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "OMP_NUM_THREADS": "1",
+    "TORCH_COMPILE_DISABLE": "1",  # or the first request waits for a C++ compiler
 }
 _FLAGS = (
     "--host 127.0.0.1 --served-model-name base --skip-tokenizer-init --dtype bfloat16 --enforce-eager "

@@ -18,15 +18,24 @@ class Worker:
     def get_model(self):
         return self.engine.model
 
-    def reload_weights(self, weights_path):
+    def reload_weights(self, weights_path, is_checkpoint_format=True):
         engine = self.engine
+        if not is_checkpoint_format:
+            engine.model.load_weights(self.read(weights_path).items())
+            return
         engine.calls.append("reload")
         was_wrecked, engine.is_wrecked = engine.is_wrecked, True  # and a good reload does not mend it
-        if engine.is_blind or not Path(weights_path).is_dir():
-            raise ValueError("Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
+        weights = self.read(weights_path)
         engine.before.get("reload", lambda: None)()
-        engine.model.load_weights(weights_in(weights_path).items())
+        engine.model.load_weights(weights.items())
         engine.is_wrecked = was_wrecked
+
+    def read(self, path):
+        if self.engine.is_blind or not Path(path).is_dir():
+            raise ValueError("Repo id must be in the form 'repo_name' or 'namespace/repo_name'")
+        if not any(Path(path).glob("*.safetensors")):
+            raise RuntimeError(f"Cannot find any model weights with `{path}`")
+        return weights_in(path)
 
 
 class ExtendedWorker(Worker, PulseWorker):
@@ -35,12 +44,15 @@ class ExtendedWorker(Worker, PulseWorker):
 
 
 class VllmStandIn(StandIn):
-    RESUME, has_extension = "/resume", True
+    """With several `workers`, each failed call puts their answers further out of step."""
+
+    RESUME, has_extension, takes_adapters, workers = "/resume", True, True, 1
 
     def restart(self, folder=None):
         super().restart(folder)
         self.worker = (ExtendedWorker if self.has_extension else Worker)(self)
-        self.started, self.requests, self.adapters = time.time(), Counter(), {}
+        self.started = time.time() - 1  # the real one is up to a second early
+        self.requests, self.adapters, self.failed_calls = Counter(), {}, 0
 
     def reload_behind_our_back(self, folder):
         self.answer("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}, "")
@@ -67,9 +79,13 @@ class VllmStandIn(StandIn):
             case "/v1/models":
                 adapters = [{"id": name, "root": path, "parent": "base"} for name, (path, _) in self.adapters.items()]
                 return 200, {"data": [{"id": "base", "root": self.folder, "parent": None}, *adapters]}
-            case "/v1/load_lora_adapter":
-                self.adapters[body["lora_name"]] = body["lora_path"], weights_in(body["lora_path"])
+            case "/v1/load_lora_adapter" if self.takes_adapters:
+                return self.load_adapter(body["lora_name"], body["lora_path"], body.get("load_inplace"))
+            case "/v1/unload_lora_adapter" if self.adapters.pop(body["lora_name"], None):
                 return 200, "Success"
+            case "/server_info":
+                extension = "pulse_cli.engines.vllm_worker.PulseWorker" if self.has_extension else ""
+                return 200, {"vllm_config": {"parallel_config": {"worker_extension_cls": extension}}}
             case "/metrics/":
                 counts = [
                     f'http_requests_total{{handler="{route}",method="POST",status="2xx"}} {count:.1f}'
@@ -84,4 +100,17 @@ class VllmStandIn(StandIn):
                 raise NotImplementedError(f"Method {method!r} is not implemented.")
             return 200, {"results": [getattr(self.worker, method)(**arguments)]}
         except Exception as error:
-            return 500, {"error": {"message": f"Call to collective_rpc method failed: {error}"}}
+            return 500, self.failure("collective_rpc", error)
+
+    def load_adapter(self, name, path, may_replace):
+        if name in self.adapters and not may_replace:
+            return 400, {"error": {"message": f"The lora adapter '{name}' has already been loaded."}}
+        if self.is_blind or not Path(path).is_dir():
+            return 404, self.failure("add_lora", f"Loading lora {name} failed: No adapter found for {path}")
+        self.adapters[name] = path, weights_in(path)
+        return 200, "Success"
+
+    def failure(self, call, error):
+        self.failed_calls += 1
+        cause = f"Worker failed with error '{error}'" if self.workers > 1 else error
+        return {"error": {"message": f"Call to {call} method failed: {cause}"}}

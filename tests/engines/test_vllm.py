@@ -1,0 +1,126 @@
+"""What is peculiar to vLLM, on its stand-in."""
+
+import json
+
+import pytest
+
+import pulse_cli
+from pulse_cli import PulseError
+from pulse_cli.engines.vllm import EXTENSION
+from tests.support.engines import weights_in
+from tests.support.models import bits
+from tests.support.vllm_stand_in import Worker
+
+pytestmark = pytest.mark.in_a_ram_disk
+
+either_kind = pytest.mark.parametrize("kind", ["vllm", "vllm-sparse"])
+
+
+def is_untouched(engine, steps):
+    return engine.serves(steps[-1]) and (engine.version, engine.is_wrecked) == ("default", False)
+
+
+@pytest.fixture
+def adapters(steps):
+    for step in steps[:3]:
+        (step / "config.json").unlink(missing_ok=True)
+        (step / "adapter_config.json").write_text("{}")
+    return steps[:3]
+
+
+@either_kind
+def test_a_dest_that_it_cannot_see_is_refused_before_the_pause_until_it_can(engine, kind, steps):
+    pulse_cli.push(steps[0], "stream")
+    engine.is_blind = True
+    with pytest.raises(PulseError, match=r"the server cannot see .*dest"):
+        engine.pull()
+    assert (is_untouched(engine, steps), "/pause" in engine.calls) == (True, False)
+    engine.is_blind = False
+    engine.pull()
+    assert engine.serves(steps[0])
+
+
+def test_a_check_that_has_failed_in_several_workers_waits_for_a_restart(start, steps):
+    engine = start("vllm")
+    engine.workers, engine.is_blind = 2, True
+    pulse_cli.push(steps[0], "stream")
+    for _ in range(2):
+        with pytest.raises(PulseError, match=r"the server cannot see .*restart the server"):
+            engine.pull()
+    assert (engine.failed_calls, is_untouched(engine, steps)) == (1, True)
+    engine.is_blind = False
+    engine.restart()
+    engine.pull()
+    assert engine.serves(steps[0])
+
+
+@pytest.mark.parametrize("has", ["an adapter", "an encoder"])
+def test_the_check_has_a_pause_of_its_own_where_it_would_disturb_requests(start, steps, has):
+    engine, seen = start("vllm"), []
+    if has == "an adapter":
+        engine.load_adapter("theirs", str(steps[1]), False)
+    else:
+        (steps[0] / "config.json").write_text(json.dumps({"vision_config": {}}))
+    engine.is_blind, engine.before["/collective_rpc"] = True, lambda: seen.append(engine.is_paused)
+    pulse_cli.push(steps[0], "stream")
+    with pytest.raises(PulseError, match="the server cannot see"):
+        engine.pull()
+    assert (set(seen), is_untouched(engine, steps)) == ({True}, True)
+
+
+@pytest.mark.parametrize("has_another", [False, True])
+def test_without_the_extension_the_flag_is_named(start, steps, has_another):
+    engine = start("vllm-sparse")
+    engine.worker, engine.has_extension = Worker(engine), has_another
+    pulse_cli.push(steps[0], "stream")
+    with pytest.raises(PulseError, match=EXTENSION):
+        engine.pull()
+    assert (engine.failed_calls, is_untouched(engine, steps), "/pause" in engine.calls) == (has_another, True, False)
+
+
+@either_kind
+def test_someone_elses_reload_in_the_pause_is_noticed(engine, kind, steps):
+    def once():
+        engine.before.clear()
+        engine.reload_behind_our_back(steps[3])
+
+    engine.before["/update_weight_version"] = once
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    assert (engine.serves(steps[0]), engine.calls.count("reload")) == (True, 3)
+
+
+def test_a_server_that_starts_on_dest_right_after_a_pull_is_not_refused(start, steps):
+    (steps[0] / "config.json").write_text("{}")
+    pulse_cli.push(steps[0], "stream")
+    pulse_cli.pull("stream", "dest")
+    assert start("vllm", "dest").pull().engines
+
+
+@either_kind
+@pytest.mark.parametrize("in_place", [False, True])
+def test_adapters_are_swapped_and_the_base_stays(engine, kind, steps, adapters, in_place):
+    paths = [None]
+    for adapter in adapters:
+        pulse_cli.push(adapter, "stream")
+        assert engine.pull(in_place=in_place).engines[0].how == "adapter"
+        ((name, (path, weights)),) = engine.adapters.items()
+        assert (name, bits(weights), is_untouched(engine, steps)) == ("dest", bits(weights_in(adapter)), True)
+        assert path != paths[-1], "the prefix cache would take it for the one before"
+        paths.append(path)
+    assert pulse_cli.status("stream", "dest").ready
+    engine.adapters.clear()
+    assert not pulse_cli.status("stream", "dest").ready
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"),
+    [({"is_blind": True}, "the server cannot see"), ({"takes_adapters": False}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING")],
+)
+def test_an_adapter_that_it_cannot_load_is_refused_before_the_pause(start, steps, adapters, change, advice):
+    engine = start("vllm")
+    vars(engine).update(change)
+    pulse_cli.push(adapters[0], "stream")
+    with pytest.raises(PulseError, match=advice):
+        engine.pull()
+    assert (engine.adapters, "/pause" in engine.calls) == ({}, False)
