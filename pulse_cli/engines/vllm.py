@@ -25,7 +25,6 @@ _LOADS = re.compile(
 )
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}".ljust(8)
 _NO_SUCH_FOLDER = ("Repo id must be", "No adapter found")  # it takes such a path for a name on the hub
-_ONE_OF_SEVERAL_FAILED = "Worker failed with error"
 
 
 class Vllm(Server):
@@ -89,6 +88,16 @@ class Vllm(Server):
     def _mark(self, metrics: str) -> str | None:
         return None if (count := _count_of_loads(metrics)) is None else f"{count} loads"
 
+    def _parallel_config(self) -> dict[str, Any]:
+        """Empty if the server will not tell. Its first answer takes seconds."""
+        try:
+            config = self._client.get("/server_info?config_format=json").get("vllm_config", {})
+        except RequestError as error:
+            if error.status is None:
+                raise
+            return {}
+        return dict(config.get("parallel_config", {}))
+
     def _metrics(self) -> str:
         with contextlib.suppress(RequestError):
             return self._client.text("GET", "/metrics/")
@@ -101,7 +110,7 @@ class Vllm(Server):
         except RequestError as error:
             is_blind = any(words in str(error) for words in _NO_SUCH_FOLDER)
             refusal = self._cannot_see(update) if is_blind else error
-            if _ONE_OF_SEVERAL_FAILED in str(error):
+            if "Worker failed" in str(error) and self._parallel_config().get("world_size") != 1:
                 raise NeedsRestartError(str(refusal), detail="restart the server once that is mended") from None
             raise refusal from None
 
@@ -156,8 +165,8 @@ class SparseVllm(Vllm):
 
     def _mark(self, metrics: str) -> str:
         life, has_extension = self._extension
-        if life is None or life != self._life:
-            has_extension = self._may_have_an_extension()
+        if life is None or life != self._life:  # ask the server first, since asking its workers may be a failed call
+            has_extension = bool(self._parallel_config().get("worker_extension_cls", True))
         if has_extension:
             try:
                 digests = self._call_workers("pulse_digest", QUICK)
@@ -168,16 +177,6 @@ class SparseVllm(Vllm):
                     raise
         self._extension = self._life, False
         raise PulseError("the server lacks pulse's worker extension", detail=f"start it with {EXTENSION}")
-
-    def _may_have_an_extension(self) -> bool:
-        """Asks the server and not its workers, where the question would be a call that fails."""
-        try:
-            config = self._client.get("/server_info?config_format=json").get("vllm_config", {})
-        except RequestError as error:
-            if error.status is None:  # its first answer takes seconds
-                raise
-            return True
-        return bool(config.get("parallel_config", {}).get("worker_extension_cls", True))
 
     def _arguments(self, update: Update) -> dict[str, str]:
         return {"weights_path": str(update.path), "digest": update.digest}

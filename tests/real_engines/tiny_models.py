@@ -23,12 +23,13 @@ _CONFIG = {
     "tie_word_embeddings": False,
 }
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+_PHI = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0, "eos_token_id": 2}
 _MOE = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
 CONFIGS = {
     "dense": _CONFIG,
     "tied": _CONFIG | {"tie_word_embeddings": True},
     "moe": _CONFIG | _MOE | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"},
-    "fp8": _CONFIG | {"quantization_config": _FP8},
+    "fp8": _CONFIG | _PHI | {"quantization_config": _FP8},
 }
 
 
@@ -59,8 +60,12 @@ def _random(shape, generator):
 def _shapes(family):
     square, wide, tall = (WIDTH, WIDTH), (WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)
     layer = {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-    layer |= {f"self_attn.{part}_proj": square if part in "qo" else (WIDTH // 2, WIDTH) for part in "qkvo"}
-    if family == "moe":
+    if family != "fp8":
+        layer |= {f"self_attn.{part}_proj": square if part in "qo" else (WIDTH // 2, WIDTH) for part in "qkvo"}
+    if family == "fp8":  # fused in the file, since the CPU back end lacks the kernel that merges scales
+        layer |= {"self_attn.qkv_proj": tall, "self_attn.o_proj": square}
+        layer |= {"mlp.gate_up_proj": (4 * WIDTH, WIDTH), "mlp.down_proj": wide}
+    elif family == "moe":
         layer["block_sparse_moe.gate"] = (EXPERTS, WIDTH)
         for expert in range(EXPERTS):
             layer |= {f"block_sparse_moe.experts.{expert}.w{n}": wide if n == 2 else tall for n in (1, 2, 3)}

@@ -85,7 +85,8 @@ class VllmStandIn(StandIn):
                 return 200, "Success"
             case "/server_info":
                 extension = "pulse_cli.engines.vllm_worker.PulseWorker" if self.has_extension else ""
-                return 200, {"vllm_config": {"parallel_config": {"worker_extension_cls": extension}}}
+                parallel = {"worker_extension_cls": extension, "world_size": self.workers}
+                return 200, {"vllm_config": {"parallel_config": parallel}}
             case "/metrics/":
                 counts = [
                     f'http_requests_total{{handler="{route}",method="POST",status="2xx"}} {count:.1f}'
@@ -112,5 +113,4 @@ class VllmStandIn(StandIn):
 
     def failure(self, call, error):
         self.failed_calls += 1
-        cause = f"Worker failed with error '{error}'" if self.workers > 1 else error
-        return {"error": {"message": f"Call to {call} method failed: {cause}"}}
+        return {"error": {"message": f"Call to {call} method failed: Worker failed with error '{error}'"}}
