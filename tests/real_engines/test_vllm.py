@@ -131,9 +131,9 @@ class TestDense(AnyModel):
 
     def test_a_follower_that_was_killed_in_the_pause_resumes_it_at_its_next_start(self, served):
         pulse_cli.push(served.steps[0], "stream")
-        with ThreadPoolExecutor(1) as pool, in_flight(served.server, pool):  # the pause waits for it, and so is long
-            with running("pull", "stream", "dest", "--follow", "--engine", f"{served.server.spec}?mode=wait"):
-                eventually(lambda: served.server.is_paused)
+        waiting = f"{served.server.spec}?mode=wait"  # for the request, so that the pause is long
+        with in_flight(served.server), running("pull", "stream", "dest", "--follow", "--engine", waiting):
+            eventually(lambda: served.server.is_paused)
         assert (served.server.is_paused, status().ready) == (True, False)
         served.pull()
         assert (served.serves(0), status().ready) == (True, True)
@@ -142,7 +142,7 @@ class TestDense(AnyModel):
     def test_a_request_in_flight(self, served, mode, ending):
         served.pull(0)
         pulse_cli.push(served.steps[1], "stream")
-        with ThreadPoolExecutor(1) as pool, in_flight(served.server, pool) as request:
+        with in_flight(served.server) as request:
             (report,) = served.pull(engines=f"{served.server.spec}?mode={mode}")
             assert (report.how, request.result()["choices"][0]["finish_reason"]) == ("sparse", ending)
         assert served.serves(1)
@@ -182,10 +182,11 @@ class TestDense(AnyModel):
 
 
 @contextlib.contextmanager
-def in_flight(server, pool):
-    request = pool.submit(server.complete, 300)
-    eventually(lambda: 'requests_running{engine="0",model_name="base"} 1' in server.ask("/metrics/"))
-    yield request
+def in_flight(server):
+    with ThreadPoolExecutor(1) as pool:
+        request = pool.submit(server.complete, 300)
+        eventually(lambda: 'requests_running{engine="0",model_name="base"} 1' in server.ask("/metrics/"))
+        yield request
 
 
 class TestTied(AnyModel):
