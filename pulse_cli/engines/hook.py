@@ -82,8 +82,9 @@ class EngineHook:
     def _update(self, server: Server, condition: Condition, update: Update) -> EngineUpdate:
         notes = self._notes(update)
         note = self._note_of_this_life(server, condition, notes)
-        if condition.label == UNKNOWN and condition.is_paused and not server.survives_a_failed_reload:
-            raise PulseError("a reload has failed", detail=_WRECKED)
+        if not note.is_loading:
+            note = replace(note, failures=condition.failures)
+        _check_no_reload_failed(server, condition, note)
         if note.drift and (note.loaded, note.mark) == (update.identity.id, condition.mark) and not condition.is_paused:
             raise _drifted(note.drift)
         served, outline = notes.read_outline(), server.outline(update)
@@ -132,6 +133,7 @@ class EngineHook:
             after = server.condition()
             if after.label not in (None, label):
                 raise PulseError(f"it reports version {after.label} after loading {label}")
+            _check_no_reload_failed(server, after, note)
             if server.own_mark(update) not in (None, after.mark):
                 raise PulseError("someone else may have reloaded it meanwhile", detail=_IN_DOUBT)
         except PulseError as error:
@@ -150,6 +152,13 @@ class EngineHook:
 
 class _UntouchedError(PulseError):
     """A load was turned away before it reached the model."""
+
+
+def _check_no_reload_failed(server: Server, condition: Condition, note: Note) -> None:
+    """The label tells if pulse has seen the failure, and the count if it was killed before it could."""
+    has_failed = condition.is_paused and (condition.label == UNKNOWN or condition.failures > note.failures)
+    if has_failed and not server.survives_a_failed_reload:
+        raise PulseError("a reload has failed", detail=_WRECKED)
 
 
 def _check_can_load(server: Server, update: Update, note: Note, notes: Notes) -> None:

@@ -24,6 +24,7 @@ class Note:
     is_loading: bool = False  # if it stays so, nobody knows how the load ended
     unaudited: int = 0  # sparse updates since the last full one
     drift: str | None = None  # what an audit has found
+    failures: int = 0  # the server's count when the load began
     refusal: str | None = None  # why it must be restarted before the next try
 
 

@@ -24,6 +24,7 @@ class Condition(NamedTuple):
     life: str | None  # differs after each restart
     started: float | None = None  # in seconds since 1970
     is_paused: bool = False
+    failures: int = 0  # requests that may have loaded weights, and have failed
     marks_every_load: bool = True
 
 

@@ -46,7 +46,7 @@ class Vllm(Server):
         self._life = life = found[1] if (found := _START.search(metrics)) else None
         is_paused = bool(self._client.get("/is_paused").get("is_paused"))
         started = float(life) + 1 if life else None  # it counts from the boot, whose time is rounded down to a second
-        return Condition(label, self._mark(metrics), life, started, is_paused)
+        return Condition(label, self._mark(metrics), life, started, is_paused, _count_of_loads(metrics, "5xx") or 0)
 
     def start_folder(self) -> str | None:
         return next((model.get("root") for model in self._models() if not model.get("parent")), None)
@@ -77,7 +77,7 @@ class Vllm(Server):
         return dict(self._client.post("/weight_checker", {"action": "checksum"}, self._timeout).get("checksums", {}))
 
     def check_whole(self) -> None:
-        self.checksums()  # a failed reload leaves parameters without memory, which cannot be hashed
+        self.checksums()  # a failed reload may leave parameters without memory, which cannot be hashed
 
     def set_label(self, label: str) -> None:
         self._client.post("/update_weight_version", {"new_version": label})
@@ -136,8 +136,8 @@ class Vllm(Server):
         return list(self._client.post("/collective_rpc", request, timeout or self._timeout).get("results", []))
 
 
-def _count_of_loads(metrics: str) -> int | None:
-    counts = _LOADS.findall(metrics)
+def _count_of_loads(metrics: str, status: str = "") -> int | None:
+    counts = [found[1] for found in _LOADS.finditer(metrics) if status in found[0]]
     return round(sum(map(float, counts))) if counts or "http_requests_total" in metrics else None
 
 

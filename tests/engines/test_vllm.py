@@ -90,6 +90,19 @@ def test_someone_elses_reload_in_the_pause_is_noticed(engine, kind, steps):
     assert (engine.serves(steps[0]), engine.calls.count("reload")) == (True, 3)
 
 
+@either_kind
+def test_a_reload_that_failed_while_pulse_could_not_say_so_is_not_forgotten(engine, kind, steps):
+    pulse_cli.push(steps[0], "stream")
+    engine.before["reload"], engine.failing["/update_weight_version"] = lambda: 1 / 0, 503
+    with pytest.raises(PulseError):
+        engine.pull()
+    engine.before.clear()
+    engine.failing.clear()
+    with pytest.raises(PulseError, match="restart the server"):
+        engine.pull()
+    assert (engine.is_paused, engine.version) == (True, "default")
+
+
 def test_a_server_that_starts_on_dest_right_after_a_pull_is_not_refused(start, steps):
     (steps[0] / "config.json").write_text("{}")
     pulse_cli.push(steps[0], "stream")

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import pulse_cli
 from pulse_cli import PulseError
-from pulse_cli.engines.vllm import EXTENSION, Vllm
+from pulse_cli.engines.vllm import EXTENSION, SparseVllm, Vllm
 from tests.real_engines.real_vllm import RealVllm
 from tests.real_engines.tiny_models import run_of
 from tests.support.cli import eventually, running
@@ -196,11 +196,10 @@ class TestTied(AnyModel):
         """It comes last, since it wrecks the server."""
         served.pull(0)
         with monkeypatch.context() as patch:
-            patch.setattr(Vllm, "check_can_load", lambda *_: None)
+            patch.setattr(SparseVllm, "prepare", lambda *_: "the test wants a reload")
+            patch.setattr(SparseVllm, "_arguments", lambda _, update: {"weights_path": "/", "digest": update.digest})
             with pytest.raises(PulseError, match="restart the server"):
-                served.pull(1, dest=UNSEEN, engines=f"vllm={served.server.url}")
-        with pytest.raises(PulseError, match="restart the server"):
-            served.pull()
+                served.pull(1)
         assert (served.server.is_paused, served.server.label) == (True, "unknown")
         assert "restart the server" in status().reason
         served.server.ask("/update_weight_version", {"new_version": "1"})  # as if pulse had been killed in the reload

@@ -58,7 +58,11 @@ class VllmStandIn(StandIn):
         self.answer("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}, "")
 
     def answer(self, route, body, key):
-        self.requests[route] += 1
+        status, answer = self.answer_uncounted(route, body)
+        self.requests[route, status // 100] += 1
+        return status, answer
+
+    def answer_uncounted(self, route, body):
         match route:
             case "/pause" | "/resume":
                 self.is_paused = route == "/pause"
@@ -72,8 +76,6 @@ class VllmStandIn(StandIn):
                 return 200, {"success": True}
             case "/collective_rpc":
                 return self.call_worker(body["method"], body.get("kwargs", {}))
-            case "/weight_checker" if self.is_wrecked:
-                return 500, {"error": {"message": "Cannot copy out of meta tensor; no data!"}}
             case "/weight_checker":
                 return 200, {"checksums": {name: xxhash.xxh64_hexdigest(b) for name, b in bits(self.weights).items()}}
             case "/v1/models":
@@ -89,8 +91,8 @@ class VllmStandIn(StandIn):
                 return 200, {"vllm_config": {"parallel_config": parallel}}
             case "/metrics/":
                 counts = [
-                    f'http_requests_total{{handler="{route}",method="POST",status="2xx"}} {count:.1f}'
-                    for route, count in self.requests.items()
+                    f'http_requests_total{{handler="{route}",method="POST",status="{status}xx"}} {count:.1f}'
+                    for (route, status), count in self.requests.items()
                 ]
                 return 200, "\n".join([f"process_start_time_seconds {self.started}", *counts, ""])
         return 404, {"detail": "Not Found"}
