@@ -34,8 +34,8 @@ class Client:
         key, admin_key = (os.environ.get(name, "").strip() for name in ("PULSE_ENGINE_KEY", "PULSE_ENGINE_ADMIN_KEY"))
         self._key, self._admin_key = key or admin_key, admin_key or key
 
-    def get(self, route: str) -> dict[str, Any]:
-        return _as_object(self.call("GET", route))
+    def get(self, route: str, timeout: float = QUICK) -> dict[str, Any]:
+        return _as_object(self.call("GET", route, None, timeout))
 
     def post(self, route: str, body: dict[str, Any], timeout: float = QUICK) -> dict[str, Any]:
         return _as_object(self.call("POST", route, body, timeout))

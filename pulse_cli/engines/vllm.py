@@ -23,6 +23,7 @@ _LOADS = re.compile(
     r'^http_requests_total\{[^}]*handler="/(?:collective_rpc|\w*update_weights|\w*_weight_update)"[^}]*\} (\S+)$',
     re.MULTILINE,
 )
+_FIRST_INFO = 180.0  # seconds; the server lists its packages for the first answer, which takes long on a busy machine
 _NO_TENSORS = (8).to_bytes(8, "little") + b"{}".ljust(8)
 _NO_SUCH_FOLDER = ("Repo id must be", "No adapter found")  # it takes such a path for a name on the hub
 
@@ -89,9 +90,9 @@ class Vllm(Server):
         return None if (count := _count_of_loads(metrics)) is None else f"{count} loads"
 
     def _parallel_config(self) -> dict[str, Any]:
-        """Empty if the server will not tell. Its first answer takes seconds."""
+        """Empty if the server will not tell."""
         try:
-            config = self._client.get("/server_info?config_format=json").get("vllm_config", {})
+            config = self._client.get("/server_info?config_format=json", _FIRST_INFO).get("vllm_config", {})
         except RequestError as error:
             if error.status is None:
                 raise

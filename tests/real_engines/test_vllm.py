@@ -218,7 +218,7 @@ class TestExpertsOnTwoWorkers(AnyModel):
 
 
 class TestFp8(AnyModel):
-    family, later = "fp8", "full"
+    family = "fp8"
 
 
 class TestTwoWorkersWithoutTheExtension(AnyModel):

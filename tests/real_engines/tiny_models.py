@@ -22,14 +22,24 @@ _CONFIG = {
     "model_type": "llama",
     "tie_word_embeddings": False,
 }
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-_PHI = {"architectures": ["Phi3ForCausalLM"], "model_type": "phi3", "pad_token_id": 0, "eos_token_id": 2}
+_E4M3 = {"num_bits": 8, "type": "float", "symmetric": True}
+_SCHEME = {
+    "targets": ["Linear"],
+    "weights": _E4M3 | {"strategy": "channel", "dynamic": False},
+    "input_activations": _E4M3 | {"strategy": "token", "dynamic": True},
+}
+_FP8 = {
+    "quant_method": "compressed-tensors",
+    "format": "float-quantized",
+    "config_groups": {"group_0": _SCHEME},
+    "ignore": ["lm_head"],
+}
 _MOE = {"num_local_experts": EXPERTS, "num_experts_per_tok": 2}
 CONFIGS = {
     "dense": _CONFIG,
     "tied": _CONFIG | {"tie_word_embeddings": True},
     "moe": _CONFIG | _MOE | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"},
-    "fp8": _CONFIG | _PHI | {"quantization_config": _FP8},
+    "fp8": _CONFIG | {"quantization_config": _FP8},
 }
 
 
@@ -60,12 +70,8 @@ def _random(shape, generator):
 def _shapes(family):
     square, wide, tall = (WIDTH, WIDTH), (WIDTH, 2 * WIDTH), (2 * WIDTH, WIDTH)
     layer = {"input_layernorm": (WIDTH,), "post_attention_layernorm": (WIDTH,)}
-    if family != "fp8":
-        layer |= {f"self_attn.{part}_proj": square if part in "qo" else (WIDTH // 2, WIDTH) for part in "qkvo"}
-    if family == "fp8":  # fused in the file, since the CPU back end lacks the kernel that merges scales
-        layer |= {"self_attn.qkv_proj": tall, "self_attn.o_proj": square}
-        layer |= {"mlp.gate_up_proj": (4 * WIDTH, WIDTH), "mlp.down_proj": wide}
-    elif family == "moe":
+    layer |= {f"self_attn.{part}_proj": square if part in "qo" else (WIDTH // 2, WIDTH) for part in "qkvo"}
+    if family == "moe":
         layer["block_sparse_moe.gate"] = (EXPERTS, WIDTH)
         for expert in range(EXPERTS):
             layer |= {f"block_sparse_moe.experts.{expert}.w{n}": wide if n == 2 else tall for n in (1, 2, 3)}
@@ -83,10 +89,10 @@ def _adapter_shapes():
 
 
 def _in_fp8(weights):
-    """With a scale for each tensor. For scales by block, the CPU back end needs a processor with AMX."""
+    """With a scale for each row. The CPU back end lacks a kernel for one per tensor, and needs AMX for blocks."""
     quantized = dict(weights)
     for name in (name for name in weights if name.endswith("_proj.weight")):
-        scale = weights[name].float().abs().max() / torch.finfo(torch.float8_e4m3fn).max
+        scale = weights[name].float().abs().amax(1, keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
         quantized[name] = (weights[name].float() / scale).to(torch.float8_e4m3fn)
         quantized[f"{name}_scale"] = scale
     return quantized
