@@ -32,7 +32,7 @@ class _Rank:
     """Orders come inside a session of SGLang's, whose end may repack the weights where no trace can follow."""
 
     def __init__(self, model: Any) -> None:
-        self._model, self._weights = model, LiveWeights(model, self._load_some)
+        self._model, self._weights = model, LiveWeights(model, partial(_load, model, is_whole=False))
         self._reason: str | None = None
         self._error: str | None = None
         self._as_loaded: dict[str, bytes] | None = None
@@ -96,17 +96,13 @@ class _Rank:
         self._weights.digest = None
         return original(*arguments, **options) if original else None
 
-    def _load_some(self, weights: NamedTensors) -> None:
-        self._model.load_weights(weights)
-
     def _load_all(self, folder: Path) -> None:
         files = sorted(folder.glob("*.safetensors"))
         if (folder / _INDEX).exists():  # SGLang too reads only the files that the index names
             files = sorted({folder / name for name in json.loads((folder / _INDEX).read_text())["weight_map"].values()})
         if not files:
             raise FileNotFoundError(f"there are no weights in {folder}")
-        with torch.no_grad():
-            self._load_some(pair for path in files for pair in _tensors_in(path))
+        _load(self._model, (pair for path in files for pair in _tensors_in(path)), is_whole=True)
 
     def _hashes(self) -> dict[str, bytes]:
         """Of each parameter's place and bits."""
@@ -116,6 +112,16 @@ class _Rank:
         }
 
 
+def _load(model: Any, weights: NamedTensors, *, is_whole: bool) -> None:
+    """As a reload from disk does it, which renames the scales of some formats on their way to the model."""
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    with torch.no_grad():
+        DefaultModelLoader.load_weights_only(
+            model, weights, next(model.parameters()).device, validate_complete=is_whole
+        )
+
+
 def _tensors_in(path: Path) -> NamedTensors:
     with safe_open(path, "pt") as file:
         yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
@@ -123,8 +129,6 @@ def _tensors_in(path: Path) -> NamedTensors:
 
 def _of_every_rank(answer: Any) -> list[Any]:
     """Only the first rank's reply leaves the server."""
-    if not torch.distributed.is_initialized():
-        return [answer]
     from sglang.srt.distributed.communication_op import control_request_all_gather_object
 
     return list(control_request_all_gather_object(answer))

@@ -2,8 +2,10 @@
 
 import base64
 import pickle
+import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import xxhash
 
@@ -14,6 +16,14 @@ from tests.support.models import bits
 
 ADMIN_KEY = "dummy-admin-key"
 OPEN_ROUTES, READING_ROUTES = ("/ready", "/metrics/"), ("/model_info", "/server_info")
+
+# What pulse's worker imports from SGLang, for a single rank.
+_LOADER = SimpleNamespace(
+    load_weights_only=lambda model, weights, device, validate_complete: model.load_weights(weights)
+)
+_GROUP = SimpleNamespace(control_request_all_gather_object=lambda answer: [answer])
+sys.modules.setdefault("sglang.srt.model_loader.loader", SimpleNamespace(DefaultModelLoader=_LOADER))
+sys.modules.setdefault("sglang.srt.distributed.communication_op", _GROUP)
 
 
 def refusal(route, key, api_key, admin_key):
