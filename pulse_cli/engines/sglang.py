@@ -135,6 +135,9 @@ class SparseSglang(Sglang):
     def reload(self, update: Update) -> None:
         self._order("reload", update)
 
+    def own_mark(self, update: Update) -> str:
+        return update.digest
+
     def checksums(self) -> dict[str, Any]:
         ranks = self._post("/weights_checker", {"action": "checksum", "selector": "target"}).get("ranks", [])
         return {
