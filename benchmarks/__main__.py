@@ -20,6 +20,7 @@ NAMES = [
     "memory",
     "sparsity",
     "fp8",
+    "gguf",
     "lora",
     "loco_shards",
     "loco_speed",
