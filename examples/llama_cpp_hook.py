@@ -28,10 +28,11 @@ class Model:
         self.url, self.name, self.timeout = url.rstrip("/"), name, timeout
 
     def reload(self) -> None:
-        # A load that is under way may have opened the old file, so it does not count.
-        old = self.wait("an earlier load", lambda: self.status_unless("loading"))
-        if old["value"] != "unloaded":
+        old = self.status()
+        # A load that is under way is ended too: it may have opened the old file, or have died unnoticed.
+        if old["value"] not in ("unloaded", "loading"):
             self.wait("running requests", self.is_drained)
+        if old["value"] != "unloaded":
             self.ask("POST", "/models/unload", json={"model": self.name})
             self.wait("the old process to end", lambda: self.has_ended(old))
         try:
@@ -39,7 +40,8 @@ class Model:
         except HookError:
             if self.status()["value"] == "unloaded":  # or else a client's request has just started the load
                 raise
-        new = self.wait("the load", lambda: self.status_unless("loading"))
+        self.wait("the load", lambda: self.status()["value"] != "loading")
+        new = self.status()
         if new["value"] not in ("loaded", "sleeping"):
             raise HookError(f"{self.name} did not load (exit code {new.get('exit_code')}); the server's log says why")
 
@@ -55,10 +57,6 @@ class Model:
                 return model["status"]
         raise HookError(f"the server has no model {self.name}; start it with --models-dir, after the first pull")
 
-    def status_unless(self, value: str) -> Any:
-        status = self.status()
-        return None if status["value"] == value else status
-
     def has_ended(self, old: Any) -> bool:
         """A client's request may start the next process at once. That one has another port in its arguments."""
         status = self.status()
@@ -73,13 +71,12 @@ class Model:
                 return False
         return True
 
-    def wait(self, what: str, condition: Callable[[], Any]) -> Any:
+    def wait(self, what: str, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self.timeout
-        while not (result := condition()):
+        while not condition():
             if time.monotonic() > deadline:
                 raise HookError(f"gave up waiting for {what} after {self.timeout:g} s")
             time.sleep(0.05)
-        return result
 
     def ask(self, method: str, route: str, **request: Any) -> Any:
         key = os.environ.get("LLAMA_API_KEY", "").split(",")[0].strip()  # the server takes a list

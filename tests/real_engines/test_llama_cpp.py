@@ -94,12 +94,14 @@ def first_version_served(pull_flags=(), server_flags=()):
         yield url
 
 
-def complete(url, **request):
-    return urllib3.request("POST", f"{url}/completion", json=PROMPT | request, timeout=90, retries=False)
+def state(url):
+    (model,) = urllib3.request("GET", f"{url}/models").json()["data"]
+    return model["status"]["value"]
 
 
 def logprobs(url):
-    reply = complete(url, n_predict=1, n_probs=20)
+    request = PROMPT | {"n_predict": 1, "n_probs": 20}
+    reply = urllib3.request("POST", f"{url}/completion", json=request, timeout=90, retries=False)
     assert reply.status == 200, reply.data
     (token,) = reply.json()["completion_probabilities"]
     return [(choice["id"], choice["logprob"]) for choice in token["top_logprobs"]]
@@ -174,12 +176,28 @@ def test_a_failing_load_is_not_ready_and_the_next_version_mends_it(pull_flags, s
     with first_version_served(pull_flags, server_flags) as url:
         logprobs(url)
         push(1, layers=2)
-        assert "policy did not load" in pulse(*pull(url, *pull_flags), code=1).stderr
+        error = pulse(*pull(url, *pull_flags, timeout=3), code=1).stderr
+        # On a busy machine the server can miss the death of the process, and go on saying "loading".
+        assert "policy did not load" in error or "gave up waiting for the load" in error
         assert not is_ready()
-        assert complete(url, n_predict=1).status != 200
+        assert state(url) in ("unloaded", "loading")
         folder = push(2)
         pulse(*pull(url, *pull_flags))
         assert is_ready()
+        assert logprobs(url) == fresh_logprobs(folder)
+
+
+def test_a_load_that_never_ends_does_not_block_the_next_version():
+    with first_version_served() as url:
+        link = Path("dest/policy.gguf")
+        link.rename("link")
+        os.mkfifo(link)
+        urllib3.request("POST", f"{url}/models/load", json={"model": "policy"})
+        with link.open("wb"):  # it opens once the loader reads, and gives it nothing
+            Path("link").replace(link)
+            folder = push(1)
+            assert state(url) == "loading"
+            pulse(*pull(url, timeout=30))
         assert logprobs(url) == fresh_logprobs(folder)
 
 
