@@ -188,13 +188,15 @@ def test_a_failing_load_is_not_ready_and_the_next_version_mends_it(pull_flags, s
 
 
 def test_a_load_that_never_ends_does_not_block_the_next_version():
-    with first_version_served() as url:
-        link = Path("dest/policy.gguf")
-        link.rename("link")
-        os.mkfifo(link)
+    template = Path("template").absolute()
+    template.write_text("chatml")
+    with first_version_served(server_flags=["--chat-template-file", template]) as url:
+        template.unlink()
+        os.mkfifo(template)
         urllib3.request("POST", f"{url}/models/load", json={"model": "policy"})
-        with link.open("wb"):  # it opens once the loader reads, and gives it nothing
-            Path("link").replace(link)
+        with template.open("w"):  # it opens once the new process reads, and keeps that waiting
+            template.unlink()
+            template.write_text("chatml")
             folder = push(1)
             assert state(url) == "loading"
             pulse(*pull(url, timeout=30))
