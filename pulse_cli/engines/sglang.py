@@ -37,7 +37,8 @@ class Sglang(Server):
         model, settings = self._get("/model_info"), self._get("/server_info")
         life = _digest(settings["startup_time"]) if settings.get("startup_time") else None
         mark, marks_every_load = self._mark(model, settings)
-        return Condition(str(model.get("weight_version")), mark, life, None, self._is_paused(), marks_every_load)
+        label = str(model.get("weight_version"))
+        return Condition(label, mark, life, is_paused=self._is_paused(), marks_every_load=marks_every_load)
 
     def start_folder(self) -> str | None:
         return self._get("/server_info").get("model_path")
