@@ -88,6 +88,8 @@ class EngineHook:
         if note.drift and (note.loaded, note.mark) == (update.identity.id, condition.mark) and not condition.is_paused:
             raise _drifted(note.drift)
         served, outline = notes.read_outline(), server.outline(update)
+        if served and not outline.config:  # the server goes on with the one that it has
+            outline = replace(outline, config=served.config)
         if served and (misfits := outline.misfits(served)):
             raise PulseError(
                 f"version {update.identity.number} does not fit the running model",

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from pulse_cli import disk, staging
 from pulse_cli.folders.hooks import EngineUpdate, Hook, Update, hook_file
-from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.folders.pulled_folder import PulledFolder, is_as_pulled
 from pulse_cli.formats.errors import DamagedError, PulseError, TimedOutError
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.replicas.replica import Identity
@@ -46,6 +46,10 @@ def _read(file: Path) -> HookState | None:
     with contextlib.suppress(FileNotFoundError, DamagedError):
         return unseal(file.read_bytes(), HookState, str(file))
     return None
+
+
+def _is_in_effect(hook: Hook, update: Update, identity: Identity | None) -> bool:
+    return identity is not None and not hook.lapse(replace(update, identity=identity), is_follower=False)
 
 
 class HookRunner:
@@ -112,8 +116,12 @@ class HookRunner:
         if version == update.identity.id and time.monotonic() < at and not hook.may_work_now(update):
             self._retries[file] = version, at, pause
             return False
-        staging.replace_file(file, seal(replace(state, is_running=True)))
+        # `status` bears with a running update, so it must not find a version here that the server has lost.
+        served = state.succeeded if state.error or _is_in_effect(hook, update, state.succeeded) else None
+        staging.replace_file(file, seal(replace(state, succeeded=served, is_running=True)))
         try:
+            if hook.is_engine and not is_as_pulled(update.path):  # mending them would not mend the server
+                raise PulseError("files on disk have changed since they were pulled", detail="a pull mends them")
             if report := hook.run(update):
                 self._reports[file] = report
             state = HookState(hook.name, update.identity, None, False)

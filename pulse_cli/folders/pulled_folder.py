@@ -271,6 +271,12 @@ class PulledFolder:
                 staging.remove_if_unused(folder)
 
 
+def is_as_pulled(version_folder: Path) -> bool:
+    """Whether its files have kept their sizes and times of change."""
+    receipt = _read(version_folder / _RECEIPT)
+    return receipt is not None and _stamps(version_folder, list(receipt.stamps)) == receipt.stamps
+
+
 def _read(path: Path) -> Receipt | None:
     with contextlib.suppress(OSError, DamagedError, ValueError):
         receipt = unseal(path.read_bytes(), Receipt, str(path))

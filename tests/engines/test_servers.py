@@ -271,3 +271,47 @@ def test_an_audit_passes_and_then_finds_drift(sparse, steps):
 def test_a_malformed_engine_is_bad_input(spec):
     with pytest.raises(pulse_cli.InputError):
         pulse_cli.pull("stream", "dest", engines=spec)
+
+
+def test_a_server_that_has_lost_its_weights_is_not_ready_while_it_gets_them_back(engine, steps):
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    engine.restart()
+    seen = []
+    engine.before["/pause"] = engine.before["/pause_generation"] = lambda: seen.append(status().ready)
+    engine.pull()
+    assert (seen, status().ready) == ([False], True)
+
+
+def test_damaged_files_are_not_loaded_while_the_store_is_down(start, steps, following, monkeypatch):
+    engine, polls = start("vllm"), []
+    pulse_cli.push(steps[0], "stream")
+    with following("stream", "dest", engines=engine.spec):
+        eventually(lambda: status().ready)
+        with monkeypatch.context() as patch:
+            patch.setattr("pulse_cli.waiting.back_off", lambda *_: 0.01)
+            patch.setattr("pulse_cli.streams.stream.Stream.select", lambda *_, **__: polls.append(1) or outage())
+            eventually(lambda: polls)
+            shard = next(Path("dest").glob("*.safetensors"))
+            shard.write_bytes(shard.read_bytes()[:-8] + b"damaged!")
+            engine.restart()
+            polls.clear()
+            eventually(lambda: len(polls) > 2)
+        eventually(lambda: status().ready)
+    assert engine.serves(steps[0])
+
+
+@pytest.mark.parametrize("lacks", ["lm_head.weight", "nothing"])
+def test_a_version_without_a_config_is_judged_by_that_of_the_server(start, lacks):
+    def model(name, tensors, **config):
+        save(Path(name, "model.safetensors"), {tensor: ("BF16", np.ones(4, np.uint16)) for tensor in tensors})
+        return with_config(Path(name), **config) if config else Path(name)
+
+    both = ["embed.weight", "lm_head.weight"]
+    engine = start("vllm", model("base", both, tie_word_embeddings=False, rope_theta=7))
+    pulse_cli.push(model("bare", both), "stream")
+    engine.pull()
+    config = {"tie_word_embeddings": False, "rope_theta": 5} if lacks == "nothing" else {}
+    pulse_cli.push(model("next", [name for name in both if name != lacks], **config), "stream", allow_missing=True)
+    with pytest.raises(PulseError, match="rope_theta" if config else "lm_head.weight is missing"):
+        engine.pull()
