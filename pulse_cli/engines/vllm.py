@@ -20,7 +20,8 @@ EXTENSION = "--worker-extension-cls pulse_cli.engines.vllm_worker.PulseWorker"
 
 _START = re.compile(r"^process_start_time_seconds (\S+)$", re.MULTILINE)
 _LOADS = re.compile(
-    r'^http_requests_total\{[^}]*handler="/(?:collective_rpc|\w*update_weights|\w*_weight_update)"[^}]*\} (\S+)$',
+    r'^http_requests_total\{[^}]*handler="/(?:collective_rpc|wake_up|\w*update_weights|\w*_weight_update)"'
+    r"[^}]*\} (\S+)$",
     re.MULTILINE,
 )
 _FIRST_INFO = 180.0  # seconds; the server lists its packages for the first answer, which takes long on a busy machine

@@ -1,11 +1,14 @@
 """Start vLLM with `--worker-extension-cls pulse_cli.engines.vllm_worker.PulseWorker`."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pulse_cli.engines.worker.live_weights import LiveWeights
 from pulse_cli.engines.worker.trace import NamedTensors
+
+_OTHER_WRITES = ("reload_weights", "update_weights", "reset_weights")  # they may go past the model's loader
 
 
 class PulseWorker:
@@ -38,9 +41,31 @@ class PulseWorker:
 
 
 def _live_weights(worker: Any) -> LiveWeights:
-    weights: LiveWeights = worker._pulse_weights or LiveWeights(worker.get_model(), partial(_load_some, worker))
-    worker._pulse_weights = weights
+    weights: LiveWeights | None = worker._pulse_weights
+    if weights is None:
+        weights = worker._pulse_weights = LiveWeights(worker.get_model(), partial(_load_some, worker))
+        for name in _OTHER_WRITES:
+            if hasattr(worker, name):
+                setattr(worker, name, partial(_forgetting, weights, getattr(worker, name)))
+        if hasattr(worker, "sleep"):
+            _watch_sleep(worker, weights)
     return weights
+
+
+def _forgetting(weights: LiveWeights, write: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    weights.forget()
+    return write(*arguments, **options)
+
+
+def _watch_sleep(worker: Any, weights: LiveWeights) -> None:
+    """Level 2 discards the weights. That is told only on waking, since a reload needs their memory."""
+    sleep, wake_up = worker.sleep, worker.wake_up
+
+    def watched(level: int = 1) -> Any:
+        worker.wake_up = partial(_forgetting, weights, wake_up) if level > 1 else wake_up
+        return sleep(level)
+
+    worker.sleep = watched
 
 
 def _load_some(worker: Any, weights: NamedTensors) -> None:

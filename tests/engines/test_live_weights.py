@@ -181,3 +181,16 @@ def test_a_reload_between_the_check_and_the_pause_is_noticed(versions):
     model.reload(versions[2])
     with pytest.raises(NeedsReloadError):
         live.commit("1")
+
+
+def test_the_places_are_learnt_anew_after_a_change_of_dtype(versions):
+    for folder in versions[1:]:
+        weights = load_file(file := folder / "model.safetensors")
+        save_file({name: tensor.half() for name, tensor in weights.items()}, file, {"step": folder.name})
+    model, fresh = Model(corner), Model(corner)
+    live = started(model, versions[0])
+    live.reload(lambda: model.reload(versions[1]), versions[1], "1")
+    prepare(live, *versions[1:])
+    live.commit("2")
+    fresh.reload(versions[2])
+    assert model.bits() == fresh.bits()

@@ -1,8 +1,10 @@
 """What is peculiar to vLLM, on its stand-in."""
 
 import json
+from pathlib import Path
 
 import pytest
+import torch
 
 import pulse_cli
 from pulse_cli import PulseError
@@ -137,3 +139,33 @@ def test_an_adapter_that_it_cannot_load_is_refused_before_the_pause(start, steps
     with pytest.raises(PulseError, match=advice):
         engine.pull()
     assert (engine.adapters, "/pause" in engine.calls) == ({}, False)
+
+
+@pytest.mark.parametrize("has_other_tensors", [False, True])
+def test_weights_in_a_file_that_pulse_cannot_read_are_reloaded(start, steps, monkeypatch, has_other_tensors):
+    engine, model = start("vllm-sparse"), Path("model")
+    monkeypatch.setattr(Worker, "read", lambda _, path: torch.load(Path(path, "pytorch_model.bin")))
+    model.mkdir()
+    if has_other_tensors:  # they alone then make the digest
+        torch.save({"mean": torch.ones(3)}, model / "statistics.pt")
+    for step in steps[:2]:
+        torch.save(weights_in(step), model / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+        engine.folder = "elsewhere"
+        pulse_cli.push(model, "stream")
+        engine.pull()
+        assert engine.serves(step)
+
+
+@either_kind
+@pytest.mark.parametrize("way", ["sleep", "kernel format"])
+def test_weights_that_were_replaced_past_the_loader_are_reloaded(engine, kind, steps, way):
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    if way == "sleep":
+        engine.answer("/sleep", {"level": "2"}, "")
+        engine.answer("/wake_up", {}, "")
+    else:
+        engine.reload_behind_our_back(steps[3], is_checkpoint_format=False)
+    assert not pulse_cli.status("stream", "dest").ready
+    engine.pull()
+    assert engine.serves(steps[0])

@@ -21,7 +21,8 @@ class Worker:
     def reload_weights(self, weights_path, is_checkpoint_format=True):
         engine = self.engine
         if not is_checkpoint_format:
-            engine.model.load_weights(self.read(weights_path).items())
+            for name, tensor in self.read(weights_path).items():
+                engine.weights[name].copy_(tensor)
             return
         engine.calls.append("reload")
         was_wrecked, engine.is_wrecked = engine.is_wrecked, True  # and a good reload does not mend it
@@ -29,6 +30,14 @@ class Worker:
         engine.before.get("reload", lambda: None)()
         engine.model.load_weights(weights.items())
         engine.is_wrecked = was_wrecked
+
+    def sleep(self, level):
+        if level == 2:  # it gives up the weights' memory, and keeps no copy
+            for tensor in self.engine.weights.values():
+                tensor.zero_()
+
+    def wake_up(self):
+        pass
 
     def read(self, path):
         if self.engine.is_blind or not Path(path).is_dir():
@@ -54,8 +63,9 @@ class VllmStandIn(StandIn):
         self.started = time.time() - 1  # the real one is up to a second early
         self.requests, self.adapters, self.failed_calls = Counter(), {}, 0
 
-    def reload_behind_our_back(self, folder):
-        self.answer("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}, "")
+    def reload_behind_our_back(self, folder, **options):
+        arguments = {"weights_path": str(folder), **options}
+        self.answer("/collective_rpc", {"method": "reload_weights", "kwargs": arguments}, "")
 
     def answer(self, route, body, key):
         status, answer = self.answer_uncounted(route, body)
@@ -67,6 +77,10 @@ class VllmStandIn(StandIn):
             case "/pause" | "/resume":
                 self.is_paused = route == "/pause"
                 return 200, {"status": "ok"}
+            case "/sleep":
+                return self.call_worker("sleep", {"level": int(body["level"])})
+            case "/wake_up":
+                return self.call_worker("wake_up", {})
             case "/is_paused":
                 return 200, {"is_paused": self.is_paused}
             case "/weight_info":

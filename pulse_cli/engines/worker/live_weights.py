@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 import torch
 import xxhash
@@ -15,6 +16,7 @@ from pulse_cli.engines.worker.landings import as_bits
 from pulse_cli.engines.worker.placement import Placement, dependents, words_of
 from pulse_cli.engines.worker.trace import NamedTensors, Trace
 from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, TensorChanges
+from pulse_cli.formats.safetensors import header_size
 
 _MOST_TRANSFORMED = 0.1  # of the checkpoint's bytes; they are loaded whole, in the pause
 
@@ -38,17 +40,19 @@ class LiveWeights:
         self.digest: str | None = None  # None if pulse did not load these weights, or did not finish
         self._model, self._load_some = model, load_some
         self._placement: Placement | None = None
+        self._layout: bytes | None = None  # of the checkpoint that the placement was learnt from
         self._trace: Trace | None = None
         self._prepared: _Prepared | None = None
         self._watch_the_loader()
 
     def reload(self, load_all: Callable[[], object], folder: Path, digest: str) -> None:
         """`load_all` is the engine's full reload from this folder. The first one shows where the tensors land."""
-        self.digest = self._prepared = None
-        if self._placement and self._placement.is_intact():
+        self.forget()
+        layout = _layout_of(folder)
+        if self._placement and self._placement.is_intact() and layout == self._layout:
             load_all()
         else:
-            self._placement = None
+            self._placement, self._layout = None, layout
             self._placement = self._learn(load_all, folder)
         self.digest = digest
 
@@ -84,6 +88,10 @@ class LiveWeights:
             raise NeedsReloadError("the server does not hold the version that the changes start from")
         if not placement.is_intact():
             raise NeedsReloadError("the engine has moved its weights")
+        if (layout := _layout_of(folder)) is None:  # the changes and the digest may then miss some of the weights
+            raise NeedsReloadError("the weights are not in safetensors files")
+        if layout != self._layout:
+            raise NeedsReloadError("the files are laid out anew")
         columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]] = defaultdict(list)
         needs_loader = False
         for changed in changes:
@@ -113,12 +121,16 @@ class LiveWeights:
             torch.accelerator.synchronize()
         self.digest = digest
 
+    def forget(self) -> None:
+        """Something else is about to write the weights."""
+        self.digest = self._prepared = None
+
     def _watch_the_loader(self) -> None:
         """Whoever calls it, the weights are then unknown."""
         load_weights = self._model.load_weights
 
         def watched(weights: NamedTensors, *arguments: Any, **options: Any) -> Any:
-            self.digest = self._prepared = None
+            self.forget()
             return load_weights(self._trace.offering(weights) if self._trace else weights, *arguments, **options)
 
         self._model.load_weights = watched
@@ -175,6 +187,18 @@ def _on_the_device(columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+def _layout_of(folder: Path) -> bytes | None:
+    """A hash of the tensors' names, dtypes, shapes and files. None if the folder has no safetensors file."""
+    layout, paths = xxhash.xxh3_128(), sorted(folder.glob("*.safetensors"))
+    for path in paths:
+        with path.open("rb") as file:
+            header = file.read(header_size(start := file.read(8)) - len(start))
+        entries = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        entries.pop("__metadata__", None)  # it may name the step
+        layout.update(msgspec.json.encode([path.name, entries]))
+    return layout.digest() if paths else None
 
 
 def _read(folder: Path, names: Collection[str]) -> NamedTensors:
