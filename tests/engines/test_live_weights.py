@@ -123,6 +123,8 @@ BEYOND_REACH = {
     "repacked by a kernel": {"load": corner, "finish": reversed_unseen},
     "read into a number": {"load": corner, "finish": lambda m: setattr(m, "scale", m.p.max().item())},
     "kept as it came": {"load": lambda m, t: setattr(m.p, "data", t)},
+    "read into a list": {"load": corner, "finish": lambda m: setattr(m, "scales", m.p[0, 0].tolist())},
+    "read through numpy": {"load": lambda m, t: (corner(m, t), setattr(m, "most", t.float().numpy().max()))},
     "copied unseen": {"load": unseen},
 }
 

@@ -14,7 +14,7 @@ from safetensors import safe_open
 
 from pulse_cli.engines.worker.landings import as_bits
 from pulse_cli.engines.worker.placement import Placement, dependents, words_of
-from pulse_cli.engines.worker.trace import NamedTensors, Trace
+from pulse_cli.engines.worker.trace import Exports, NamedTensors, Trace
 from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, TensorChanges
 from pulse_cli.formats.safetensors import header_size
 
@@ -139,7 +139,7 @@ class LiveWeights:
     def _tracing(self) -> Iterator[Trace]:
         self._trace = trace = Trace()
         try:
-            with trace:
+            with trace, Exports(trace):
                 yield trace
         finally:
             self._trace = None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -22,6 +23,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 _aten = torch.ops.aten
 _CLONES = (_aten.clone.default, _aten._to_copy.default)
+_EXPORTS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 
 
 @dataclass
@@ -79,6 +81,9 @@ class Trace(TorchDispatchMode):
             self.is_complete = False
         return result
 
+    def escape(self, tensor: torch.Tensor) -> None:
+        self._computed([tensor], [])
+
     def _follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = func.overloadpacket.__name__
         if func is _aten.copy_.default and isinstance(args[1], torch.Tensor):
@@ -124,6 +129,21 @@ class Trace(TorchDispatchMode):
             return None
         storage = tensor.untyped_storage()
         return self.contents.setdefault(storage, Content()) if create else self.contents.get(storage)
+
+
+class Exports(TorchFunctionMode):
+    """Tells a trace of the ways to read a tensor that are no operation, so that it would not see them."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        if func in _EXPORTS:
+            self._trace.escape(args[0])
+        return func(*args, **(kwargs or {}))
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
