@@ -21,6 +21,12 @@ from tests.real_engines.real_vllm import ENVIRONMENT, RealVllm
 _RUN = "lr-6e-6"
 _RACED = 5  # the last updates, which the release makes too
 _INTERVAL = 0.02
+_TARGETS = {
+    "Logprobs after a sparse update, against a full reload": "all",
+    "The sparse pause, against the full one": "0.25x",
+    f"From a committed version to a serving engine, against {RELEASE}'s `vllm-sparse`": "0.5x",
+    f"The same, against {RELEASE}'s `vllm`": "0.5x",
+}
 _PULSE = [sys.executable, "-m", "pulse_cli"]
 
 
@@ -73,7 +79,7 @@ def _of_the_release(folder: Path, steps: list[Path]) -> dict[str, float]:
     return seconds
 
 
-def _compare(folder: Path, steps: list[Path]) -> str:
+def _compare(folder: Path, steps: list[Path]) -> list[str]:
     seconds, sparse, full, logprobs, identical = [], [], [], [], 0
     with RealVllm(steps[0], folder / "log") as server:
         with _Follower(TREE, folder / "today", server.wait(), "vllm-sparse").following(steps[0]) as follower:
@@ -91,14 +97,8 @@ def _compare(folder: Path, steps: list[Path]) -> str:
     assert len(set(map(str, logprobs))) == len(logprobs), "the logprobs do not tell the versions apart"
     today, released = median(seconds[-_RACED:]), _of_the_release(folder, steps[-_RACED - 1 :])
     pauses = f"{median(sparse):.3f} s against {median(full):.3f} s, **{median(sparse) / median(full):.2f}x**"
-    rows = [
-        ["Logprobs after a sparse update, against a full reload", f"**{identical} of {len(full)}** identical", "all"],
-        ["The sparse pause, against the full one", pauses, "0.25x"],
-    ]
-    for kind, before in released.items():
-        times = f"{today:.2f} s against {before:.2f} s, **{today / before:.2f}x**"
-        rows.append([f"From a committed version to a serving engine, against {RELEASE}'s `{kind}`", times, "0.5x"])
-    return report.table(["`vllm-sparse` on vLLM 0.32, on the CPU", "measured", "target"], rows)
+    times = [f"{today:.2f} s against {before:.2f} s, **{today / before:.2f}x**" for before in released.values()]
+    return [f"**{identical} of {len(full)}** identical", pauses, *times]
 
 
 def measure() -> str | None:
@@ -106,5 +106,7 @@ def measure() -> str | None:
         print("engines: skipped, since `make test-engines` has not installed vLLM")
         return None
     steps = [checkpoint(_RUN, step) for step in RUNS[_RUN].saved]
-    with scratch() as folder:
-        return _compare(folder, steps)
+    with scratch() as on_disk, scratch(Path("/dev/shm")) as in_ram:
+        columns = [_compare(folder, steps) for folder in (on_disk, in_ram)]
+    heads = ["`vllm-sparse` on vLLM 0.32, on the CPU", "DEST on a disk", "DEST on a RAM disk", "target"]
+    return report.table(heads, zip(_TARGETS, *columns, _TARGETS.values(), strict=True))
