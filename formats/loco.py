@@ -4,19 +4,25 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
+from pulse_cli.formats.records import since
 from pulse_cli.formats.stream import StoredObject, check_key
 
 TRAINER_DTYPES = {"fp32": "F32", "bf16": "BF16"}
+LONGEST_STAY = 100  # rounds for which a late shard is looked for, whatever the staleness
+
+
+def is_trainer_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII))
 
 
 def check_trainer(name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,63}", name, re.ASCII):
+    if not is_trainer_name(name):
         raise ValueError(f"{name!r} cannot name a trainer: use up to 64 letters, digits, and . _ -")
 
 
 @dataclass(frozen=True)
 class Settings:
-    """`number` counts the changes since the start. No `quorum` means all trainers."""
+    """`number` counts the changes since the start. No `quorum` means all who are named in `trainers`."""
 
     KIND: ClassVar[str] = "Settings"
     number: int
@@ -30,16 +36,21 @@ class Settings:
     value_bits: int
     max_staleness: int
     snapshot_every: int
+    outlier_factor: float = 16.0
+    send: float | None = since(2, None)  # with it, the rounding gate takes the place of the paper's
+    lookahead: float = since(2, 3.0)
+    is_open: bool = since(2, False)
+    removed: tuple[str, ...] = since(2, ())  # from an open run
+    keys: tuple[tuple[str, str], ...] = since(2, ())  # trainers, and their public keys
 
     def __post_init__(self) -> None:
-        for name in self.trainers:
+        for name in [*self.trainers, *self.removed]:
             check_trainer(name)
+        is_reachable = self.needed >= 1 and (self.is_open or self.needed <= len(self.trainers))
         rules = {
-            "a run needs a trainer": self.trainers,
+            "a run needs a trainer": self.trainers or self.is_open,
             "two trainers have the same name": len({name.lower() for name in self.trainers}) == len(self.trainers),
-            f"the quorum must be from 1 to the number of trainers, {len(self.trainers)}": 1
-            <= self.needed
-            <= len(self.trainers),
+            f"the quorum must be from 1 to the number of trainers, {len(self.trainers)}": is_reachable,
             "the deadline cannot be negative": 0 <= self.deadline < 1e12,
             "the outer learning rate must be more than 0": 0 < self.outer_lr < 1e30,
             "the momentum must be from 0 to below 1": 0 <= self.momentum < 1,
@@ -47,6 +58,9 @@ class Settings:
             "the value bits must be from 0 to 23": 0 <= self.value_bits <= 23,
             "the staleness cannot be negative": self.max_staleness >= 0,
             "snapshots must come every 1 to 100 rounds": 1 <= self.snapshot_every <= 100,
+            "the outlier factor must be more than 1, or 0": not self.outlier_factor or 1 < self.outlier_factor < 1e30,
+            "the share to send must be more than 0% and at most 100%": self.send is None or 0 < self.send <= 1,
+            "the lookahead must be from 0 to 100": 0 <= self.lookahead <= 100,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -54,7 +68,14 @@ class Settings:
 
     @property
     def needed(self) -> int:
-        return len(self.trainers) if self.quorum is None else self.quorum
+        return max(len(self.trainers), 1) if self.quorum is None else self.quorum
+
+    @property
+    def lookahead_in_use(self) -> float:
+        return self.lookahead if self.send else 0.0
+
+    def admits(self, name: str) -> bool:
+        return name in self.trainers or (self.is_open and name not in self.removed)
 
 
 @dataclass(frozen=True)
@@ -69,11 +90,29 @@ class Delivery:
     shard: StoredObject
     sent: int
     buffer_norm: float
+    norm: float | None = None  # of what is sent
+    until: int | None = since(2, None)  # the last round that may take it, if it decodes without its round's weights
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.round <= self.last_round <= self.round + LONGEST_STAY:
+            raise ValueError("a delivery's rounds are not valid")
+
+    @property
+    def last_round(self) -> int:
+        return self.until or self.round
+
+
+@dataclass(frozen=True)
+class Size:
+    """Of an update or of weights: the Euclidean norm, and the largest magnitude."""
+
+    norm: float
+    peak: float
 
 
 @dataclass(frozen=True)
 class Round:
-    """The commit of an outer step. `weights` and `velocity` are the digests of the state after it."""
+    """The commit of an outer step, or of a rewind. `weights` and `velocity` are the digests of the state after it."""
 
     KIND: ClassVar[str] = "Round"
     number: int
@@ -87,10 +126,17 @@ class Round:
     velocity: str
     snapshot_round: int  # the last round with a snapshot; it may be this one
     shard_bytes: int  # of all rounds up to here
+    settings: int = 0  # the number of those in force
+    sizes: tuple[Size, ...] = ()  # of the contributors' shards, as the merge measured them
+    diverged: tuple[str, ...] = ()  # the keys of shards that no round will take
+    rewound_to: int | None = since(2, None)  # if this round is a rewind
+    rewound_at: int = since(2, 0)  # the last rewind up to here
+    page_hashes: StoredObject | None = since(2, None)  # of its snapshot, in a signed run
 
     def __post_init__(self) -> None:
         check_key(self.id)
-        if self.snapshot_round > self.number or bool(self.number) != bool(self.contributors):
+        is_a_step = self.number > self.rewound_at
+        if not self.rewound_at <= self.snapshot_round <= self.number or is_a_step != bool(self.contributors):
             raise ValueError("a round's snapshot or contributors are not valid")
 
     @property
@@ -109,6 +155,7 @@ class Start:
     twins: list[list[str]]  # tensors that were equal at the start, and so may be tied
     settings: Settings
     round: Round
+    signer: str | None = since(2, None)  # the public key of the merge
 
     def __post_init__(self) -> None:
         if self.trainer_dtype not in TRAINER_DTYPES or self.round.number or not self.elements:
@@ -125,6 +172,22 @@ class Buffer:
     run: str
     trained: str  # the digest of the checkpoint that was gated
     delivery: Delivery
+    pending: tuple[Delivery, ...] = since(2, ())  # earlier ones, which a round may still take
 
     def __post_init__(self) -> None:
         check_key(self.id)
+
+    @property
+    def deliveries(self) -> tuple[Delivery, ...]:
+        return (*self.pending, self.delivery)
+
+
+@dataclass(frozen=True)
+class Handout:
+    """Where a trainer starts `round`: at the weights of the round before, less `lookahead` times a buffer."""
+
+    KIND: ClassVar[str] = "Handout"
+    round: int
+    base_id: str
+    buffer_id: str | None = None
+    lookahead: float = 0.0

@@ -3,7 +3,12 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-_FLAGS = {"storage_options": "storage-option", "publish_options": "publish-option", "engines": "engine"}
+_FLAGS = {
+    "storage_options": "storage-option",
+    "publish_options": "publish-option",
+    "engines": "engine",
+    "trainer_keys": "trainer-key",
+}
 _MOST_NAMES = 4
 _in_shell = False  # of the whole process, since messages are made on any thread
 

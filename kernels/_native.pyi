@@ -1,7 +1,7 @@
 import numpy as np
 
 from pulse_cli.kernels.batches import Coding, Encoding, Recipe
-from pulse_cli.kernels.loco_reference import Floats, Gate, Halves, OuterStep
+from pulse_cli.kernels.loco_reference import Counts, Floats, Gate, Grid, Halves, OuterStep, Steps
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
 def best_isa() -> int: ...
@@ -12,6 +12,8 @@ def decode(isa: int, words: WordFormat, base: Bytes, payload: bytes, out: Bytes,
 def decode_changes(
     isa: int, words: WordFormat, base: Bytes, payload: bytes, with_steps: bool, positions: Bytes, values: Bytes, /
 ) -> int: ...
+def encode_steps(isa: int, words: int, positions: Positions, steps: Steps, payload: Bytes, /) -> int: ...
+def decode_steps(isa: int, payload: bytes, positions: Bytes, steps: Bytes, /) -> int: ...
 def differences(isa: int, width: int, base: Bytes, target: Bytes, positions: Bytes, /) -> int: ...
 def changes(
     isa: int,
@@ -55,6 +57,8 @@ def gate(
     after: Halves,
     /,
 ) -> bool: ...
+def count_sizes(isa: int, start: Floats, trained: Floats, buffer: Floats, counts: Counts, /) -> None: ...
+def round_to_grid(isa: int, grid: Grid, start: Floats, trained: Floats, buffer: Floats, steps: Steps, /) -> bool: ...
 def outer_step(
     isa: int,
     settings: OuterStep,

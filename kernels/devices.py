@@ -11,7 +11,7 @@ import torch
 
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
-from pulse_cli.kernels.loco_reference import Floats, Gate
+from pulse_cli.kernels.loco_reference import MOST_STEPS, Floats, Gate, Grid
 from pulse_cli.kernels.scratch import Scratch
 
 T = TypeVar("T")
@@ -160,19 +160,30 @@ def _scatter_in_torch(target: torch.Tensor, indices: torch.Tensor, values: torch
     target.view(-1)[indices] = values
 
 
-def gate(
-    settings: Gate, theta: Floats, trained: list[torch.Tensor], buffer: Floats
-) -> tuple[np.ndarray, Floats] | None:
-    """Gate weights on the GPU that holds them. Gives the indices and values to send; None if not finite."""
+def gate(settings: Gate | Grid, start: Floats, trained: list[torch.Tensor], buffer: Floats) -> Delta | None:
+    """Gate weights on the GPU that holds them. Gives the values or the steps to send; None if not finite."""
     device = trained[0].device
     weights = torch.cat([part.to(device, torch.float32) for part in trained])
     kept = torch.tensor(buffer, device=device)
-    sent = _launch("gate", _gate_in_torch, weights, settings, torch.tensor(theta, device=device), weights, kept)
+    arguments = settings, torch.tensor(start, device=device), weights, kept
+    if isinstance(settings, Grid):
+        sent = _launch("round_to_grid", _round_in_torch, weights, *arguments)
+    else:
+        sent = _launch("gate", _gate_in_torch, weights, *arguments)
     if sent is None:
         return None
     found = _sparse_delta(*compact(bits_of(sent), torch.zeros_like(bits_of(sent))))
     buffer[:] = kept.cpu().numpy()
-    return found.indices, found.values.view(np.float32)
+    return Delta(found.indices.astype(np.uint32), found.values.view(np.float32 if sent.is_floating_point() else np.int32))
+
+
+def _round_in_torch(
+    grid: Grid, start: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor
+) -> torch.Tensor | None:
+    update = (start - trained) + buffer
+    steps = (update.abs() * grid.inverse + 0.5).clamp_(max=MOST_STEPS).copysign_(update).int()
+    buffer.copy_(update - steps.float() * grid.step)
+    return steps if buffer.isfinite().all() else None
 
 
 def _gate_in_torch(

@@ -1,4 +1,4 @@
-"""PULSELoCo's arithmetic in NumPy: the executable specification of `c/loco.c` and of the Triton gate."""
+"""PULSELoCo's arithmetic in NumPy: the executable specification of `c/loco.c` and of the Triton gates."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +10,11 @@ from pulse_cli.kernels.deltas import Delta
 
 Floats = NDArray[np.float32]
 Halves = NDArray[np.uint16]
+Steps = NDArray[np.int32]
+Counts = NDArray[np.uint32]
+
+SIZE_BINS = 1 << 15  # the upper half of an FP32 magnitude, so that neighbouring bins are under 1% apart
+MOST_STEPS = 1 << 30
 
 
 class Gate(NamedTuple):
@@ -19,9 +24,17 @@ class Gate(NamedTuple):
     from_bf16: bool  # the trainer started from bf16(theta)
 
 
+class Grid(NamedTuple):
+    """Of the rounding gate. A GPU's division is not exact, so all kernels multiply by `inverse`."""
+
+    step: float
+    inverse: float
+
+
 class OuterStep(NamedTuple):
     lr: float
     momentum: float
+    trainers: int  # may be fewer than the shards, since a slow trainer can have several
 
 
 class Gated(NamedTuple):
@@ -60,11 +73,31 @@ def gate(settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Ga
 
 
 @np.errstate(all="ignore")
+def count_sizes(start: Floats, trained: Floats, buffer: Floats, counts: Counts) -> None:
+    update = (start - trained) + buffer
+    counts += np.bincount((update.view(np.uint32) >> 16) % SIZE_BINS, minlength=SIZE_BINS).astype(np.uint32)
+
+
+@np.errstate(all="ignore")
+def round_to_grid(grid: Grid, start: Floats, trained: Floats, buffer: Floats, steps: Steps) -> bool:
+    update = (start - trained) + buffer
+    size = np.fmin(abs(update) * np.float32(grid.inverse) + np.float32(0.5), np.float32(MOST_STEPS))
+    steps[:] = np.copysign(size, update).astype(np.int32)
+    buffer[:] = update - on_grid(steps, grid.step)
+    return bool(np.isfinite(buffer).all())
+
+
+@np.errstate(all="ignore")
+def on_grid(steps: Steps, step: float) -> Floats:
+    return steps.astype(np.float32) * np.float32(step)
+
+
+@np.errstate(all="ignore")
 def outer_step(settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
-    (lr, mu), total = map(np.float32, settings), np.zeros_like(theta)
+    (lr, mu, trainers), total = map(np.float32, settings), np.zeros_like(theta)
     for shard in shards:
         total[shard.indices] += shard.values
-    gradient = total / np.float32(len(shards))
+    gradient = total / trainers
     momentum[:] = mu * momentum + gradient
     theta[:] = theta - lr * (gradient + mu * momentum)
     return bool(np.isfinite(theta).all())

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.batches import Batches
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
+from pulse_cli.kernels.loco_reference import Counts, Floats, Gate, Gated, Grid, Halves, OuterStep, Steps
 from pulse_cli.kernels.native_batches import NativeBatches, hash_library
 from pulse_cli.kernels.reference import Kernel
 from pulse_cli.kernels.scratch import Scratch
@@ -20,6 +20,7 @@ _INSTRUCTION_SETS = (
     ("portable", "neon") if platform.machine() in ("aarch64", "arm64") else ("portable", "avx2", "avx512")
 )
 _WRITE_SLACK = 8
+_MOST_BYTES_A_STEP = 24
 
 
 class NativeKernel(Kernel):
@@ -51,6 +52,15 @@ class NativeKernel(Kernel):
         out = self._output.take(4 * (len(base) // words.width))
         count = _checked(_native.decode_changes(self._isa, words, base, payload, False, out, out[:0]))
         return out.view(np.uint32)[:count].copy()
+
+    def encode_steps(self, steps: Delta, words: int) -> bytes:
+        payload = self._output.take(_MOST_BYTES_A_STEP * len(steps.values) + 1024)
+        return payload[: _native.encode_steps(self._isa, words, steps.indices, steps.values, payload)].tobytes()
+
+    def decode_steps(self, payload: bytes, words: int) -> Delta:
+        positions, steps = self._output.take(4 * words), self._values.take(4 * words)
+        count = _checked(_native.decode_steps(self._isa, payload, positions, steps))
+        return Delta(positions.view(np.uint32)[:count].copy(), steps.view(np.int32)[:count].copy())
 
     def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:
         out = self._output.take(4 * (len(base) // width))
@@ -84,6 +94,12 @@ class NativeKernel(Kernel):
 
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         return _native.gate(self._isa, settings, theta, trained, buffer, *out)
+
+    def count_sizes(self, start: Floats, trained: Floats, buffer: Floats, counts: Counts) -> None:
+        _native.count_sizes(self._isa, start, trained, buffer, counts)
+
+    def round_to_grid(self, grid: Grid, start: Floats, trained: Floats, buffer: Floats, steps: Steps) -> bool:
+        return _native.round_to_grid(self._isa, grid, start, trained, buffer, steps)
 
     def outer_step(self, settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
         positions, values, _ = Delta.joined(shards)

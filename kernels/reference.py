@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pulse_cli.kernels import fp8_reference, loco_reference, sparse_reference
 from pulse_cli.kernels.batches import Batches
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats, Gate, Gated, Halves, OuterStep
+from pulse_cli.kernels.loco_reference import Counts, Floats, Gate, Gated, Grid, Halves, OuterStep, Steps
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
 _UNPACKED_MARKS = 1 << 20
@@ -48,6 +48,15 @@ class Kernel:
         """The rising positions in a payload without steps. Raises DecodeError."""
         positions, _ = sparse_reference.read_changes(base, payload, words, with_steps=False)
         return np.sort(positions).astype(np.uint32)
+
+    def encode_steps(self, steps: Delta, words: int) -> bytes:
+        """Rising uint32 positions, under `words`, and their int32 steps, of which none is zero."""
+        return sparse_reference.encode_steps(steps.indices.astype(np.int64), steps.values.astype(np.int64), words)
+
+    def decode_steps(self, payload: bytes, words: int) -> Delta:
+        """Raises DecodeError."""
+        positions, steps = sparse_reference.decode_steps(payload, words)
+        return Delta(positions.astype(np.uint32), steps.astype(np.int32))
 
     def differences(self, base: Bytes, target: Bytes, width: int) -> Positions:
         """The rising positions of the words that differ."""
@@ -105,6 +114,14 @@ class Kernel:
     def gate(self, settings: Gate, theta: Floats, trained: Floats, buffer: Floats, out: Gated) -> bool:
         """Split a trainer's update into what is sent and what stays in `buffer`. False if any is not finite."""
         return loco_reference.gate(settings, theta, trained, buffer, out)
+
+    def count_sizes(self, start: Floats, trained: Floats, buffer: Floats, counts: Counts) -> None:
+        """Add the magnitudes of a trainer's update, with its buffer, to a histogram."""
+        loco_reference.count_sizes(start, trained, buffer, counts)
+
+    def round_to_grid(self, grid: Grid, start: Floats, trained: Floats, buffer: Floats, steps: Steps) -> bool:
+        """Split that update into whole steps and what stays in `buffer`. False if any is not finite."""
+        return loco_reference.round_to_grid(grid, start, trained, buffer, steps)
 
     def outer_step(self, settings: OuterStep, shards: Sequence[Delta], theta: Floats, momentum: Floats) -> bool:
         """Nesterov's step with the mean of sparse shards, added in order. False if theta is no longer finite."""

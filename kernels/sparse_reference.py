@@ -11,6 +11,7 @@ from pulse_cli.kernels.words import Bytes, DecodeError, WordFormat
 
 CLASSES = 16
 SAMPLES = 64
+STRETCH = 1 << 16  # words of a list of steps that share their codes
 
 
 def exponents(data: Bytes, words: WordFormat) -> Bytes:
@@ -106,3 +107,27 @@ def decode(base: Bytes, payload: bytes, words: WordFormat, out: Bytes) -> None:
     positions, values = new_words(base, payload, words)
     out[:] = base
     out.view(words.unsigned)[positions] = values
+
+
+def encode_steps(positions: Integers, steps: Integers, words: int) -> bytes:
+    """Changes that have no base to predict them. Each stretch is coded as a class is."""
+    out = BitWriter()
+    for start in range(0, words, STRETCH):
+        first, last = positions.searchsorted([start, start + STRETCH]).tolist()
+        out.number(last - first, 0)
+        if last > first:
+            out.subset(positions[first:last] - start)
+            _write_steps(out, steps[first:last])
+    return out.to_bytes()
+
+
+def decode_steps(payload: bytes, words: int) -> tuple[Integers, Integers]:
+    bits = BitReader(payload)
+    positions, steps = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    for start in range(0, words, STRETCH):
+        size = min(STRETCH, words - start)
+        if count := bits.number(0, size):
+            positions.append(start + bits.subset(count, size))
+            steps.append(_read_steps(bits, count))
+    bits.finish()
+    return np.concatenate(positions), np.concatenate(steps)

@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pulse_cli.kernels.loco_reference import Gate
+from pulse_cli.kernels.loco_reference import MOST_STEPS, Gate, Grid
 
 WORDS = 128  # of 32 bits each, in one tile
 BLOCK = 1024
@@ -94,6 +94,22 @@ def gate_weights(
     tl.store(faults + tile, tl.max(is_wild.to(tl.int32), 0))
 
 
+@triton.jit
+def round_weights(start, trained, buffer, steps, faults, size, step, inverse, MOST: tl.constexpr, BLOCK: tl.constexpr):
+    tile = tl.program_id(0).to(tl.int64)
+    at = tile * BLOCK + tl.arange(0, BLOCK)
+    moved = tl.load(start + at, at < size, other=0.0) - tl.load(trained + at, at < size, other=0.0)
+    update = moved + tl.load(buffer + at, at < size, other=0.0)
+    scaled = tl.abs(update) * inverse + 0.5
+    whole = tl.where(scaled < MOST, scaled, MOST).to(tl.int32)
+    whole = tl.where(update < 0, -whole, whole)
+    kept = update - whole.to(tl.float32) * step
+    tl.store(steps + at, whole, at < size)
+    tl.store(buffer + at, kept, at < size)
+    is_wild = (kept.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
+    tl.store(faults + tile, tl.max(is_wild.to(tl.int32), 0))
+
+
 def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Both are integer views. An int32 source against an int16 reference is cast from FP32 to BF16."""
     tiles, is_cast = triton.cdiv(len(source), 32 * WORDS), source.dtype != reference.dtype
@@ -122,3 +138,13 @@ def gate(settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: tor
         theta, trained, buffer, sent, faults, len(theta), settings.gain, *flags, BLOCK, enable_fp_fusion=False
     )
     return None if faults.any() else sent
+
+
+def round_to_grid(grid: Grid, start: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor | None:
+    """The same for the rounding gate, which sends whole steps."""
+    tiles = triton.cdiv(len(start), BLOCK)
+    steps, faults = torch.empty_like(start, dtype=torch.int32), start.new_empty(tiles, dtype=torch.int32)
+    round_weights[tiles,](
+        start, trained, buffer, steps, faults, len(start), *grid, float(MOST_STEPS), BLOCK, enable_fp_fusion=False
+    )
+    return None if faults.any() else steps

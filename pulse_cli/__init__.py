@@ -19,7 +19,7 @@ _PUBLIC = {
     "patches.summary": "PatchInfo",
     "patches.verify": "PatchCheck",
     "patches.changes": "changes Change",
-    "maintenance": "verify prune",
+    "maintenance": "verify log prune",
     "analysis.stats": "stats",
     "analysis.figures": "Stats",
     "sync.push": "push",
@@ -27,7 +27,7 @@ _PUBLIC = {
     "sync.watch": "watch",
     "sync.pull": "pull follow hold PullResult",
     "folders.hooks": "EngineUpdate",
-    "streams.log": "log Log",
+    "streams.log": "Log",
     "sync.status": "status Status",
     "streams.mirror": "mirror follow_mirror MirrorResult",
     "stores.results": "PruneResult StoreCheck",
@@ -37,7 +37,9 @@ _PUBLIC = {
     "loco.settings": "loco_set",
     "loco.pull": "loco_pull LocoPullResult",
     "loco.push": "loco_push LocoPushResult",
-    "loco.merge": "loco_merge MergeResult",
+    "loco.merge": "loco_merge",
+    "loco.merger": "MergeResult",
+    "loco.log": "RunLog",
     "loco.status": "loco_status RunStatus",
 }
 _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
@@ -58,12 +60,14 @@ if TYPE_CHECKING:
     )
     from pulse_cli.formats.stream import NonFinite as NonFinite
     from pulse_cli.loco.init import loco_init as loco_init
-    from pulse_cli.loco.merge import MergeResult as MergeResult, loco_merge as loco_merge
+    from pulse_cli.loco.merge import loco_merge as loco_merge
+    from pulse_cli.loco.merger import MergeResult as MergeResult
+    from pulse_cli.loco.log import RunLog as RunLog
     from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull
     from pulse_cli.loco.push import LocoPushResult as LocoPushResult, loco_push as loco_push
     from pulse_cli.loco.settings import loco_set as loco_set
     from pulse_cli.loco.status import RunStatus as RunStatus, loco_status as loco_status
-    from pulse_cli.maintenance import prune as prune, verify as verify
+    from pulse_cli.maintenance import log as log, prune as prune, verify as verify
     from pulse_cli.patches.apply import ApplyResult as ApplyResult, apply as apply
     from pulse_cli.patches.changes import Change as Change, changes as changes
     from pulse_cli.patches.diff import diff as diff
@@ -72,7 +76,7 @@ if TYPE_CHECKING:
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
     from pulse_cli.replicas.publisher import PushResult as PushResult
     from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
-    from pulse_cli.streams.log import Log as Log, log as log
+    from pulse_cli.streams.log import Log as Log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
     from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
     from pulse_cli.sync.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull

@@ -1,5 +1,7 @@
 """The verbs that take a patch, a stream or a run alike, and find out which it is."""
 
+from pulse_cli.loco.log import run_log
+from pulse_cli.streams.log import Log, stream_log
 import contextlib
 import os
 
@@ -42,13 +44,13 @@ def verify(
         and (path.is_dir() if path else not _names_patch(subject))
     ):
         with open_store(subject, storage_options) as store:
-            if not trust and Run.exists_in(store):
-                return verify_run(Run(store), deep, workers)
+            if Run.exists_in(store):
+                return verify_run(Run(store, trust), deep, workers)
             with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
                 return verify_stream(Stream(store, trust), deep, workers)
     if trust or (deep and base is None):
         raise InputError(
-            f"{option('deep')} and {option('trust')} are for streams",
+            f"{option('deep')} and {option('trust')} are for streams and runs",
             hint=f"{option('base')} gives a patch a full dry run",
         )
     return verify_patch(subject, base, storage_options, workers)
@@ -56,6 +58,14 @@ def verify(
 
 def _names_patch(url: Url) -> bool:
     return os.fspath(url).partition("?")[0].endswith(".pulse")
+
+
+def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:
+    """The history of a stream or a run, or only its `last` versions or rounds. That of a run is a RunLog."""
+    if last is not None and last < 1:
+        raise InputError(f"{option('last')} must be 1 or more")
+    with open_store(url, storage_options) as store:
+        return run_log(Run(store, trust), last) if Run.exists_in(store) else stream_log(Stream(store, trust), last)
 
 
 def prune(

@@ -84,6 +84,16 @@ ptrdiff_t sparse_encode(isa, block, const u8 *target, bool with_steps, u8 *paylo
 /* Returns the number of changes, or an error. A payload without steps gives only their positions. */
 ptrdiff_t sparse_decode(isa, block, const u8 *payload, size_t size, bool with_steps, decode_output);
 
+/* Rising positions, and for each a step that is not zero. */
+typedef struct {
+    loose_u32 *positions, *steps;
+    size_t count;
+} step_list;
+
+/* They return the payload's size and the number of steps, or an error. The decoder needs room for every word. */
+ptrdiff_t encode_steps(isa, step_list, size_t words, u8 *payload, size_t capacity);
+ptrdiff_t decode_steps(isa, const u8 *payload, size_t size, size_t words, step_list out);
+
 void list_differences(isa, block, const u8 *target, change_list *);
 
 /* The differences with their values. `indices` and `values` have room for every word; `mirror` is the base or NULL. */
@@ -103,7 +113,13 @@ typedef struct {
 } gate_settings;
 
 typedef struct {
-    float lr, momentum;
+    float step, inverse;
+} grid;
+
+enum { SIZE_BINS = 1 << 15, MOST_STEPS = 1 << 30 };
+
+typedef struct {
+    float lr, momentum, trainers;
 } step_settings;
 
 /* Each shard is a span of rising positions and their values. The step uses the spans up. */
@@ -114,9 +130,12 @@ typedef struct {
     size_t count;
 } shard_list;
 
+void count_sizes(isa, size_t count, const void *start, const void *trained, const void *buffer, void *counts);
+
 /* These say whether all results are finite. */
 bool gate(isa, gate_settings, size_t count, const void *theta, const void *trained, void *buffer, void *sent,
           void *before, void *after);
+bool round_to_grid(isa, grid, size_t count, const void *start, const void *trained, void *buffer, void *steps);
 bool outer_step(isa, step_settings, shard_list, size_t count, void *theta, void *momentum);
 
 /* `count` elements of a BF16 matrix in row order, from element `start` on. */

@@ -1,4 +1,4 @@
-/* Float arithmetic: the cast to BF16, and PULSELoCo's gate and outer step. The twin of loco_reference.py.
+/* Float arithmetic: the cast to BF16, and PULSELoCo's gates and outer step. The twin of loco_reference.py.
  *
  * Every operation rounds to FP32 on its own and in the written order, so all machines agree.
  */
@@ -28,6 +28,33 @@ INLINE bool gate_all(gate_settings settings, size_t count, const loose_f32 *rest
     return finite;
 }
 
+/* Two loops, so that the first is vectorised. */
+INLINE void count_all(size_t count, const loose_f32 *start, const loose_f32 *trained, const loose_f32 *buffer,
+                      loose_u32 *counts) {
+    enum { RUN = 1024 };
+    u16 bins[RUN];
+    for (size_t first = 0; first < count; first += RUN, start += RUN, trained += RUN, buffer += RUN) {
+        size_t size = count - first < RUN ? count - first : RUN;
+        for (size_t i = 0; i < size; i++) bins[i] = (bits_of((start[i] - trained[i]) + buffer[i]) >> 16) % SIZE_BINS;
+        for (size_t i = 0; i < size; i++) counts[bins[i]]++;
+    }
+}
+
+INLINE bool round_all(grid g, size_t count, const loose_f32 *restrict start, const loose_f32 *restrict trained,
+                      loose_f32 *restrict buffer, loose_u32 *restrict steps) {
+    const u32 sign = 0x80000000, most = bits_of(MOST_STEPS);
+    u32 finite = 1;
+    for (size_t i = 0; i < count; i++) {
+        float update = (start[i] - trained[i]) + buffer[i];
+        u32 size = bits_of(float_of(bits_of(update) & ~sign) * g.inverse + 0.5f); /* as bits, NaN is largest */
+        int32_t whole = (int32_t)float_of((size < most ? size : most) | (bits_of(update) & sign));
+        steps[i] = whole;
+        buffer[i] = update - (float)whole * g.step;
+        finite &= is_finite(bits_of(buffer[i]));
+    }
+    return finite;
+}
+
 /* The shards are summed a run at a time, in the L1 cache. */
 INLINE bool step_all(step_settings settings, shard_list shards, size_t count, loose_f32 *restrict theta,
                      loose_f32 *restrict momentum) {
@@ -41,7 +68,7 @@ INLINE bool step_all(step_settings settings, shard_list shards, size_t count, lo
             shards.spans[shard][0] = i;
         }
         for (size_t i = 0, size = count - start < RUN ? count - start : RUN; i < size; i++) {
-            float gradient = total[i] / (float)shards.count;
+            float gradient = total[i] / settings.trainers;
             momentum[i] = settings.momentum * momentum[i] + gradient;
             theta[i] = theta[i] - settings.lr * (gradient + settings.momentum * momentum[i]);
             finite &= is_finite(bits_of(theta[i]));
@@ -54,6 +81,14 @@ INLINE bool step_all(step_settings settings, shard_list shards, size_t count, lo
     attributes static bool gate_##level(gate_settings s, size_t n, const void *theta, const void *trained,     \
                                         void *buffer, void *sent, void *before, void *after) {                 \
         return gate_all(s, n, theta, trained, buffer, sent, before, after);                                    \
+    }                                                                                                          \
+    attributes static void count_##level(size_t n, const void *start, const void *trained, const void *buffer, \
+                                         void *counts) {                                                       \
+        count_all(n, start, trained, buffer, counts);                                                          \
+    }                                                                                                          \
+    attributes static bool grid_##level(grid g, size_t n, const void *start, const void *trained,              \
+                                        void *buffer, void *steps) {                                           \
+        return round_all(g, n, start, trained, buffer, steps);                                                 \
     }                                                                                                          \
     attributes static bool step_##level(step_settings s, shard_list shards, size_t n, void *theta, void *m) {  \
         return step_all(s, shards, n, theta, m);                                                               \
@@ -68,6 +103,14 @@ COMPILE(AVX512, FOR_AVX512)
 bool gate(isa level, gate_settings settings, size_t count, const void *theta, const void *trained, void *buffer,
           void *sent, void *before, void *after) {
     return PICK(gate, level)(settings, count, theta, trained, buffer, sent, before, after);
+}
+
+void count_sizes(isa level, size_t count, const void *start, const void *trained, const void *buffer, void *counts) {
+    PICK(count, level)(count, start, trained, buffer, counts);
+}
+
+bool round_to_grid(isa level, grid g, size_t count, const void *start, const void *trained, void *buffer, void *steps) {
+    return PICK(grid, level)(g, count, start, trained, buffer, steps);
 }
 
 bool outer_step(isa level, step_settings settings, shard_list shards, size_t count, void *theta, void *momentum) {

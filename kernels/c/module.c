@@ -69,6 +69,36 @@ static PyObject *py_decode_changes(PyObject *self, PyObject *args) {
     return decoded(count);
 }
 
+static bool are_rising(step_list list, size_t words) {
+    bool rising = !list.count || list.positions[list.count - 1] < words;
+    for (size_t i = 1; i < list.count; i++) rising &= list.positions[i - 1] < list.positions[i];
+    return rising;
+}
+
+static PyObject *py_encode_steps(PyObject *self, PyObject *args) {
+    BUFFER positions = {0}, steps = {0}, payload = {0};
+    Py_ssize_t words;
+    int level;
+    if (!PyArg_ParseTuple(args, "iny*y*w*", &level, &words, &positions, &steps, &payload)) return NULL;
+    step_list list = {positions.buf, steps.buf, steps.len / 4};
+    REQUIRE(is_isa(level) && words > 0 && words <= MAX_WORDS && payload.len >= WRITE_SLACK);
+    REQUIRE(positions.len == steps.len && are_rising(list, words));
+    ptrdiff_t size;
+    WITHOUT_GIL(size = encode_steps(level, list, words, payload.buf, payload.len - WRITE_SLACK));
+    REQUIRE(size != NO_ROOM);
+    return decoded(size);
+}
+
+static PyObject *py_decode_steps(PyObject *self, PyObject *args) {
+    BUFFER payload = {0}, positions = {0}, steps = {0};
+    int level;
+    if (!PyArg_ParseTuple(args, "iy*w*w*", &level, &payload, &positions, &steps)) return NULL;
+    REQUIRE(is_isa(level) && positions.len == steps.len && payload.len <= 8 * MAX_WORDS);
+    ptrdiff_t count;
+    WITHOUT_GIL(count = decode_steps(level, payload.buf, payload.len, steps.len / 4, (step_list){positions.buf, steps.buf}));
+    return decoded(count);
+}
+
 static PyObject *py_differences(PyObject *self, PyObject *args) {
     BUFFER base = {0}, target = {0}, positions = {0};
     block b = {0};
@@ -170,12 +200,33 @@ static PyObject *py_gate(PyObject *self, PyObject *args) {
     return PyBool_FromLong(finite);
 }
 
+static PyObject *py_count_sizes(PyObject *self, PyObject *args) {
+    BUFFER start = {0}, trained = {0}, buffer = {0}, counts = {0};
+    int level;
+    if (!PyArg_ParseTuple(args, "iy*y*y*w*", &level, &start, &trained, &buffer, &counts)) return NULL;
+    REQUIRE(is_isa(level) && trained.len == start.len && buffer.len == start.len && counts.len == 4 * SIZE_BINS);
+    WITHOUT_GIL(count_sizes(level, start.len / 4, start.buf, trained.buf, buffer.buf, counts.buf));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_round_to_grid(PyObject *self, PyObject *args) {
+    BUFFER start = {0}, trained = {0}, buffer = {0}, steps = {0};
+    grid g;
+    int level;
+    if (!PyArg_ParseTuple(args, "i(ff)y*y*w*w*", &level, &g.step, &g.inverse, &start, &trained, &buffer, &steps))
+        return NULL;
+    REQUIRE(is_isa(level) && trained.len == start.len && buffer.len == start.len && steps.len == start.len);
+    bool finite;
+    WITHOUT_GIL(finite = round_to_grid(level, g, start.len / 4, start.buf, trained.buf, buffer.buf, steps.buf));
+    return PyBool_FromLong(finite);
+}
+
 static PyObject *py_outer_step(PyObject *self, PyObject *args) {
     BUFFER positions = {0}, values = {0}, spans = {0}, theta = {0}, momentum = {0};
     step_settings s;
     int level;
-    if (!PyArg_ParseTuple(args, "i(ff)y*y*w*w*w*", &level, &s.lr, &s.momentum, &positions, &values, &spans, &theta,
-                          &momentum))
+    if (!PyArg_ParseTuple(args, "i(fff)y*y*w*w*w*", &level, &s.lr, &s.momentum, &s.trainers, &positions, &values,
+                          &spans, &theta, &momentum))
         return NULL;
     shard_list shards = {positions.buf, values.buf, spans.buf, spans.len / 16};
     REQUIRE(is_isa(level) && positions.len == values.len && momentum.len == theta.len);
@@ -324,6 +375,8 @@ static PyMethodDef methods[] = {
     {"encode", py_encode, METH_VARARGS, NULL},
     {"decode", py_decode, METH_VARARGS, NULL},
     {"decode_changes", py_decode_changes, METH_VARARGS, NULL},
+    {"encode_steps", py_encode_steps, METH_VARARGS, NULL},
+    {"decode_steps", py_decode_steps, METH_VARARGS, NULL},
     {"differences", py_differences, METH_VARARGS, NULL},
     {"changes", py_changes, METH_VARARGS, NULL},
     {"scatter", py_scatter, METH_VARARGS, NULL},
@@ -333,6 +386,8 @@ static PyMethodDef methods[] = {
     {"raise_maxima", py_raise_maxima, METH_VARARGS, NULL},
     {"quantise", py_quantise, METH_VARARGS, NULL},
     {"gate", py_gate, METH_VARARGS, NULL},
+    {"count_sizes", py_count_sizes, METH_VARARGS, NULL},
+    {"round_to_grid", py_round_to_grid, METH_VARARGS, NULL},
     {"outer_step", py_outer_step, METH_VARARGS, NULL},
     {"scan_batch", py_scan_batch, METH_VARARGS, NULL},
     {"encode_batch", py_encode_batch, METH_VARARGS, NULL},

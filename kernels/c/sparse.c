@@ -140,30 +140,6 @@ INLINE void sort_by_class(found_changes found, size_t count, change_table *table
     }
 }
 
-/* Signs; which steps are larger than one; and their sizes. Overwrites `steps`. */
-INLINE void write_steps(writer *w, u32 *steps, size_t count, u32 *large, u32 *scratch) {
-    if (!has_room(w, count)) return;
-    u32 larger = 0;
-    for (size_t start = 0; start < count; start += 32) {
-        unsigned run = count - start < 32 ? count - start : 32;
-        u32 signs = 0, are_large = 0, sizes[32];
-        for (unsigned i = 0; i < run; i++) {
-            u32 step = steps[start + i], negative = step >> 31;
-            sizes[i] = (step ^ -negative) + negative;
-            signs |= negative << i, are_large |= (u32)(sizes[i] > 1) << i;
-        }
-        for (; are_large; are_large &= are_large - 1, larger++) {
-            unsigned i = __builtin_ctz(are_large);
-            large[larger] = start + i, steps[larger] = sizes[i] - 2;
-        }
-        put(w, signs, run);
-    }
-    write_number(w, larger, 0);
-    if (!larger) return;
-    write_subset(w, large, larger, scratch);
-    write_list(w, steps, larger);
-}
-
 INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u8 *payload, size_t capacity,
                         size_t *changes, const running_hash *hashes) {
     u32 *room = malloc(2 * b.words * sizeof *room);
@@ -197,20 +173,6 @@ INLINE ptrdiff_t encode(isa level, block b, const u8 *target, bool with_steps, u
 }
 
 /* Decoding */
-
-INLINE bool read_steps(reader *r, u32 *steps, size_t count, u32 *large, u32 *scratch) {
-    for (size_t start = 0; start < count; start += 32) {
-        unsigned run = count - start < 32 ? count - start : 32;
-        u32 signs = read_bits(r, run);
-        for (unsigned i = 0; i < run; i++) steps[start + i] = 1 - 2 * (signs >> i & 1);
-    }
-    u32 larger;
-    if (!read_number(r, 0, count, &larger)) return false;
-    if (!larger) return true;
-    if (!read_subset(r, large, larger, count, scratch) || !read_list(r, scratch, larger)) return false;
-    for (size_t i = 0; i < larger; i++) steps[large[i]] *= scratch[i] + 2;
-    return true;
-}
 
 /* Returns the number of changes. The caller frees the table, also after an error. */
 INLINE ptrdiff_t read_changes(reader *r, size_t words, bool with_steps, change_table *table) {

@@ -1,16 +1,15 @@
+from collections.abc import Callable
 from enum import StrEnum
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
-from pulse_cli.commands.output import reporting
-from pulse_cli.commands.text import duration, facts, percent, size, table, times
-from pulse_cli.formats.errors import InputError
+from pulse_cli.commands.loco_text import merge_lines, pull_lines, push_lines, status_lines
+from pulse_cli.commands.output import Output, reporting
 
-if TYPE_CHECKING:
-    from pulse_cli import LocoPushResult, MergeResult, RunStatus
+T = TypeVar("T")
 
 
 class TrainerDtype(StrEnum):
@@ -18,32 +17,56 @@ class TrainerDtype(StrEnum):
     bf16 = "bf16"
 
 
+_OUTER_LR = Option(metavar="X", help="The learning rate of the outer step.")
+_MOMENTUM = Option(metavar="X", help="The Nesterov momentum of the outer step.")
+_DEADLINE = Option(metavar="DURATION", help="How long a round waits for all trainers after its first shard.")
+_GAIN = Option(metavar="K", help="The paper's gate sends an update once K times it would show in BF16.")
+_STALENESS = Option(metavar="N", help="How many rounds late an update may be, and still reach the model.")
+_SNAPSHOTS = Option(metavar="N", help="Store the whole state at least every N rounds, for those who join.")
+_OUTLIERS = Option(metavar="X", help="Leave out a shard that is X times as large as is usual. 0 accepts any.")
 RunUrl = Annotated[str, Argument(metavar="URL", help="The run: a folder, s3://, gs:// or ssh://.")]
-_OUTER_LR = Option(metavar="X", help="The outer step's learning rate.")
-_MOMENTUM = Option(metavar="X", help="The outer step's Nesterov momentum.")
-_DEADLINE = Option(metavar="DURATION", help="From a round's first shard until a quorum suffices.")
-_GAIN = Option(metavar="K", help="Send an update once K times it shows in BF16; 1 is the paper's gate.")
-_STALENESS = Option(metavar="N", help="For how many rounds a late shard returns to its buffer.")
-_SNAPSHOTS = Option(metavar="N", help="The most rounds that a joiner replays.")
-ValueBits = Annotated[int | None, Option(metavar="N", help="Mantissa bits of a sent value, at first 0; 23 is exact.")]
+ValueBits = Annotated[
+    int | None, Option(metavar="N", help="How many mantissa bits the paper's gate sends. The default is 0; 23 is exact.")
+]
+Lookahead = Annotated[
+    float | None, Option(metavar="X", help="A trainer starts X times its unsent update ahead. The default is 3.")
+]
+State = Annotated[
+    str | None, Option(metavar="DIR", help="Where the buffer is kept. The default is under ~/.local/state/pulse.")
+]
+ResetBuffer = Annotated[bool, Option("--reset-buffer", help="Start the trainer afresh, with a buffer of zeros.")]
+MergeKey = Annotated[str | None, Option(metavar="FILE", help="The private key of the merge, for a signed run.")]
+TrainerKey = Annotated[list[str] | None, Option(metavar="NAME=KEY", help="A trainer's public key, for a signed run.")]
+
+
+def _call(verb: Callable[..., T], places: tuple[object, ...], flags: dict[str, Any], output: Output) -> T:
+    return verb(*places, **o.keywords(verb, flags | {"progress": output.progress}))
 
 
 def loco_init(
     checkpoint: o.CheckpointPath,
     url: RunUrl,
     trainers: Annotated[list[str], Option(metavar="A,B,C", help="The trainers' names.")],
+    send: Annotated[
+        str | None, Option(metavar="SHARE", help="Use the rounding gate, and send this share. 4% is recommended.")
+    ] = None,
+    lookahead: Lookahead = None,
     outer_lr: Annotated[float, _OUTER_LR] = 0.7,
     momentum: Annotated[float, _MOMENTUM] = 0.9,
     quorum: Annotated[
-        int | None, Option(metavar="N", help="Trainers that suffice after the deadline. Default: all.")
+        int | None, Option(metavar="N", help="How many trainers suffice after the deadline. The default is all.")
     ] = None,
     deadline: Annotated[str, _DEADLINE] = "10m",
+    open: Annotated[bool, Option("--open", help="Let any trainer join by pushing.")] = False,
     value_bits: ValueBits = None,
     gate_gain: Annotated[float, _GAIN] = 1.0,
-    no_gate: Annotated[bool, Option("--no-gate", help="Send everything: plain DiLoCo.")] = False,
-    trainer_dtype: Annotated[TrainerDtype, Option(help="What trainers start each round from.")] = TrainerDtype.fp32,
+    no_gate: Annotated[bool, Option("--no-gate", help="Send everything, as plain DiLoCo does.")] = False,
+    trainer_dtype: Annotated[TrainerDtype, Option(help="The type that trainers start from.")] = TrainerDtype.fp32,
     max_staleness: Annotated[int, _STALENESS] = 4,
+    outlier_factor: Annotated[float, _OUTLIERS] = 16.0,
     snapshot_every: Annotated[int, _SNAPSHOTS] = 10,
+    sign_key: MergeKey = None,
+    trainer_key: TrainerKey = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
@@ -55,60 +78,45 @@ def loco_init(
 
     \b
     Example:
-      pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2
+      pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2 --send 4%
     """
+    flags = dict(locals(), gate=not no_gate, trainer_dtype=trainer_dtype.value)
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.loco_init(
-            checkpoint,
-            url,
-            trainers=trainers,
-            outer_lr=outer_lr,
-            momentum=momentum,
-            quorum=quorum,
-            deadline=o.required_seconds(deadline),
-            gate=not no_gate,
-            gate_gain=gate_gain,
-            value_bits=value_bits,
-            trainer_dtype=trainer_dtype.value,
-            max_staleness=max_staleness,
-            snapshot_every=snapshot_every,
-            include=include or (),
-            exclude=exclude or (),
-            storage_options=o.storage(storage_option),
-            threads=threads,
-            progress=output.progress,
-        )
-        output.result(result, lambda: _status_lines(result))
+        result = _call(pulse_cli.loco_init, (checkpoint, url), flags, output)
+        output.result(result, lambda: status_lines(result))
+        if result.gate and not result.send:
+            output.notes(["the rounding gate reaches a lower loss with fewer bytes; choose it with --send 4%"])
 
 
 def loco_pull(
     url: RunUrl,
     dest: o.Dest,
-    round: Annotated[int | None, Option(min=0, metavar="N", help="Default: the last that is merged.")] = None,
+    round: Annotated[
+        int | None, Option(min=0, metavar="N", help="The round to pull. The default is the last that is merged.")
+    ] = None,
+    trainer: Annotated[
+        str | None, Option(metavar="NAME", help="Get the weights that this trainer starts its next round from.")
+    ] = None,
+    state: State = None,
+    reset_buffer: ResetBuffer = False,
     wait: o.Wait = None,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Bring a model folder to the global weights after a round.
+    """Bring a model folder to the weights after a round.
 
     \b
-    Example:
-      pulse loco-pull s3://bucket/run model --round 7 --wait 30m
+    Examples:
+      pulse loco-pull s3://bucket/run start --trainer a --state buffers --wait 30m
+      pulse loco-pull s3://bucket/run model --round 7
     """
+    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.loco_pull(
-            url,
-            dest,
-            round=round,
-            wait=o.seconds(wait),
-            storage_options=o.storage(storage_option),
-            threads=threads,
-            progress=output.progress,
-        )
-        what = f"{size(result.downloaded_bytes)} downloaded" if result.updated else "up to date"
-        output.result(result, lambda: [f"round {result.round}: {what}; train, and push round {result.round + 1}"])
+        result = _call(pulse_cli.loco_pull, (url, dest), flags, output)
+        output.result(result, lambda: pull_lines(result))
 
 
 def loco_push(
@@ -116,10 +124,10 @@ def loco_push(
     url: RunUrl,
     trainer: Annotated[str, Option(metavar="NAME", help="This trainer's name in the run.")],
     round: Annotated[int, Option(min=1, metavar="N", help="CHECKPOINT was trained from round N - 1.")],
-    state: Annotated[
-        str | None, Option(metavar="DIR", help="Holds the buffer. Default: under ~/.local/state/pulse.")
-    ] = None,
-    reset_buffer: Annotated[bool, Option("--reset-buffer", help="Start afresh, with a buffer of zeros.")] = False,
+    state: State = None,
+    reset_buffer: ResetBuffer = False,
+    sign_key: Annotated[str | None, Option(metavar="FILE", help="This trainer's private key, for a signed run.")] = None,
+    trust: o.Trust = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
@@ -133,29 +141,10 @@ def loco_push(
     Example:
       pulse loco-push trained s3://bucket/run --trainer a --round 8 --state buffers
     """
+    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.loco_push(
-            checkpoint,
-            url,
-            trainer=trainer,
-            round=round,
-            state=state,
-            reset_buffer=reset_buffer,
-            include=include or (),
-            exclude=exclude or (),
-            storage_options=o.storage(storage_option),
-            threads=threads,
-            progress=output.progress,
-        )
-        output.result(result, lambda: _push_lines(result))
-
-
-def _push_lines(result: "LocoPushResult") -> list[str]:
-    shard = (
-        f"{size(result.shard_bytes)} ({times(result.dense_bytes / result.shard_bytes)}), {percent(result.density)} sent"
-    )
-    late = f"; the late shard of round {result.returned_round} is in it" if result.returned_round else ""
-    return [f"round {result.round}, trainer {result.trainer}: {shard + late if result.pushed else 'already delivered'}"]
+        result = _call(pulse_cli.loco_push, (checkpoint, url), flags, output)
+        output.result(result, lambda: push_lines(result))
 
 
 def loco_merge(
@@ -166,16 +155,22 @@ def loco_merge(
     ] = None,
     round: Annotated[int | None, Option(min=1, metavar="N", help="Merge only this round. Checkpoints need it.")] = None,
     wait: o.Wait = None,
+    fail_if_overdue: Annotated[
+        bool, Option("--fail-if-overdue", help="Exit 7 if the round is past its deadline and has no quorum.")
+    ] = False,
     publish: Annotated[
         str | None, Option(metavar="STREAM_URL", help="Put each round's BF16 model on this stream.")
     ] = None,
-    sign_key: o.SignKey = None,
+    sign_key: Annotated[
+        str | None, Option(metavar="FILE", help="The private key for a signed run, and for the stream.")
+    ] = None,
+    trust: o.Trust = None,
     dry_run: o.DryRun = False,
     include: o.Include = None,
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
     publish_option: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="An option for the stream's store. Default: the run's.")
+        list[str] | None, Option(metavar="KEY=VALUE", help="An option for the stream's store, in place of the run's.")
     ] = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -188,120 +183,72 @@ def loco_merge(
       pulse loco-merge s3://bucket/run --quiet --publish s3://bucket/policy
       pulse loco-merge run --round 8 a=ckpt/a b=ckpt/b
     """
+    flags = dict(locals())
     with reporting(as_json, quiet) as output:
         if not checkpoints:
             o.warn_if_given(context, "without NAME=CHECKPOINT", "include", "exclude")
-        result = pulse_cli.loco_merge(
-            url,
-            _by_trainer(checkpoints or []),
-            round=round,
-            wait=o.seconds(wait),
-            publish=publish,
-            sign_key=sign_key,
-            dry_run=dry_run,
-            include=include or (),
-            exclude=exclude or (),
-            storage_options=o.storage(storage_option),
-            publish_options=o.storage(publish_option) if publish_option else None,
-            threads=threads,
-            progress=output.progress,
-        )
-        output.result(result, lambda: _merge_lines(result))
+        result = _call(pulse_cli.loco_merge, (url, o.by_trainer(checkpoints or [], "CHECKPOINT")), flags, output)
+        output.result(result, lambda: merge_lines(result))
 
 
-def _by_trainer(pairs: list[str]) -> dict[str, str]:
-    paths = {name: path for name, _, path in (pair.partition("=") for pair in pairs) if path}
-    if len(paths) < len(pairs):
-        raise InputError("give each checkpoint as NAME=CHECKPOINT, and each trainer once")
-    return paths
-
-
-def _merge_lines(result: "MergeResult") -> list[str]:
-    names = ", ".join(result.contributors)
-    what = {
-        "waiting": f"waiting for {', '.join(result.waiting_for)}",
-        "ready": f"would merge {names}",
-        "already_merged": "already merged",
-        "merged": f"merged {names}; {size(result.shard_bytes)} for {size(result.dense_bytes)}",
-    }
-    lines = [f"round {result.round}: {what[result.status]}"]
-    lines += [f"left out {name}: {reason}" for name, reason in result.left_out.items()]
-    return lines + [f"published round {number}" for number in result.published]
-
-
-def loco_status(url: RunUrl, storage_option: o.Storage = None, as_json: o.Json = False, quiet: o.Quiet = False) -> None:
+def loco_status(
+    url: RunUrl,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
     """Show a run's round, who has delivered, and its settings.
 
     \b
     Example:
       pulse loco-status s3://bucket/run
     """
+    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.loco_status(url, storage_options=o.storage(storage_option))
-        output.result(result, lambda: _status_lines(result))
-
-
-def _status_lines(run: "RunStatus") -> list[str]:
-    rows: list[tuple[object, ...]] = []
-    for t in run.trainers:
-        last: tuple[object, ...] = ("-",) * 5
-        if t.shard_bytes:
-            ratio, norm = times(run.dense_bytes / t.shard_bytes), f"{t.buffer_norm:.3g}"
-            last = t.last_round, percent(t.density or 0), size(t.shard_bytes), ratio, norm
-        rows.append((t.name, "yes" if t.delivered else "no", *last))
-    merged = "".join(
-        [f" from {', '.join(run.contributors)}" if run.round else "", *(f"; left out {name}" for name in run.left_out)]
-    )
-    closing = "ready to merge" if run.ready else f"deadline {run.deadline_at}" if run.deadline_at else "no shard yet"
-    gate = f"gain {run.gate_gain:g}" if run.gate else "none"
-    summary = facts(
-        ("merged", f"round {run.round}{merged}"),
-        ("open", f"round {run.open_round}, {closing}"),
-        ("quorum", f"{run.quorum} of {len(run.trainers)} after {duration(run.deadline)}"),
-        ("outer step", f"lr {run.outer_lr:g}, momentum {run.momentum:g}"),
-        ("gate", f"{gate}, value bits {run.value_bits}, {run.trainer_dtype} trainers"),
-    )
-    heads = ("trainer", "delivered", "last round", "density", "shard", "vs dense", "buffer norm")
-    return [*summary, "", *table(heads, rows, left=2)]
+        result = _call(pulse_cli.loco_status, (url,), flags, output)
+        output.result(result, lambda: status_lines(result))
 
 
 def loco_set(
     url: RunUrl,
     add: Annotated[list[str] | None, Option(metavar="NAME", help="A trainer that joins.")] = None,
     remove: Annotated[list[str] | None, Option(metavar="NAME", help="A trainer that leaves.")] = None,
+    open: Annotated[bool | None, Option("--open/--no-open", help="Whether any trainer may join by pushing.")] = None,
     quorum: Annotated[
-        int | None, Option(metavar="N", help="Trainers that suffice after the deadline; 0 for all.")
+        int | None, Option(metavar="N", help="How many trainers suffice after the deadline. 0 means all.")
     ] = None,
     deadline: Annotated[str | None, _DEADLINE] = None,
     outer_lr: Annotated[float | None, _OUTER_LR] = None,
     momentum: Annotated[float | None, _MOMENTUM] = None,
+    send: Annotated[
+        str | None, Option(metavar="SHARE", help="Use the rounding gate with this share. 0 means the paper's gate.")
+    ] = None,
+    lookahead: Lookahead = None,
     value_bits: ValueBits = None,
     gate_gain: Annotated[float | None, _GAIN] = None,
     max_staleness: Annotated[int | None, _STALENESS] = None,
+    outlier_factor: Annotated[float | None, _OUTLIERS] = None,
     snapshot_every: Annotated[int | None, _SNAPSHOTS] = None,
+    rewind_to: Annotated[
+        int | None, Option(min=0, metavar="ROUND", help="Go back to this round's weights and momentum.")
+    ] = None,
+    sign_key: MergeKey = None,
+    trainer_key: TrainerKey = None,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
+    threads: o.Threads = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Change a run's trainers or settings, from the next merge on.
+    """Change a run's trainers or settings, or rewind it.
 
     \b
-    Example:
+    Examples:
       pulse loco-set s3://bucket/run --add d --remove b
+      pulse loco-set s3://bucket/run --rewind-to 40
     """
+    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.loco_set(
-            url,
-            add=add or (),
-            remove=remove or (),
-            quorum=quorum,
-            deadline=o.seconds(deadline),
-            outer_lr=outer_lr,
-            momentum=momentum,
-            gate_gain=gate_gain,
-            value_bits=value_bits,
-            max_staleness=max_staleness,
-            snapshot_every=snapshot_every,
-            storage_options=o.storage(storage_option),
-        )
-        output.result(result, lambda: _status_lines(result))
+        result = _call(pulse_cli.loco_set, (url,), flags, output)
+        output.result(result, lambda: status_lines(result))

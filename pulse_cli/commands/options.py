@@ -42,6 +42,20 @@ def bits_per_second(text: str) -> float:
     return float(match[1]) * _BITS[match[2].lower()] * (8 if match[3] == "B" else 1)
 
 
+def share(text: str) -> float:
+    match = re.fullmatch(rf"{_NUMBER} ?(%?)", text)
+    if not match or (not match[2] and float(match[1]) >= 1):
+        raise InputError(f"{text!r} is not a share", hint="write it as 4% or 0.04")
+    return float(f"{match[1]}e-2" if match[2] else match[1])
+
+
+def by_trainer(pairs: list[str], what: str = "KEY") -> dict[str, str]:
+    values = {name: value for name, _, value in (pair.partition("=") for pair in pairs) if value}
+    if len(values) < len(pairs):
+        raise InputError(f"give each {what.lower()} as NAME={what}, and each trainer once")
+    return values
+
+
 def storage(pairs: list[str] | None) -> dict[str, Any]:
     """KEY=VALUE pairs. A value that is JSON is read as such, and a dot in a key nests it."""
     options: dict[str, Any] = {}
@@ -72,10 +86,12 @@ def keywords(function: Callable[..., object], flags: Mapping[str, Any]) -> dict[
     return found
 
 
-_KEYWORDS = {"storage_option": "storage_options", "mirror_option": "mirror_options", "engine": "engines"}
+_KEYWORDS = {flag: f"{flag}s" for flag in ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key")}
 _PARSERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("wait", "interval", "settle", "hook_timeout"), seconds),
-    **dict.fromkeys(("storage_options", "mirror_options"), storage),
+    **dict.fromkeys(("wait", "interval", "settle", "hook_timeout", "deadline"), seconds),
+    **dict.fromkeys(("storage_options", "mirror_options", "publish_options"), storage),
+    "send": share,
+    "trainer_keys": by_trainer,
 }
 
 

@@ -1,3 +1,4 @@
+from pulse_cli.commands.loco_text import log_lines
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
@@ -13,14 +14,14 @@ if TYPE_CHECKING:
 
 def log(
     context: Context,
-    url: Annotated[str, Argument(metavar="URL", help="A stream, or a prefix with streams under it.")],
-    last: Annotated[int | None, Option(min=1, metavar="N", help="Only the last N versions.")] = None,
+    url: Annotated[str, Argument(metavar="URL", help="A stream, a LoCo run, or a prefix with streams under it.")],
+    last: Annotated[int | None, Option(min=1, metavar="N", help="Show only the last N versions or rounds.")] = None,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """List the versions of a stream, or the streams under a prefix.
+    """List a stream's versions, a run's rounds, or the streams under a prefix.
 
     \b
     Example:
@@ -34,6 +35,8 @@ def log(
 
 
 def _log_lines(result: "Log") -> list[str]:
+    if isinstance(result, pulse_cli.RunLog):
+        return log_lines(result)
     if result.streams:
         return table(
             ("stream", "version", "step", "time"), [(s.name, s.version, s.step, s.time) for s in result.streams]

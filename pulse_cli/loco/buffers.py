@@ -1,31 +1,24 @@
-"""A trainer's state: its error feedback, and its last shard until a round's record settles it."""
+"""A trainer's state: its error feedback, and its shards until a round's record settles them."""
 
 import contextlib
-import math
-import operator
-import time
-from collections.abc import Iterable, Iterator
-from functools import reduce
-from typing import NamedTuple
-
-import numpy as np
+import os
+from collections.abc import Iterator
+from pathlib import Path
 
 from pulse_cli.formats.errors import DamagedError, InputError
-from pulse_cli.formats.loco import Buffer, Delivery, Settings
-from pulse_cli.formats.pages import state_digest
-from pulse_cli.formats.shard import ShardWriter, encode_page
+from pulse_cli.formats.loco import Buffer, Delivery, Handout, is_trainer_name
+from pulse_cli.formats.records import seal, unseal
 from pulse_cli.formats.wording import option
-from pulse_cli.kernels.loco_reference import Floats, Gate
-from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.loco.gate import PageGate
-from pulse_cli.loco.global_state import GlobalState
-from pulse_cli.loco.page_files import Page, PageFiles, owner_of
-from pulse_cli.loco.run import Run, shard_key
-from pulse_cli.loco.trained import Trained
-from pulse_cli.staging import token
+from pulse_cli.loco.model import Model
+from pulse_cli.loco.page_files import PageFiles, owner_of
+from pulse_cli.loco.run import Run
 from pulse_cli.stores.ledger import Ledger
-from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
+from pulse_cli.stores.objects import discard
+from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
+from pulse_cli.stores.urls import StorageOptions, Url, is_url
+
+_HANDOUTS = "starts"
 
 
 @contextlib.contextmanager
@@ -33,18 +26,18 @@ def suggesting_reset() -> Iterator[None]:
     try:
         yield
     except DamagedError as error:
-        error.hint = f"push with the trainer's own state, or start it afresh with {option('reset_buffer', True)}"
+        error.hint = f"use the trainer's own state, or start it afresh with {option('reset_buffer', True)}"
         raise
 
 
-def is_merged(run: Run, delivery: Delivery) -> bool:
-    return any(merged.shard == delivery.shard for merged in run.round(delivery.round).contributors)
-
-
 class Buffers:
-    def __init__(self, run: Run, store: Store, trainer: str) -> None:
-        self.run, self.store, self.trainer = run, store, trainer
-        self.commits = Ledger(store, "commits", Buffer)
+    """`state` holds a folder for each trainer."""
+
+    def __init__(self, run: Run, state: Store, trainer: str) -> None:
+        self.run, self.state, self.trainer = run, state, trainer
+        self.store = state.under(trainer)
+        self.commits = Ledger(self.store, "commits", Buffer)
+        self.has_pushed = False  # with this state or another, as far as `current` has seen
 
     def next_number(self) -> int:
         return (self.commits.last_number() or 0) + 1
@@ -52,7 +45,9 @@ class Buffers:
     def current(self, *, reset: bool = False) -> Buffer | None:
         """None for a new trainer. With `reset`, also for one whose state is lost."""
         with contextlib.suppress(DamagedError) if reset else suggesting_reset():
+            self.has_pushed = True  # if what follows fails, something is there
             known, held = self._known_and_held()
+            self.has_pushed = bool(known or held)
             if held and (held.run, held.delivery.trainer) != (self.run.id, self.trainer):
                 raise InputError(
                     f"{self.store.url} is the state of another run or trainer", hint=f"choose another {option('state')}"
@@ -62,8 +57,35 @@ class Buffers:
                     f"the buffer of trainer {self.trainer} is missing from {self.store.url}",
                     detail=f"it pushed round {known.delivery.round} with another state than this one",
                 )
+            if held and held.delivery.round > self.run.head().number + 1:
+                self.run.refresh()  # only a head that is read after the buffer can show that the run has gone back
             return held
         return None
+
+    def files_of(self, number: int, id: str, model: Model) -> PageFiles:
+        return PageFiles(self.store, "buffers", number, id, model.pages)
+
+    def is_delivered(self, number: int) -> bool:
+        """Whether the run holds a sound record of this trainer for that round, though perhaps a rival's."""
+        with contextlib.suppress(DamagedError):
+            return self.run.delivery(number, self.trainer) is not None
+        return False
+
+    def handout(self, number: int) -> Handout | None:
+        data = self.store.get(key := _handout_key(number))
+        return None if data is None else unseal(data, Handout, self.store.label(key))
+
+    def record(self, handout: Handout) -> None:
+        self.store.put(_handout_key(handout.round), seal(handout))
+
+    def tidy(self, buffer: Buffer) -> None:
+        """Delete what came before this commit, or lost to it. A later commit's files are left alone."""
+        kept = {buffer.id, *(owner[1] for one in buffer.pending if (owner := owner_of(one.shard.key)))}
+        for folder, newest in (("buffers", buffer.number), ("shards", buffer.delivery.round)):
+            owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
+            discard(self.store, [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] not in kept])
+        handouts = (f"{_HANDOUTS}/{name}" for name in self.store.objects(_HANDOUTS))
+        discard(self.store, [key for key in handouts if key < _handout_key(buffer.delivery.round)])
 
     def _known_and_held(self) -> tuple[Buffer | None, Buffer | None]:
         try:
@@ -74,117 +96,34 @@ class Buffers:
         return known, self.commits.last()
 
     def _is_up_to_date(self, held: Buffer, known: Buffer) -> bool:
-        if held.delivery.round != known.delivery.round:
-            return held.delivery.round > known.delivery.round
+        if held.delivery.round > known.delivery.round or self.commits.find(known.number) == known:
+            return True
         # A rival with another state may have written its copy last, and still have lost the delivery.
-        return held == known or self.run.delivery(held.delivery.round, self.trainer) == held.delivery
-
-    def tidy(self, buffer: Buffer) -> None:
-        """Delete what came before this commit, or lost to it. A later commit's files are left alone."""
-        for folder, newest in (("buffers", buffer.number), ("shards", buffer.delivery.round)):
-            owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
-            discard(
-                self.store,
-                [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] != buffer.id],
-            )
+        is_same_round = held.delivery.round == known.delivery.round
+        return is_same_round and self.run.delivery(held.delivery.round, self.trainer) == held.delivery
 
 
-class _GatedPage(NamedTuple):
-    block: bytes
-    trained_digest: bytes
-    sent: int
-    buffer_squares: float
-    late_squares: float
+def _handout_key(number: int) -> str:
+    return f"{_HANDOUTS}/{number:010}.json"
 
 
-class NextBuffer:
-    """A sink for the global state, against which it splits a trainer's update into a shard and what stays.
-
-    If the shard of `last` missed its round, what it sent is returned to the buffer or dropped.
-    """
-
-    def __init__(
-        self, buffers: Buffers, last: Buffer | None, number: int, trained: Trained, settings: Settings
-    ) -> None:
-        self._buffers, self._last, self._number = buffers, last, number
-        self._trained, self._settings = trained, settings
-        from_bf16 = buffers.run.start.trainer_dtype == "bf16"
-        self._gate = PageGate(Gate(settings.gate_gain, settings.value_bits, settings.gate, from_bf16))
-        self._scratch = Scratch()
-        self.returned_round: int | None = None
-        self.dropped_round: int | None = None
-        self.dropped_norm = 0.0
-
-    def stage(self, state: GlobalState) -> None:
-        id, round_number, base = token(), state.round.number + 1, state.round.weights
-        self._settle(round_number)
-        self._files = self._files_of(self._number, id)
-        pages: list[_GatedPage] = []
-
-        def take(page: _GatedPage) -> None:
-            shard.add(page.block)
-            pages.append(page._replace(block=b""))
-
-        try:
-            with Uploads(self._buffers.store) as uploads:
-                writer = ObjectWriter(uploads, shard_key(round_number, id))
-                shard = ShardWriter(writer.write)
-                state.sweep("gate", self._gate_page, take, with_velocity=False)
-                self._trained.check_after_gating()
-                shard.finish(base, self._settings.value_bits)
-                stored = writer.finish()
-        except BaseException:
-            self._files.discard()
-            raise
-        if self.dropped_round:
-            self.dropped_norm = _norm(page.late_squares for page in pages)
-        sent, norm = sum(page.sent for page in pages), _norm(page.buffer_squares for page in pages)
-        delivery = Delivery(self._buffers.trainer, round_number, round(time.time(), 3), base, stored, sent, norm)
-        digest = state_digest(page.trained_digest for page in pages)
-        self._buffer = Buffer(self._number, id, self._buffers.run.id, digest, delivery)
-
-    def commit(self) -> Buffer | None:
-        """None if another process came first."""
-        if self._buffers.commits.append(self._buffer):
-            return self._buffer
-        self._files.discard()
-        discard(self._buffers.store, part_keys(self._buffer.delivery.shard))
-        return None
-
-    def _settle(self, round_number: int) -> None:
-        run, late = self._buffers.run, self._last and self._last.delivery
-        if not late or is_merged(run, late):
-            return
-        has_rival = any(merged.trainer == late.trainer for merged in run.round(late.round).contributors)
-        if round_number - late.round <= self._settings.max_staleness and not has_rival:
-            self.returned_round = late.round
-        else:
-            self.dropped_round = late.round
-
-    def _gate_page(self, number: int, theta: Page, _: Page) -> _GatedPage:
-        buffer, late_squares = self._scratch.take(theta.values.nbytes).view(np.float32), 0.0
-        old = self._last and self._files_of(self._last.number, self._last.id)
-        with suggesting_reset():
-            buffer[:] = old.get("buffer", number).values if old else 0
-            if old and self.returned_round:
-                late = old.get_sent(number)
-                buffer[late.indices] += late.values
-            elif old and self.dropped_round:
-                late_squares = _squares(old.get_sent(number).values)
-        sent, digest = self._trained.gate(number, self._gate, theta.values, buffer)
-        self._files.put("buffer", number, Page.of(buffer))
-        self._files.put_sent(number, sent.delta)
-        block = encode_page(*sent, self._settings.value_bits)
-        return _GatedPage(block, digest, len(sent.delta.indices), _squares(buffer), late_squares)
-
-    def _files_of(self, number: int, id: str) -> PageFiles:
-        return PageFiles(self._buffers.store, "buffers", number, id, self._trained.model.pages)
+def check_member(run: Run, trainer: str) -> None:
+    settings = run.settings()
+    is_look_alike = trainer not in settings.trainers and trainer.lower() in map(str.lower, settings.trainers)
+    if not settings.admits(trainer) or not is_trainer_name(trainer) or is_look_alike:
+        raise InputError(
+            f"{run.url} has no trainer {trainer}",
+            detail=f"its trainers are {', '.join(settings.trainers)}" if settings.trainers else None,
+            hint=f"{option('add')} of `loco-set` lets one join",
+        )
 
 
-def _squares(values: Floats) -> float:
-    with np.errstate(all="ignore"):
-        return min(float(np.einsum("i,i", values, values)), 1e300)
-
-
-def _norm(squares: Iterable[float]) -> float:
-    return math.sqrt(reduce(operator.add, squares))  # `sum` rounds differently from Python 3.12 on
+@contextlib.contextmanager
+def opened_buffers(
+    run: Run, trainer: str, state: Url | None, storage_options: StorageOptions | None
+) -> Iterator[Buffers]:
+    check_member(run, trainer)
+    if state is None:  # not under the cache, which may be deleted at any time
+        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "pulse", run.id)
+    with open_store(state, storage_options if is_url(state) else None) as store:
+        yield Buffers(run, store, trainer)

@@ -1,5 +1,9 @@
 """What this machine keeps of a run: downloaded shards, and a state that saves a replay."""
 
+from collections.abc import Callable
+from functools import partial
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
+from pulse_cli.waiting import wait_until
 import contextlib
 import logging
 import tempfile
@@ -28,12 +32,13 @@ _MOST_THREADS = 4  # each holds about 100 MB of pages
 
 
 class RunCache:
-    def __init__(self, run: Run, folder: Path, workers: Workers) -> None:
-        self.run, self._folder = run, folder
+    """With a `spare` folder, others are reading `folder` too. Should its state be damaged, this one moves out."""
+
+    def __init__(self, run: Run, folder: Path, workers: Workers, spare: Path | None = None) -> None:
+        self.run, self._spare = run, spare
         self.workers = Workers(min(workers.threads, _MOST_THREADS), workers.report)
-        self.downloads = Downloads(run.store, folder / "downloads", workers.report)
-        self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
         self.snapshot_bytes = 0  # downloaded so far
+        self._move_to(folder)
 
         template = run.start.template
         patch = Patch(self.downloads.fetch([template])[0], template.size, run.store.label(template.key))
@@ -41,11 +46,11 @@ class RunCache:
 
     def round(self) -> Round | None:
         """The round whose snapshot is in `store`."""
-        with contextlib.suppress(OSError, DamagedError):
-            return unseal((self._folder / "round.json").read_bytes(), Round, "")
-        return None
+        return _round_in(self._folder)
 
     def forget(self) -> None:
+        if self._spare and self._spare != self._folder:
+            self._move_to(self._spare)
         disk.remove(self._folder / "round.json")
 
     def draft(self, number: int, id: str) -> "Draft":
@@ -61,6 +66,17 @@ class RunCache:
         for path in (self._folder / "snapshots").glob("*"):
             if not cached or owner_of(path.name) != (cached.number, cached.id):
                 disk.remove(path)
+
+    def _move_to(self, folder: Path) -> None:
+        self._folder = folder
+        self.downloads = Downloads(self.run.store, folder / "downloads", self.workers.report, REQUESTS_AT_ONCE)
+        self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
+
+
+def _round_in(folder: Path) -> Round | None:
+    with contextlib.suppress(OSError, DamagedError):
+        return unseal((folder / "round.json").read_bytes(), Round, "")
+    return None
 
 
 class Draft:
@@ -92,18 +108,53 @@ class Draft:
 def opened_cache(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[RunCache]:
     """Processes on one machine take turns. Without a usable cache, a temporary folder serves."""
     with contextlib.ExitStack() as stack:
-        folder = None
-        with contextlib.suppress(UnwritableCacheError, OSError):
-            folder = cache_folder("runs", run.store, run.id) if use_cache else None
-        if folder:
+        if folder := _folder_of(run) if use_cache else None:
             stack.enter_context(disk.locked(folder))
         else:
-            folder = stack.enter_context(staging.workspace(Path(tempfile.gettempdir())))
-        cache = RunCache(run, folder, workers)
-        try:
+            folder = stack.enter_context(_temporary())
+        with _tidied(RunCache(run, folder, workers)) as cache:
             yield cache
-        except PulseError:  # downloads stay, to be resumed
-            cache.tidy()
-            raise
+
+
+@contextlib.contextmanager
+def shared_cache(run: Run, workers: Workers, target: Round, fill: Callable[[RunCache], object]) -> Iterator[RunCache]:
+    """For ranks that all read the state after `target`. The first to come has `fill` cache it, and all read at once."""
+
+    def is_filled(folder: Path) -> bool:
+        if _round_in(folder) == target:
+            return True
+        with disk.locked(folder, wait=False) as is_ours:  # a wait here could be for those who are already reading
+            if is_ours is not False:
+                with _tidied(RunCache(run, folder, workers)) as cache:
+                    fill(cache)
+            return is_ours is not False
+
+    if folder := _folder_of(run):
+        wait_until(partial(is_filled, folder), f"{folder}, which another process is using", logging.INFO)
+        with disk.locked(folder, shared=True), _temporary() as spare:
+            if _round_in(folder) == target:
+                yield RunCache(run, folder, workers, spare)
+                return
+    with opened_cache(run, workers) as cache:  # there was no room for the state, or a later one has replaced it
+        yield cache
+
+
+def _folder_of(run: Run) -> Path | None:
+    with contextlib.suppress(UnwritableCacheError, OSError):
+        return cache_folder("runs", run.store, run.id)
+    return None
+
+
+def _temporary() -> contextlib.AbstractContextManager[Path]:
+    return staging.workspace(Path(tempfile.gettempdir()))
+
+
+@contextlib.contextmanager
+def _tidied(cache: RunCache) -> Iterator[RunCache]:
+    try:
+        yield cache
+    except PulseError:  # downloads stay, to be resumed
         cache.tidy()
-        cache.downloads.keep_only([run.start.template])
+        raise
+    cache.tidy()
+    cache.downloads.keep_only([cache.run.start.template])

@@ -1,6 +1,9 @@
 """The weights and momentum after a round: a snapshot, and the outer steps since, page by page."""
 
-from collections.abc import Callable, Sequence
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.loco.snapshots import Snapshot
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
@@ -33,12 +36,14 @@ class BadShardError(DamagedError):
 
 
 def open_shard(cache: RunCache, delivery: Delivery, base: Round) -> Shard:
+    """For the round after `base`. A late shard was made for earlier weights, and must decode without them."""
     label = cache.run.store.label(delivery.shard.key)
     try:
         shard = Shard(cache.downloads.fetch([delivery.shard])[0], delivery.shard.size, label)
     except InputError as error:
         raise DamagedError(error.message, detail=error.detail, hint=error.hint) from None
-    if shard.base != base.weights or shard.pages != len(cache.model.pages):
+    is_late = delivery.round <= base.number and shard.coding.is_portable
+    if shard.base != (delivery.base if is_late else base.weights) or shard.pages != len(cache.model.pages):
         raise WrongBaseError(f"{label} was made for other weights than those of round {base.number}")
     return shard
 
@@ -47,23 +52,26 @@ class Step(NamedTuple):
     settings: OuterStep
     shards: Sequence[Shard]
 
+    @classmethod
+    def of(cls, lr: float, momentum: float, shards: Mapping[Delivery, Shard]) -> "Step":
+        return cls(OuterStep(lr, momentum, len({delivery.trainer for delivery in shards})), list(shards.values()))
+
 
 class GlobalState:
     """By one route: from the snapshot of `origin`, which is in the run or in the cache."""
 
     def __init__(self, cache: RunCache, origin: Round, target: Round, *, is_cached: bool = False) -> None:
         self.cache, self.round, self._origin, self._is_cached = cache, target, origin, is_cached
-        store = cache.store if is_cached else cache.run.store
-        self._snapshot = PageFiles(store, "snapshots", origin.number, origin.id, cache.model.pages)
         self._theta, self._speed, self._visible = Scratch(), Scratch(), Scratch()
         self.is_at_hand = is_cached and origin == target
         self._steps: list[Step] = []
         try:
-            rounds = [origin, *cache.run.rounds.get_all(range(origin.number + 1, target.number + 1))]
+            self._snapshot = self._open_snapshot()
+            rounds = [origin, *cache.run.between(origin.number + 1, target.number)]
             cache.downloads.fetch([delivery.shard for merged in rounds[1:] for delivery in merged.contributors])
             for base, merged in pairwise(rounds):
-                shards = [open_shard(cache, delivery, base) for delivery in merged.contributors]
-                self._steps.append(Step(OuterStep(merged.outer_lr, merged.momentum), shards))
+                shards = {delivery: open_shard(cache, delivery, base) for delivery in merged.contributors}
+                self._steps.append(Step.of(merged.outer_lr, merged.momentum, shards))
         except (DamagedError, WrongBaseError) as error:
             raise BrokenStateError(str(error)) from None
 
@@ -81,19 +89,29 @@ class GlobalState:
         except DamagedError as error:
             raise BrokenStateError(str(error)) from None
 
-    def stepped(self, number: int, steps: Sequence[Step], weights: Page, velocity: Page) -> tuple[Page, Page]:
-        """A page after these outer steps, valid until this thread's next call. Raises BadShardError."""
+    def stepped(
+        self,
+        number: int,
+        steps: Sequence[Step],
+        weights: Page,
+        velocity: Page,
+        see: Callable[[list[Delta]], object] = lambda _: None,
+    ) -> tuple[Page, Page]:
+        """A page after these outer steps, valid until this thread's next call. Raises BadShardError.
+
+        `see` gets what the shards of each step have sent. A page that overflows FP32 has no digest.
+        """
         theta, speed = _copied(weights.values, self._theta), _copied(velocity.values, self._speed)
         for settings, shards in steps:
-            visible, sent = visible_bits(theta, self._visible), []
+            visible, sent = functools.cache(lambda: visible_bits(theta, self._visible)), []
             for shard in shards:
                 try:
-                    sent.append(shard.page(number, visible))
+                    sent.append(shard.page(number, visible, len(theta)))
                 except DecodeError as error:
                     raise BadShardError(shard, error) from None
+            see(sent)
             if not kernel().outer_step(settings, sent, theta, speed):
-                hint = "remove the trainer that has diverged with loco-set"
-                raise PulseError("the outer step overflows FP32", hint=hint)
+                return Page(theta, b""), Page(speed, b"")
         return Page.of(theta), Page.of(speed)
 
     def sweep(
@@ -129,6 +147,12 @@ class GlobalState:
 
     def verify(self) -> None:
         self.sweep("verify", lambda *_: None)
+
+    def _open_snapshot(self) -> PageFiles | Snapshot:
+        cache, origin = self.cache, self._origin
+        if self._is_cached:
+            return PageFiles(cache.store, "snapshots", origin.number, origin.id, cache.model.pages)
+        return Snapshot(cache.run.store, origin, cache.model, cache.downloads)
 
     def _stored(self, kind: str, number: int) -> Page:
         page = self._snapshot.get(kind, number)

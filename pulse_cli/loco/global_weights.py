@@ -1,5 +1,8 @@
 """The global weights after a round, as a checkpoint."""
 
+from pulse_cli.kernels.loco_reference import Floats
+from pulse_cli.loco.buffers import Buffers
+from pulse_cli.loco.starts import StartingPoint
 import functools
 import threading
 from collections.abc import Callable
@@ -9,7 +12,7 @@ import numpy as np
 from pulse_cli.checkpoints.casting import rounded
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.formats.layout import BLOCK, tensor
-from pulse_cli.formats.loco import Round
+from pulse_cli.formats.loco import TRAINER_DTYPES, Round
 from pulse_cli.formats.pages import PAGE
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.loco.cache import RunCache
@@ -45,23 +48,38 @@ class _VerifiedPages:
         if self._cache.round() == self._target:
             self._state = GlobalState(self._cache, self._target, self._target, is_cached=True)
 
-    def page(self, number: int) -> Bytes:
+    def page(self, number: int) -> Floats:
         while True:
             state = self._state
             try:
                 weights, _ = state.page(number, with_velocity=False)
                 if weights.digest != self._digests[number]:
                     raise BrokenStateError(f"the state after round {self._target.number} changed while it was read")
-                return (weights.values.copy() if weights.values.flags.writeable else weights.values).view(np.uint8)
+                return weights.values.copy() if weights.values.flags.writeable else weights.values
             except BrokenStateError as fault:
                 with self._lock:
                     if self._state is state:  # no other thread has taken the next route
                         self._state = self._routes.next(fault)
 
 
-def global_weights(cache: RunCache, target: Round, dtype: str) -> Checkpoint:
+def starting_weights(cache: RunCache, start: StartingPoint, buffers: Buffers | None) -> Checkpoint:
+    """What a trainer begins its round with."""
+    dtype = TRAINER_DTYPES[cache.run.start.trainer_dtype]
+    if buffers is None:
+        return global_weights(cache, start.base, dtype)
+    return global_weights(cache, start.base, dtype, functools.partial(start.page, buffers=buffers, model=cache.model))
+
+
+def global_weights(
+    cache: RunCache, target: Round, dtype: str, moved: Callable[[int, Floats], Floats] = lambda _, theta: theta
+) -> Checkpoint:
     """The trained tensors are in F32 or BF16. Each byte is verified before it is read, which needs `cache` open."""
-    page = functools.lru_cache(2 * cache.workers.threads + 2)(_VerifiedPages(cache, target).page)
+    verified = _VerifiedPages(cache, target)
+
+    @functools.lru_cache(2 * cache.workers.threads + 2)
+    def page(number: int) -> Bytes:
+        return moved(number, verified.page(number)).view(np.uint8)
+
     places: dict[str, list[tuple[int, int]]] = {}
     for number, pieces in enumerate(cache.model.pages):
         for piece in pieces:
@@ -73,3 +91,8 @@ def global_weights(cache: RunCache, target: Round, dtype: str) -> Checkpoint:
         return rounded(segment) if dtype == "BF16" else segment
 
     return with_trained(cache.model.template, trained)
+
+
+def cache_state(cache: RunCache, target: Round) -> None:
+    """As far as there is room."""
+    _VerifiedPages(cache, target)

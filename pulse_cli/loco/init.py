@@ -1,9 +1,12 @@
 """Starts a run: its template, its first snapshot, and then the record that commits both."""
 
+from typing import TYPE_CHECKING
+from pulse_cli.loco.keys import public_keys, signer_from
+from pulse_cli.loco.snapshots import SnapshotWriter
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import islice
 
 import numpy as np
@@ -23,7 +26,7 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.model import Model, untrained_floats, with_trained
 from pulse_cli.loco.page_files import Page, PageFiles
 from pulse_cli.loco.run import Run
-from pulse_cli.loco.settings import checked_settings, trainer_names
+from pulse_cli.loco.settings import check_suits_run, checked_settings, trainer_names
 from pulse_cli.loco.status import RunStatus, describe
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.patches.encoding import encode_patch
@@ -36,9 +39,12 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream
 from pulse_cli.workers import Progress, Workers, all_of
 
+if TYPE_CHECKING:
+    from pulse_cli.streams.signing import Signer
+
 log = logging.getLogger("pulse")
 
-DEFAULT_VALUE_BITS = 0  # docs/loco.md has the experiment
+DEFAULT_VALUE_BITS = 0  # no mantissa bits reach the loss of 23, for a third of the bytes
 
 
 def loco_init(
@@ -56,6 +62,12 @@ def loco_init(
     trainer_dtype: str = "fp32",
     max_staleness: int = 4,
     snapshot_every: int = 10,
+    send: float | None = None,
+    lookahead: float | None = None,
+    open: bool = False,
+    outlier_factor: float = 16.0,
+    sign_key: StrPath | None = None,
+    trainer_keys: Mapping[str, StrPath] | None = None,
     include: Globs = (),
     exclude: Globs = (),
     storage_options: StorageOptions | None = None,
@@ -64,17 +76,25 @@ def loco_init(
 ) -> RunStatus:
     """Start a run whose round 0 is this checkpoint. The same call again changes nothing.
 
-    Without a `quorum`, a round needs all trainers. `gate=False` is plain DiLoCo.
+    Without a `quorum`, a round needs all trainers. `send`, a share such as 0.04, chooses the rounding gate;
+    without it the paper's gate is used, and `gate=False` is plain DiLoCo.
     """
     if trainer_dtype not in TRAINER_DTYPES:
         raise InputError(f"a trainer's dtype cannot be {trainer_dtype}", hint="choose fp32 or bf16")
+    if send is not None and (not gate or gate_gain != 1 or value_bits is not None):
+        others = f"{option('gate', False)}, {option('gate_gain')} or {option('value_bits')}"
+        raise InputError(f"{option('send')} chooses the rounding gate, and cannot go with {others}")
     if value_bits is None:
         value_bits = DEFAULT_VALUE_BITS if gate else 23
     settings = checked_settings(
         number=0, trainers=trainer_names(trainers), quorum=quorum, deadline=deadline,
         outer_lr=outer_lr, momentum=momentum, gate=gate, gate_gain=gate_gain, value_bits=value_bits,
-        max_staleness=max_staleness, snapshot_every=snapshot_every,
+        max_staleness=max_staleness, snapshot_every=snapshot_every, outlier_factor=outlier_factor,
+        send=send, is_open=open, keys=tuple(sorted(public_keys(trainer_keys).items())),
+        **({} if lookahead is None else {"lookahead": lookahead}),
     )  # fmt: skip
+    signer = signer_from(sign_key)
+    check_suits_run(settings, is_signed=bool(signer), sets_lookahead=lookahead is not None)
     if not gate and gate_gain != 1:
         raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     workers = Workers(threads, progress)
@@ -86,21 +106,22 @@ def loco_init(
 
     with open_store(url, storage_options) as store:
         if not Run.exists_in(store):
-            _create(store, weights, settings, trainer_dtype, workers)
+            _create(store, weights, settings, trainer_dtype, signer, workers)
         run = Run(store)
-        if (run.start.round.weights, run.start.settings, run.start.trainer_dtype) != (digest, settings, trainer_dtype):
+        found = run.start.round.weights, run.start.settings, run.start.trainer_dtype, run.start.signer
+        if found != (digest, settings, trainer_dtype, signer and signer.public_key):
             raise ConflictError(f"{run.url} holds another run", hint="choose a new URL, or use `pulse loco-set`")
         return describe(run)
 
 
-def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: str, workers: Workers) -> None:
+def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", workers: Workers) -> None:
     if Stream(store).head():
         raise ConflictError(f"{store.url} holds a stream", hint="give the run a URL of its own")
     check_is_no_model(store)
     store.check_exclusive()
     _warn_of_odd_tensors(weights.model.template)
     model, id = weights.model, token()
-    snapshot = PageFiles(store, "snapshots", 0, id, model.pages)
+    snapshot = SnapshotWriter(store, 0, id, model, is_signed=bool(signer))
 
     def upload(number: int) -> tuple[bytes, bytes]:
         page = Page.of(weights.page(number))
@@ -110,12 +131,12 @@ def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: s
 
     twins = _twins(weights, workers)
     of_weights, of_velocity = zip(*all_of(upload, range(len(model.pages)), 4), strict=True)
-    first = Round(
-        0, id, round(time.time(), 3), 0.0, 0.0, [], {}, state_digest(of_weights), state_digest(of_velocity), 0, 0
-    )
+    digests = state_digest(of_weights), state_digest(of_velocity)
+    first = Round(0, id, round(time.time(), 3), 0.0, 0.0, [], {}, *digests, 0, 0, page_hashes=snapshot.finish())
     template = _upload_template(store, model.template, id, workers)
     weights.checkpoint.check_unchanged()
-    if not store.create(RUN_KEY, seal(Start(trainer_dtype, template, sum(model.sizes), twins, settings, first))):
+    start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, signer and signer.public_key)
+    if not store.create(RUN_KEY, seal(start, signer)):
         snapshot.discard()
         discard(store, part_keys(template))
 

@@ -1,71 +1,72 @@
-"""Who has delivered the open round, and whether it may close. Only small records are read."""
+"""Reads the open round from the run: who has delivered what, and when. Only small records are read."""
 
+import contextlib
 import time
-from dataclasses import dataclass, field
+from functools import partial
 
-from pulse_cli.formats.errors import DamagedError, PulseError
-from pulse_cli.formats.loco import Delivery, Round, Settings
-from pulse_cli.loco.run import Run
-from pulse_cli.workers import all_of
-
-
-@dataclass
-class OpenRound:
-    base: Round
-    settings: Settings
-    delivered: dict[str, Delivery] = field(default_factory=dict)
-    refused: dict[str, PulseError] = field(default_factory=dict)
-
-    @property
-    def number(self) -> int:
-        return self.base.number + 1
-
-    @property
-    def awaited(self) -> list[str]:
-        return [name for name in self.settings.trainers if name not in self.delivered and name not in self.refused]
-
-    @property
-    def deadline(self) -> float | None:
-        """It runs from the first delivery, so an idle run does not spend it."""
-        first = min((delivery.time for delivery in self.delivered.values()), default=None)
-        return None if first is None else first + self.settings.deadline
-
-    @property
-    def left_out(self) -> dict[str, str]:
-        """With the reasons, if the round closes now."""
-        return dict.fromkeys(self.awaited, "late") | {name: str(reason) for name, reason in self.refused.items()}
-
-    def may_close(self) -> bool:
-        is_overdue = self.deadline is not None and (not self.settings.deadline or time.time() >= self.deadline)
-        return len(self.delivered) >= self.settings.needed and (not self.awaited or is_overdue)
-
-    def refuse(self, trainer: str, reason: PulseError) -> None:
-        self.delivered.pop(trainer, None)
-        self.refused[trainer] = reason
-
-    def check_can_close(self) -> None:
-        """Raises if waiting cannot help, because the rest cannot make a quorum."""
-        if len(self.settings.trainers) - len(self.refused) < self.settings.needed:
-            raise type(next(iter(self.refused.values())))(
-                f"round {self.number} has no quorum of {self.settings.needed}",
-                detail="\n".join(f"{name} is refused: {reason}" for name, reason in self.refused.items()),
-                hint="push again, or lower the quorum or remove the trainer with `pulse loco-set`",
-            )
+from pulse_cli.formats.errors import DamagedError, NewerFormatError
+from pulse_cli.formats.loco import Buffer, Delivery, is_trainer_name
+from pulse_cli.loco.protocol import Fate, OpenRound, fate_of, has_missed
+from pulse_cli.loco.run import TRAINERS, Run, delivery_key
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
+from pulse_cli.workers import all_of, call_all
 
 
-def read_open_round(run: Run) -> OpenRound:
-    open_round = OpenRound(run.head(), run.settings())
-    trainers = open_round.settings.trainers
+def read_open_round(run: Run, buffers: dict[str, Buffer | None] | None = None) -> OpenRound:
+    """With no times yet. `buffers` are the `last_buffers`, if they have been read."""
+    open_round, settings = OpenRound(run.head(), run.settings()), run.settings()
+    if buffers is None:
+        buffers = last_buffers(run)
+    names = [name for name in buffers if settings.admits(name)]
+    pushed = [(name, own) for name in names if (buffer := buffers[name]) for own in buffer.deliveries]
+    late = [(name, own.round) for name, own in pushed if own.round < open_round.number <= own.last_round]
+    wanted = list(dict.fromkeys([*((name, open_round.number) for name in names), *late]))
 
-    def look(trainer: str) -> Delivery | DamagedError | None:
-        try:
-            return run.delivery(open_round.number, trainer)
-        except DamagedError as error:
-            return error
+    for (name, number), found in zip(wanted, all_of(partial(_look, run), wanted, REQUESTS_AT_ONCE), strict=True):
+        if isinstance(found, DamagedError):
+            open_round.refuse(name, number, found)
+        elif found and (number == open_round.number or fate_of(found, run) is Fate.PENDING):
+            open_round.shards.append(found)
+    open_round.shards.sort(key=lambda delivery: (delivery.trainer, delivery.round))
 
-    for trainer, found in zip(trainers, all_of(look, trainers, 16), strict=True):
-        if isinstance(found, Delivery):
-            open_round.delivered[trainer] = found
-        elif found:
-            open_round.refuse(trainer, found)
+    silent = [name for name in names if name not in open_round.delivered and has_missed(name, run.head(), settings)]
+    answers = all_of(run.has_announced, silent, REQUESTS_AT_ONCE)
+    open_round.heard = {name for name, is_back in zip(silent, answers, strict=True) if is_back}
     return open_round
+
+
+def last_buffers(run: Run) -> dict[str, Buffer | None]:
+    """Of the named trainers, and in an open run of all who have ever shown up."""
+
+    def read(name: str) -> Buffer | None:
+        with contextlib.suppress(DamagedError, NewerFormatError):
+            return run.last_buffer(name)
+        return None
+
+    names = run.settings().trainers
+    if run.settings().is_open:
+        files = [file.rpartition(".") for file in sorted(run.store.objects(TRAINERS))]
+        guests = [name for name, _, suffix in files if suffix in ("json", "here") and is_trainer_name(name)]
+        names = list(dict.fromkeys([*names, *guests]))
+    return dict(zip(names, all_of(read, names, REQUESTS_AT_ONCE), strict=True))
+
+
+def add_times(run: Run, open_round: OpenRound, *, may_write: bool) -> None:
+    """By the store's clock. Who may not write takes its own for the present."""
+    on_time = [delivery for delivery in open_round.shards if delivery.round == open_round.number]
+    if on_time:
+        open_round.started = min(call_all([partial(_time_of, run, one) for one in on_time], REQUESTS_AT_ONCE))
+        open_round.now = time.time() + (run.clock_offset if may_write and open_round.settings.deadline else 0)
+
+
+def _look(run: Run, wanted: tuple[str, int]) -> Delivery | DamagedError | None:
+    trainer, number = wanted
+    try:
+        return run.delivery(number, trainer)
+    except DamagedError as error:
+        return error
+
+
+def _time_of(run: Run, delivery: Delivery) -> float:
+    stat = run.store.stat(delivery_key(delivery.round, delivery.trainer))
+    return stat.time if stat and stat.time else delivery.time  # a store that keeps no times leaves no choice

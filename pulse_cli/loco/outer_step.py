@@ -1,71 +1,130 @@
 """The outer step: from the delivered shards to the record of a round."""
 
+import contextlib
 import time
+from typing import NamedTuple
 
-from pulse_cli.formats.errors import DamagedError, WrongBaseError
-from pulse_cli.formats.loco import Round
+from pulse_cli.formats.errors import DamagedError, PulseError, WrongBaseError
+from pulse_cli.formats.loco import Delivery, Round, Size
 from pulse_cli.formats.pages import state_digest
+from pulse_cli.formats.records import Sign
 from pulse_cli.formats.shard import Shard
-from pulse_cli.kernels.loco_reference import OuterStep
+from pulse_cli.formats.wording import option
 from pulse_cli.loco.cache import RunCache
 from pulse_cli.loco.global_state import BadShardError, GlobalState, Step, open_shard
-from pulse_cli.loco.open_round import OpenRound
-from pulse_cli.loco.page_files import Page, PageFiles
+from pulse_cli.loco.outliers import RECENT_ROUNDS, joined, size_of, why_diverged
+from pulse_cli.loco.page_files import Page
+from pulse_cli.loco.protocol import OpenRound
 from pulse_cli.loco.routes import Routes
+from pulse_cli.loco.run import Run
+from pulse_cli.loco.snapshots import SnapshotWriter
 from pulse_cli.staging import token
 
 
-def take_outer_step(cache: RunCache, open_round: OpenRound) -> Round | None:
+class _SteppedPage(NamedTuple):
+    weights: bytes
+    velocity: bytes
+    size_before: Size
+    sizes_sent: list[Size]
+
+
+def take_outer_step(cache: RunCache, open_round: OpenRound, sign: Sign | None) -> Round | None:
     """The round, if this process has merged it. Shards that cannot be used are refused in `open_round`."""
+    with contextlib.suppress(DamagedError):  # side by side; the loop then finds whose is damaged
+        cache.downloads.fetch([delivery.shard for delivery in open_round.shards])
     shards = {}
-    for trainer, delivery in sorted(open_round.delivered.items()):
+    for delivery in open_round.shards:
         try:
-            shards[trainer] = open_shard(cache, delivery, open_round.base)
+            shards[delivery] = open_shard(cache, delivery, open_round.base)
         except (DamagedError, WrongBaseError) as error:
-            open_round.refuse(trainer, DamagedError(str(error)) if isinstance(error, DamagedError) else error)
+            reason = DamagedError(str(error)) if isinstance(error, DamagedError) else error
+            open_round.refuse(delivery.trainer, delivery.round, reason)
     while open_round.may_close():
+        taken = {delivery: shards[delivery] for delivery in open_round.shards}
         try:
-            return Routes(cache, open_round.base).fill(_NextRound(cache, open_round, shards))
+            merged = Routes(cache, open_round.base).fill(_NextRound(cache, open_round, taken, sign))
         except BadShardError as error:
-            trainer = next(name for name, shard in shards.items() if shard is error.shard)
-            open_round.refuse(trainer, DamagedError(str(error)))
-            del shards[trainer]
+            delivery = next(delivery for delivery, shard in taken.items() if shard is error.shard)
+            open_round.refuse(delivery.trainer, delivery.round, DamagedError(str(error)))
+        else:
+            if len(open_round.shards) == len(taken):
+                return merged
     return None
 
 
-class _NextRound:
-    """A sink for the state after the round before."""
+def _recent_rounds(run: Run, base: Round) -> list[Round]:
+    """Those that led to `base`. What a rewind has given up is no yardstick."""
+    while base.rewound_to is not None:
+        base = run.round(base.rewound_to)
+    return run.between(max(base.number - RECENT_ROUNDS + 1, base.rewound_at), base.number)
 
-    def __init__(self, cache: RunCache, open_round: OpenRound, shards: dict[str, Shard]) -> None:
-        self._cache, self._run, self._open = cache, cache.run, open_round
+
+class _NextRound:
+    """A sink for the state after the round before. If any shard has diverged, it refuses those and commits nothing.
+
+    The shards are measured in the pass that merges them, so that a healthy round pays for no second one.
+    """
+
+    def __init__(self, cache: RunCache, open_round: OpenRound, shards: dict[Delivery, Shard], sign: Sign | None) -> None:
+        self._cache, self._run, self._open, self._sign = cache, cache.run, open_round, sign
         settings, base = open_round.settings, open_round.base
-        self._step = Step(OuterStep(settings.outer_lr, settings.momentum), list(shards.values()))
-        self._contributors = [open_round.delivered[trainer] for trainer in shards]
-        self._shard_bytes = base.shard_bytes + sum(delivery.shard.size for delivery in self._contributors)
+        self._step, self._contributors = Step.of(settings.outer_lr, settings.momentum, shards), list(shards)
+        self._shard_bytes = base.shard_bytes + sum(delivery.shard.size for delivery in shards)
         self._is_snapshot_due = (
             open_round.number - base.snapshot_round >= settings.snapshot_every
             or self._shard_bytes - self._run.round(base.snapshot_round).shard_bytes >= 8 * self._run.start.elements
         )
+        self._round: Round | None = None
 
     def stage(self, state: GlobalState) -> None:
         number, id = self._open.number, token()
-        self._snapshot = PageFiles(self._run.store, "snapshots", number, id, self._cache.model.pages)
+        self._snapshot = SnapshotWriter(self._run.store, number, id, self._cache.model, is_signed=bool(self._sign))
         self._draft = self._cache.draft(number, id)
 
-        def work(page: int, old_weights: Page, old_velocity: Page) -> tuple[bytes, bytes]:
-            weights, velocity = state.stepped(page, [self._step], old_weights, old_velocity)
+        def work(page: int, old_weights: Page, old_velocity: Page) -> _SteppedPage:
+            size_before = size_of(old_weights.values)
+            sizes: list[Size] = []
+            weights, velocity = state.stepped(
+                page, [self._step], old_weights, old_velocity, lambda sent: sizes.extend(size_of(s.values) for s in sent)
+            )
             self._draft.put_state(page, weights, velocity)
             if self._is_snapshot_due:
                 self._snapshot.put_state(page, weights, velocity)
-            return weights.digest, velocity.digest
+            return _SteppedPage(weights.digest, velocity.digest, size_before, sizes)
 
-        digests: list[tuple[bytes, bytes]] = []
+        pages: list[_SteppedPage] = []
         try:
-            state.sweep("merge", work, digests.append)
+            state.sweep("merge", work, pages.append)
+            sizes = [joined(of_shard) for of_shard in zip(*(page.sizes_sent for page in pages), strict=True)]
+            if not self._refuse_outliers(sizes, joined(page.size_before for page in pages)):
+                self._round = self._record(id, pages, sizes)
         except BaseException:
             self._snapshot.discard()
             raise
-        self._round = Round(
+
+    def commit(self) -> Round | None:
+        """None also if another merge came first."""
+        if not self._round or not self._run.rounds.append(self._round, self._sign):
+            self._snapshot.discard()
+            return None
+        self._draft.commit(self._round)
+        return self._round
+
+    def _refuse_outliers(self, sizes: list[Size], weights: Size) -> bool:
+        recent, factor = _recent_rounds(self._run, self._open.base), self._open.settings.outlier_factor
+        measured = list(zip(self._contributors, sizes, strict=True))
+        for delivery, size in measured:
+            peers = [other_size for other, other_size in measured if other.trainer != delivery.trainer]
+            if reason := why_diverged(size, peers, recent, weights, factor):
+                self._open.refuse_as_diverged(delivery, PulseError("it has diverged", detail=reason))
+        return len(self._open.shards) < len(measured)
+
+    def _record(self, id: str, pages: list[_SteppedPage], sizes: list[Size]) -> Round:
+        if not all(page.weights for page in pages):
+            hint = f"remove the trainer that has diverged, or go back with {option('rewind_to')} of `loco-set`"
+            raise PulseError("the outer step overflows FP32", hint=hint)
+        number, base = self._open.number, self._open.base
+        return Round(
             number=number,
             id=id,
             time=round(time.time(), 3),
@@ -73,16 +132,13 @@ class _NextRound:
             momentum=self._step.settings.momentum,
             contributors=self._contributors,
             left_out=self._open.left_out,
-            weights=state_digest(weights for weights, _ in digests),
-            velocity=state_digest(velocity for _, velocity in digests),
-            snapshot_round=number if self._is_snapshot_due else self._open.base.snapshot_round,
+            weights=state_digest(page.weights for page in pages),
+            velocity=state_digest(page.velocity for page in pages),
+            snapshot_round=number if self._is_snapshot_due else base.snapshot_round,
             shard_bytes=self._shard_bytes,
+            settings=self._open.settings.number,
+            sizes=tuple(sizes),
+            diverged=tuple(delivery.shard.key for delivery in self._open.diverged),
+            rewound_at=base.rewound_at,
+            page_hashes=self._snapshot.finish() if self._is_snapshot_due else None,
         )
-
-    def commit(self) -> Round | None:
-        """None if another merge came first."""
-        if not self._run.rounds.append(self._round):
-            self._snapshot.discard()
-            return None
-        self._draft.commit(self._round)
-        return self._round

@@ -28,8 +28,8 @@ class Page(NamedTuple):
 
 
 def owner_of(name: str) -> tuple[int, str] | None:
-    """The number and the id in the name of a page or a shard."""
-    match = re.match(r"(\d{10})-([0-9a-f]+)-", name)
+    """The number and the id in the name or key of a page or a shard."""
+    match = re.match(r"(\d{10})-([0-9a-f]+)-", name.rpartition("/")[2])
     return (int(match[1]), match[2]) if match else None
 
 

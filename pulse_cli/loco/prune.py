@@ -1,5 +1,7 @@
 """Deletes what the last rounds of a run do not need."""
 
+from pulse_cli.loco.open_round import last_buffers
+from pulse_cli.loco.protocol import Fate, fate_of
 import contextlib
 import re
 import time
@@ -10,19 +12,34 @@ from pulse_cli.formats.loco import Round
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.page_files import owner_of
-from pulse_cli.loco.run import Run
+from pulse_cli.loco.run import Run, delivery_key
 from pulse_cli.stores.results import PruneResult, delete
 from pulse_cli.workers import Workers
 
 
 def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneResult:
-    head = run.head()
+    # In this order, a listed shard is either named by its trainer's buffer, or settled by a round up to the head.
     listings = {folder: run.store.objects(folder) for folder in ("snapshots", "shards", "deliveries")}
+    unsettled = [delivery for buffer in last_buffers(run).values() if buffer for delivery in buffer.deliveries]
+    run.refresh()
+    head = run.head()
+    pending = [one for one in unsettled if one.last_round > head.number and fate_of(one, run) is Fate.PENDING]
+
     first_kept = _horizon(run, head, keep_last, grace)
-    kept = [run.round(first_kept), *run.rounds.get_all(range(first_kept + 1, head.number + 1))]
-    needed = {(merged.number, merged.id) for merged in kept}
-    needed |= {owner_of(d.shard.key.partition("/")[2]) or (0, "") for merged in kept for d in merged.contributors}
-    is_doomed = partial(_is_doomed, run.start.template.key, needed, first_kept, head.number)
+    kept = run.between(first_kept, head.number)
+    deliveries = [*pending, *(delivery for merged in kept for delivery in merged.contributors)]
+    owners = {*((merged.number, merged.id) for merged in kept), *(owner_of(one.shard.key) for one in deliveries)}
+    spared = (run.start.template.key, *(delivery_key(one.round, one.trainer) for one in pending))
+
+    def is_doomed(key: str) -> bool:
+        """What belongs to the open round may be under way. A trainer keeps its own copy of a late shard."""
+        if key.startswith(spared):
+            return False
+        if delivery := re.match(r"deliveries/(\d{10})-", key):
+            return int(delivery[1]) < first_kept
+        owner = owner_of(key)
+        return owner is not None and owner[0] <= head.number and owner not in owners
+
     sizes = {f"{folder}/{name}": size for folder, names in listings.items() for name, size in names.items()}
     if not dry_run and first_kept:
         run.horizons.advance(first_kept)
@@ -30,18 +47,9 @@ def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneRes
     return delete(run.store, doomed, first_kept, head.number, dry_run)
 
 
-def _is_doomed(template: str, needed: set[tuple[int, str]], first_kept: int, head: int, key: str) -> bool:
-    """What belongs to the open round may be under way. A trainer keeps its own copy of a late shard."""
-    folder, _, name = key.partition("/")
-    if folder == "deliveries":
-        return bool(re.match(r"\d{10}-", name)) and int(name[:10]) < first_kept
-    owner = owner_of(name)
-    return owner is not None and owner[0] <= head and owner not in needed and not key.startswith(template)
-
-
 def _horizon(run: Run, head: Round, keep_last: int, grace: float) -> int:
     """The newest round that has a sound snapshot, and after which lies all that must stay."""
-    pruned_to, cutoff = run.horizons.first_kept(), time.time() - grace
+    pruned_to, cutoff = run.first_kept, time.time() - grace
     merged = run.snapshot_for(max(head.number - keep_last + 1, 0))
     while merged.number > pruned_to:
         if merged.time <= cutoff and _is_sound(run, merged):

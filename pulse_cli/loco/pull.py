@@ -1,4 +1,8 @@
-from dataclasses import dataclass
+from pulse_cli.formats.wording import option
+from pulse_cli.loco.buffers import Buffers, opened_buffers
+from pulse_cli.loco.starts import StartingPoint, next_start
+from pulse_cli.streams.stream import Keys
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pulse_cli.checkpoints.hashing import fingerprint_of
@@ -7,7 +11,7 @@ from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
 from pulse_cli.loco.cache import opened_cache
-from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.loco.global_weights import starting_weights
 from pulse_cli.loco.run import Run
 from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.opening import open_store
@@ -19,7 +23,10 @@ from pulse_cli.workers import Progress, Workers
 
 @dataclass(frozen=True)
 class LocoPullResult:
-    """`digest` is that of the checkpoint in `dest`, as `inspect` shows it."""
+    """`digest` is that of the checkpoint in `dest`, as `inspect` shows it.
+
+    `lookahead` is how many times its buffer a trainer starts ahead of the global weights.
+    """
 
     url: str
     dest: str
@@ -27,6 +34,7 @@ class LocoPullResult:
     digest: str
     updated: bool
     downloaded_bytes: int
+    lookahead: float = 0.0
 
 
 def loco_pull(
@@ -35,38 +43,62 @@ def loco_pull(
     *,
     round: int | None = None,
     wait: float | None = None,
+    trainer: str | None = None,
+    state: Url | None = None,
+    reset_buffer: bool = False,
+    trust: Keys = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> LocoPullResult:
     """Bring the folder `dest` to the global weights after a round, by default the last.
 
+    With `trainer`, it gets the start of that trainer's next round instead, which `state` records for the push.
     `wait` is how many seconds the run or the round may take to appear.
     """
+    if trainer is None and (state is not None or reset_buffer):
+        raise InputError(f"{option('state')} and {option('reset_buffer')} need {option('trainer')}")
     workers = Workers(threads, progress)
     destination = PulledFolder(dest, workers, keep_previous=False)
     with patience(wait), open_store(url, storage_options) as store:
-        run, target = wait_for(partial(merged_round, store, round), wait)
-        identity, downloaded = Identity(run.id, target.number, target.id, target.number), 0
-        with destination.locked():
-            if is_due := not _holds(destination, identity, workers):
-                with opened_cache(run, workers) as cache:
-                    weights = global_weights(cache, target, TRAINER_DTYPES[run.start.trainer_dtype])
-                    destination.stage(weights)
-                    destination.commit_as(identity)
-                    downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
-            with destination.pinned() as (_, receipt):
-                return LocoPullResult(run.url, str(dest), target.number, receipt.weights, is_due, downloaded)
+
+        def attempt() -> LocoPullResult:
+            run = Run(store, trust)
+            if trainer is None:
+                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, workers)
+            with opened_buffers(run, trainer, state, storage_options) as buffers:
+                start = next_start(buffers, merged_round(run, round), reset=reset_buffer)
+                return _pull(run, start, buffers, destination, workers)
+
+        return replace(wait_for(attempt, wait), dest=str(dest))
 
 
-def merged_round(store: Store, number: int | None) -> tuple[Run, Round]:
+def merged_round(run: Run, number: int | None) -> Round:
     if number is not None and number < 0:
         raise InputError(f"a round cannot be {number}")
-    run = Run(store)
     head = run.head()
     if number is not None and number > head.number:
         raise NotYetError(f"round {number} of {run.url} is not merged", detail=f"the last is {head.number}")
-    return run, head if number is None else run.round(number)
+    return head if number is None else run.round(number)
+
+
+def _pull(
+    run: Run, start: StartingPoint, buffers: Buffers | None, destination: PulledFolder, workers: Workers
+) -> LocoPullResult:
+    number, downloaded = start.base.number, 0
+    id = f"{start.base.id} {start.buffer.id} {start.lookahead}" if start.buffer else start.base.id
+    identity = Identity(run.id, number, id, number)
+    with destination.locked():
+        if is_due := not _holds(destination, identity, workers):
+            with opened_cache(run, workers) as cache:
+                destination.stage(starting_weights(cache, start, buffers))
+                destination.commit_as(identity)
+                downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
+        if buffers:
+            buffers.record(start.handout)
+        with destination.pinned() as (_, receipt):
+            digest = receipt.weights
+    return LocoPullResult(run.url, destination.label, number, digest, is_due, downloaded, start.lookahead)
 
 
 def _holds(destination: PulledFolder, identity: Identity, workers: Workers) -> bool:

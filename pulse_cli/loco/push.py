@@ -2,27 +2,30 @@
 
 import contextlib
 import logging
-import os
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
-from pulse_cli.formats.loco import Buffer, Delivery, Settings, Start
-from pulse_cli.formats.records import seal
-from pulse_cli.formats.wording import option
-from pulse_cli.loco.buffers import Buffers, NextBuffer, is_merged, suggesting_reset
+from pulse_cli.formats.loco import Buffer, Delivery, Handout, Start
+from pulse_cli.formats.records import Sign
+from pulse_cli.loco.buffers import Buffers, opened_buffers
 from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.courier import Courier, late_error
 from pulse_cli.loco.model import Model
+from pulse_cli.loco.next_buffer import NextBuffer
+from pulse_cli.loco.outliers import joined, size_of
+from pulse_cli.loco.protocol import Fate, Settlement, fate_of, settle, why_too_late
 from pulse_cli.loco.routes import Routes
-from pulse_cli.loco.run import Run, delivery_key, last_buffer_key, opened_run
+from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
-from pulse_cli.stores.objects import is_sound, read_through
-from pulse_cli.stores.opening import open_store
-from pulse_cli.stores.urls import StorageOptions, Url, is_url
+from pulse_cli.stores.objects import is_sound
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.stream import Keys
 from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
@@ -30,7 +33,10 @@ log = logging.getLogger("pulse")
 
 @dataclass(frozen=True)
 class LocoPushResult:
-    """`pushed` is False for a repeat. An earlier shard that missed its round is returned or dropped."""
+    """`pushed` is False for a repeat. An earlier shard that no round took is returned to the buffer, or dropped.
+
+    `dropped_round` is the last round of which anything is dropped, and `dropped_norm` the norm of all of it.
+    """
 
     url: str
     trainer: str
@@ -45,10 +51,6 @@ class LocoPushResult:
     dropped_norm: float = 0.0
 
 
-class LateError(ConflictError):
-    """The round was merged without this trainer."""
-
-
 def loco_push(
     checkpoint: StrPath,
     url: Url,
@@ -57,146 +59,130 @@ def loco_push(
     round: int,
     state: Url | None = None,
     reset_buffer: bool = False,
+    sign_key: StrPath | None = None,
+    trust: Keys = (),
     include: Globs = (),
     exclude: Globs = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> LocoPushResult:
-    """Deliver the weights that a trainer reached from those after `round` - 1.
+    """Deliver the weights that a trainer reached from its start after `round` - 1.
 
-    `state` holds the buffer, and must outlast the process. A straggler gets ConflictError, and
-    its update joins its next push.
+    `state` holds the buffer, and must outlast the process. A straggler gets ConflictError; within the
+    staleness, a later round still takes its update.
     """
     workers, weights = Workers(threads, progress), open_trained(checkpoint, include, exclude)
-    with opened_run(url, storage_options) as run, opened_buffers(run, trainer, state, storage_options) as buffers:
-        return Push(buffers, round, partial(Trained, weights), workers).run(reset=reset_buffer)
-
-
-def check_member(run: Run, settings: Settings, trainer: str) -> None:
-    if trainer not in settings.trainers:
-        raise InputError(
-            f"{run.url} has no trainer {trainer}",
-            detail=f"its trainers are {', '.join(settings.trainers)}",
-            hint=f"{option('add')} of `loco-set` lets one join",
-        )
-
-
-@contextlib.contextmanager
-def opened_buffers(
-    run: Run, trainer: str, state: Url | None, storage_options: StorageOptions | None
-) -> Iterator[Buffers]:
-    check_member(run, run.settings(), trainer)
-    if state is None:  # not under the cache, which may be deleted at any time
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "pulse", run.id)
-    with open_store(state, storage_options if is_url(state) else None) as store:
-        yield Buffers(run, store.under(trainer), trainer)
+    with opened_run(url, storage_options, trust) as run, opened_buffers(run, trainer, state, storage_options) as own:
+        sign = run.keys.for_trainer(sign_key, run.settings(), trainer)
+        return Push(own, round, partial(Trained, weights), workers, sign).run(reset=reset_buffer)
 
 
 @dataclass(frozen=True)
 class Push:
-    """Of one trainer for round `number`. `weights` matches what it has trained to the run's model."""
+    """Of one trainer for round `number`. `weights` matches what it has trained to the run's model.
+
+    Without a `handout`, the trainer's state says where it has started.
+    """
 
     buffers: Buffers
     number: int
     weights: Callable[[Model, Start], Trained]
     workers: Workers
+    sign: Sign | None = None
+    handout: Handout | None = None
 
     def run(self, *, reset: bool = False) -> LocoPushResult:
         buffers = self.buffers
         buffers.run.check_is_open_or_merged(self.number)
         while True:  # until no other process with this state comes between
             commit, last = buffers.next_number(), buffers.current(reset=reset)
-            if last and last.delivery.round >= self.number and not (reset and _is_lost(buffers, last)):
-                return self._repeat(last)
+            if last and (result := self._repeat(last, reset=reset)):
+                return result
             try:
-                if result := self._first(None if reset else last, commit):
-                    return result
-            except DamagedError:
+                gated = self._gated(last, commit, reset=reset)
+            except (DamagedError, ConflictError, InputError):
                 if buffers.next_number() == commit:
                     raise
+                continue
+            if gated:
+                buffer, result = gated
+                Courier(buffers, self.sign).deliver(buffer, is_fresh=True)
+                return result
 
-    def _first(self, last: Buffer | None, commit: int) -> LocoPushResult | None:
+    def _gated(self, last: Buffer | None, commit: int, *, reset: bool) -> tuple[Buffer, LocoPushResult] | None:
+        """Commits the next buffer. None if another process came first."""
         buffers, run, number = self.buffers, self.buffers.run, self.number
-        settings = run.settings()
-        if run.delivery(number, buffers.trainer) and buffers.next_number() == commit:
+        reason = why_too_late(number, run.head(), run.settings())
+        if reason or number <= run.first_kept:
+            run.announce(buffers.trainer)
+            raise late_error(run, number, reason or "the weights that it started from were pruned, so it is dropped")
+        if buffers.is_delivered(number):
             raise ConflictError(f"trainer {buffers.trainer} has delivered round {number} with another state")
-        if run.head().number + 1 - number > settings.max_staleness or number <= run.horizons.first_kept():
-            raise _late(run, number, "this update is too stale, and is dropped")
+        start = recorded_start(buffers, number, last, self.handout)
+        settlement = settle(last, run, number, run.settings(), reset=reset)
 
         with opened_cache(run, self.workers) as cache:
-            gating = NextBuffer(buffers, last, commit, self.weights(cache.model, run.start), settings)
-            if (buffer := Routes(cache, run.round(number - 1)).fill(gating)) is None:
+            trained = self.weights(cache.model, run.start)
+            gating = NextBuffer(buffers, commit, last, settlement, start, trained)
+            if (buffer := Routes(cache, start.base).fill(gating)) is None:
                 return None
-        if gating.dropped_round:
-            warning = "the late shard of round %d is too stale or superseded, and is dropped (norm %.3g)"
-            log.warning(warning, gating.dropped_round, gating.dropped_norm)
-        _deliver(buffers, buffer)
+        result = result_of(run, buffer.delivery, pushed=True)
+        return buffer, self._with_losses(result, last, settlement, trained.model) if last else result
+
+    def _with_losses(
+        self, result: LocoPushResult, last: Buffer, settlement: Settlement, model: Model
+    ) -> LocoPushResult:
+        losses = []
+        for delivery, fate in settlement.dropped:
+            norm = self._norm_of_sent(last, model) if delivery.norm is None else delivery.norm
+            log.warning("the shard of round %d is dropped (norm %.3g): %s", delivery.round, norm, fate.value)
+            losses.append((delivery.round, norm))
+        if not settlement.keeps_buffer:
+            log.warning("the buffer after round %d is dropped (norm %.3g)", last.delivery.round, last.delivery.buffer_norm)
+            losses.append((last.delivery.round, last.delivery.buffer_norm))
         return replace(
-            _result(run, buffer.delivery, pushed=True),
-            returned_round=gating.returned_round,
-            dropped_round=gating.dropped_round,
-            dropped_norm=gating.dropped_norm,
+            result,
+            returned_round=settlement.returned and settlement.returned.round,
+            dropped_round=max((number for number, _ in losses), default=None),
+            dropped_norm=math.hypot(*(norm for _, norm in losses)),
         )
 
-    def _repeat(self, last: Buffer) -> LocoPushResult:
-        run, trainer, number = self.buffers.run, self.buffers.trainer, self.number
+    def _norm_of_sent(self, last: Buffer, model: Model) -> float:
+        """For a record of format 1, which may lack it."""
+        files = self.buffers.files_of(last.number, last.id, model)
+        with contextlib.suppress(DamagedError):
+            return joined(size_of(files.get_sent(number).values) for number in range(len(model.pages))).norm
+        return 0.0
+
+    def _repeat(self, last: Buffer, *, reset: bool) -> LocoPushResult | None:
+        """None if this push is a new one."""
+        buffers, run, number = self.buffers, self.buffers.run, self.number
+        if last.delivery.round < number or fate_of(last.delivery, run) is Fate.ABANDONED:
+            return None
         if last.delivery.round > number:
-            own = [delivery for delivery in run.round(number).contributors if delivery.trainer == trainer]
-            if not own:
-                raise _late(run, number, f"this trainer has gone on to round {last.delivery.round}")
-            return _result(run, own[0], pushed=False)
+            return self._overtaken(last)
         with opened_cache(run, self.workers) as cache:
-            if self.weights(cache.model, run.start).checked_digest(cache.workers) != last.trained:
-                raise ConflictError(
-                    f"trainer {trainer} has pushed other weights for round {number}",
-                    hint=f"if it trained on, pull round {number} and push round {number + 1}",
-                )
-        return redeliver(self.buffers, last)
+            is_same = self.weights(cache.model, run.start).checked_digest(cache.workers) == last.trained
+        is_replaceable = run.head().number < number and not buffers.is_delivered(number)
+        if is_replaceable and (not is_same or (reset and not is_sound(buffers.store, last.delivery.shard))):
+            return None
+        if not is_same:
+            raise ConflictError(
+                f"trainer {buffers.trainer} has pushed other weights for round {number}",
+                hint=f"if it trained on, pull round {number} and push round {number + 1}",
+            )
+        return result_of(run, last.delivery, pushed=Courier(buffers, self.sign).deliver(last, is_fresh=False))
+
+    def _overtaken(self, last: Buffer) -> LocoPushResult:
+        run, trainer = self.buffers.run, self.buffers.trainer
+        for delivery in run.round(self.number).contributors:
+            if (delivery.trainer, delivery.round) == (trainer, self.number):
+                return result_of(run, delivery, pushed=False)
+        raise late_error(run, self.number, f"this trainer has gone on to round {last.delivery.round}")
 
 
-def _is_lost(buffers: Buffers, last: Buffer) -> bool:
-    """Whether a shard can never be delivered, because its only copy is damaged."""
-    run, delivery = buffers.run, last.delivery
-    is_due = (
-        run.head().number < delivery.round and run.store.size(delivery_key(delivery.round, buffers.trainer)) is None
-    )
-    return is_due and not is_sound(buffers.store, delivery.shard)
-
-
-def redeliver(buffers: Buffers, buffer: Buffer) -> LocoPushResult:
-    """Finish a push whose buffer is committed."""
-    try:
-        was_there = buffers.run.delivery(buffer.delivery.round, buffers.trainer) is not None
-    except DamagedError:
-        buffers.run.store.put(delivery_key(buffer.delivery.round, buffers.trainer), seal(buffer.delivery))
-        was_there = False
-    _deliver(buffers, buffer, may_be_there=was_there)
-    return _result(buffers.run, buffer.delivery, pushed=not was_there)
-
-
-def _deliver(buffers: Buffers, buffer: Buffer, *, may_be_there: bool = False) -> None:
-    run, delivery = buffers.run, buffer.delivery
-    run.store.put(last_buffer_key(buffers.trainer), seal(buffer))
-    buffers.tidy(buffer)
-    if run.head().number < delivery.round:
-        if not (may_be_there and is_sound(run.store, delivery.shard)):
-            with suggesting_reset():
-                read_through(buffers.store, delivery.shard, run.store.put)
-        is_ours = run.store.create(delivery_key(delivery.round, buffers.trainer), seal(delivery))
-        if not is_ours:
-            raise ConflictError(f"another process has delivered round {delivery.round} as trainer {buffers.trainer}")
-    if run.head().number >= delivery.round and not is_merged(run, delivery):
-        raise _late(run, delivery.round, "this update stays in the trainer's state, and joins its next push")
-
-
-def _late(run: Run, number: int, fate: str) -> LateError:
-    head = run.head().number
-    hint = f"`pulse loco-pull` gives round {head}; train from it, and push round {head + 1}"
-    return LateError(f"round {number} is already merged", detail=fate, hint=hint)
-
-
-def _result(run: Run, delivery: Delivery, *, pushed: bool) -> LocoPushResult:
+def result_of(run: Run, delivery: Delivery, *, pushed: bool) -> LocoPushResult:
     return LocoPushResult(
         url=run.url,
         trainer=delivery.trainer,

@@ -1,5 +1,6 @@
 """The routes to the global state after a round. If one is damaged, the next is taken."""
 
+from pulse_cli.loco.run import Run
 import logging
 from collections.abc import Iterator
 from typing import TypeVar
@@ -48,20 +49,25 @@ class Routes:
 
 
 def _origins(cache: RunCache, target: Round) -> Iterator[tuple[Round, bool]]:
-    """The cached state if it is the cheapest start, and then the snapshots from the newest back."""
+    """The cached state if it is the cheapest start, and then the snapshots from the newest back to a rewind."""
     run, cached = cache.run, cache.round()
-    first_kept, snapshot = run.horizons.first_kept(), run.round(target.snapshot_round)
     if cached and cached.number <= target.number and run.round(cached.number) != cached:
         cache.forget()  # of a copy of this run, which went another way
-    elif (
-        cached
-        and max(first_kept - 1, target.number - _LONGEST_REPLAY) <= cached.number <= target.number
-        and snapshot.shard_bytes - cached.shard_bytes < 8 * run.start.elements
-    ):
+    elif cached and _is_cheapest(run, cached, target):
         yield cached, True
         cache.forget()  # it has failed, or no other would be asked for
-    while snapshot.number >= first_kept:
+    snapshot = run.round(target.snapshot_round)
+    while snapshot.number >= run.first_kept:
         yield snapshot, False
-        if not snapshot.number or target.number - snapshot.number > _LONGEST_REPLAY:
+        if snapshot.number == target.rewound_at or target.number - snapshot.number > _LONGEST_REPLAY:
             return
         snapshot = run.snapshot_for(snapshot.number - 1)
+
+
+def _is_cheapest(run: Run, cached: Round, target: Round) -> bool:
+    earliest = max(run.first_kept - 1, target.rewound_at, target.number - _LONGEST_REPLAY)
+    if not earliest <= cached.number <= target.number:
+        return False
+    if cached.number >= target.snapshot_round:
+        return True
+    return run.round(target.snapshot_round).shard_bytes - cached.shard_bytes < 8 * run.start.elements

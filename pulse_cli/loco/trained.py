@@ -1,5 +1,6 @@
 """A trainer's weights, matched to the tensors of a run."""
 
+from pulse_cli.kernels.deltas import Delta
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
@@ -15,7 +16,7 @@ from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.loco.gate import PageGate, Sent
+from pulse_cli.loco.gate import PageGate
 from pulse_cli.loco.model import Model, trained_tensors
 from pulse_cli.loco.page_files import Page
 from pulse_cli.workers import Workers, all_of
@@ -53,10 +54,10 @@ class Trained:
                 page[piece.place] = halves if spec.dtype == "F16" else widened(halves.view(np.uint16))
         return page
 
-    def gate(self, number: int, gate: PageGate, theta: Floats, buffer: Floats) -> tuple[Sent, bytes]:
+    def gate(self, number: int, gate: PageGate, theta: Floats, start: Floats, buffer: Floats) -> tuple[Delta, bytes]:
         """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
         page = Page.of(self.page(number))
-        if (sent := self._split(number, gate, theta, page.values, buffer)) is None:
+        if (sent := self._split(number, gate, start, page.values, buffer)) is None:
             raise self._not_finite(number)
         for piece in self.model.pages[number]:
             if piece.name in self._global_digests:
@@ -71,8 +72,8 @@ class Trained:
                 detail = f"it has only one of {first} and {', '.join(others)}, which are not tied"
                 raise WrongBaseError(f"{self.checkpoint.label} is not the run's model", detail=detail)
 
-    def _split(self, number: int, gate: PageGate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
-        return gate.split(theta, trained, buffer)
+    def _split(self, number: int, gate: PageGate, start: Floats, trained: Floats, buffer: Floats) -> Delta | None:
+        return gate.split(start, trained, buffer)
 
     def checked_digest(self, workers: Workers) -> str:
         def check(number: int) -> bytes:

@@ -16,7 +16,7 @@ from pulse_cli.workers import Workers
 
 def verify_run(run: Run, deep: bool, workers: Workers) -> StoreCheck:
     """Every kept record, shard and snapshot is read and hashed. `deep` also replays every round."""
-    head, first_kept, problems = run.head().number, run.horizons.first_kept(), list[str]()
+    head, first_kept, problems = run.head().number, run.first_kept, list[str]()
 
     @contextlib.contextmanager
     def noting(what: str) -> Iterator[None]:
@@ -33,7 +33,8 @@ def verify_run(run: Run, deep: bool, workers: Workers) -> StoreCheck:
             with noting(f"round {number}"):
                 _verify_round(cache, run.round(number), is_first=number == first_kept, deep=deep)
     if problems and run.horizons.first_kept() != first_kept:
-        return verify_run(run, deep, workers)  # a prune ran meanwhile
+        run.refresh()  # a prune ran meanwhile
+        return verify_run(run, deep, workers)
     raise_problems(run.url, problems)
     return StoreCheck("run", run.url, first_kept, head, deep)
 
@@ -43,7 +44,7 @@ def _verify_round(cache: RunCache, merged: Round, *, is_first: bool, deep: bool)
     for delivery in merged.contributors:
         read_through(run.store, delivery.shard)
     origins = [merged] if merged.has_snapshot else []
-    if not is_first and (deep or merged.number == run.head().number):
+    if not is_first and merged.contributors and (deep or merged.number == run.head().number):
         origins.append(run.snapshot_for(merged.number - 1))
     for origin in origins:
         GlobalState(cache, origin, merged).verify()

@@ -9,13 +9,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 
 C = TypeVar("C")
 
 CHUNK = 1 << 20
+REQUESTS_AT_ONCE = 64  # for many small objects, where only the round trips take time
 SLOWEST_LINK = 50_000  # bytes a second
 
 
@@ -41,6 +42,12 @@ class BusyError(OutageError):
     seconds = 0.0
 
 
+class Stat(NamedTuple):
+    size: int
+    time: float | None = None  # of the last write, by the store's clock
+    tag: str | None = None  # changes with the bytes
+
+
 class Backend(ABC):
     """Keys are relative paths. Methods may be called from several threads, and never hang."""
 
@@ -51,7 +58,7 @@ class Backend(ABC):
         """The bytes from `offset`, which is below the size, or 0. Raises MissingError."""
 
     @abstractmethod
-    def size(self, key: str) -> int:
+    def stat(self, key: str) -> Stat:
         """Raises MissingError."""
 
     @abstractmethod
@@ -138,7 +145,11 @@ def _seconds_until(retry_after: str) -> float:
     """The header holds seconds or a date."""
     if retry_after.strip().isdecimal():
         return float(retry_after)
+    return max((time_in_header(retry_after) or 0) - time.time(), 0)
+
+
+def time_in_header(date: str | None) -> float | None:
     try:
-        return max(email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time(), 0)
+        return email.utils.parsedate_to_datetime(date or "").timestamp()
     except (ValueError, OverflowError):
-        return 0
+        return None

@@ -61,8 +61,8 @@ class Transfer:
 class Downloads:
     """A local folder of objects. What an earlier process left there is resumed."""
 
-    def __init__(self, store: Store, folder: Path, report: Progress) -> None:
-        self._store, self._folder, self._report = store, folder, report
+    def __init__(self, store: Store, folder: Path, report: Progress, at_once: int = 2 * TRANSFERS) -> None:
+        self._store, self._folder, self._report, self._at_once = store, folder, report, at_once
         self._lock = threading.Lock()
         self.bytes_fetched = 0
 
@@ -88,7 +88,7 @@ class Downloads:
         parts.sort(key=lambda part: (part[1] + 1) * PART_BYTES < part[0].size)  # the manifests first
         left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
         disk.require_space(self._folder, left)
-        first, pool = self.bytes_fetched, Pool(2 * TRANSFERS, "pulse-download")
+        first, pool = self.bytes_fetched, Pool(self._at_once, "pulse-download")
 
         def count(arrived: int) -> None:
             with self._lock:

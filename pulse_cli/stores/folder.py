@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pulse_cli import disk, staging
 from pulse_cli.formats.errors import StoreError
-from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, chunks_of
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, Stat, TakenError, chunks_of
 
 _LARGEST_READ = 16 << 20
 
@@ -25,9 +25,10 @@ class FolderBackend(Backend):
             file.seek(offset)
             yield from iter(lambda: file.read(size), b"")
 
-    def size(self, key: str) -> int:
+    def stat(self, key: str) -> Stat:
         with _translated():
-            return (self._root / key).stat().st_size
+            status = (self._root / key).stat()
+        return Stat(status.st_size, status.st_mtime)
 
     def put(self, key: str, data: bytes | Path) -> None:
         with self._staged(key, data) as staged:

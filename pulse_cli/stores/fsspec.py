@@ -4,6 +4,7 @@ import contextlib
 import posixpath
 import time
 from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from pulse_cli.stores.backend import (
     MissingError,
     NotExclusiveError,
     Renewable,
+    Stat,
     TakenError,
     error_for_status,
     size_of,
@@ -76,9 +78,9 @@ class FsspecBackend(Backend):
             offset += length
             length = min(4 * length, _LONGEST_RANGE) if is_quick else max(length // 2, _SHORTEST_RANGE)
 
-    def size(self, key: str) -> int:
+    def stat(self, key: str) -> Stat:
         self._forget(key)
-        return int(self._call("info", key)["size"])
+        return stat_from(self._call("info", key))
 
     def put(self, key: str, data: bytes | Path) -> None:
         self._make_parent(key)
@@ -120,6 +122,14 @@ class FsspecBackend(Backend):
     def _call(self, method: str, key: str, size: int = 0, /, *arguments: Any, **keywords: Any) -> Any:
         with self._client.use() as filesystem, translated():
             return getattr(filesystem, method)(self._path(key), *arguments, **keywords, **self._deadline(size))
+
+
+def stat_from(info: Mapping[str, Any]) -> Stat:
+    """Each file system has its own name and type for the time."""
+    changed = next((info[name] for name in ("mtime", "updated", "last_modified", "created") if info.get(name)), None)
+    if isinstance(changed, str):
+        changed = datetime.fromisoformat(changed)
+    return Stat(int(info["size"]), changed.timestamp() if isinstance(changed, datetime) else changed, info.get("etag"))
 
 
 @contextlib.contextmanager

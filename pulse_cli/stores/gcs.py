@@ -11,8 +11,8 @@ from gcsfs.core import (
 )
 
 from pulse_cli.formats.errors import StoreError
-from pulse_cli.stores.backend import error_for_status, timeout
-from pulse_cli.stores.fsspec import PAST_THE_END, UNCACHED, FsspecBackend, translated
+from pulse_cli.stores.backend import Stat, error_for_status, timeout
+from pulse_cli.stores.fsspec import PAST_THE_END, UNCACHED, FsspecBackend, stat_from, translated
 
 
 class GcsBackend(FsspecBackend):
@@ -22,11 +22,11 @@ class GcsBackend(FsspecBackend):
         settings = {**UNCACHED, **options, "session_kwargs": session}
         super().__init__(lambda: GCSFileSystem(**settings), url.partition("://")[2])
 
-    def size(self, key: str) -> int:
+    def stat(self, key: str) -> Stat:
         """Without `info`, which lists: that needs another permission, and is billed as a write is."""
         bucket, _, name = self._path(key).partition("/")
         with self._client.use() as filesystem, translated():
-            return int(filesystem.call("GET", "b/{}/o/{}", bucket, name, json_out=True, timeout=timeout())["size"])
+            return stat_from(filesystem.call("GET", "b/{}/o/{}", bucket, name, json_out=True, timeout=timeout()))
 
 
 async def _raise_for_status(response: aiohttp.ClientResponse) -> None:

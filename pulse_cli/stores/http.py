@@ -13,10 +13,9 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 import urllib3
 
 from pulse_cli.formats.errors import InputError, OutageError, SetupError, StoreError
-from pulse_cli.stores.backend import Backend, error_for_status, timeout
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE, Backend, Stat, error_for_status, time_in_header, timeout
 
 _READ_SIZE = 1 << 18
-_CONNECTIONS = 16
 _AS_WRITTEN = "/%!$&'()*+,;=:@"  # the name of a patch comes from a URL, whose signature may cover its spelling
 _ONLY_REDIRECTS = urllib3.Retry(
     total=None, connect=0, read=0, other=0, status=0, redirect=5, respect_retry_after_header=False
@@ -33,7 +32,7 @@ class HttpBackend(Backend):
             self._headers |= urllib3.make_headers(basic_auth=login)
         proxy = urllib.request.getproxies().get(parts.scheme)
         is_direct = not proxy or urllib.request.proxy_bypass(self._root.netloc)
-        self._pool = urllib3.PoolManager(maxsize=_CONNECTIONS) if is_direct else _through(str(proxy))
+        self._pool = urllib3.PoolManager(maxsize=REQUESTS_AT_ONCE) if is_direct else _through(str(proxy))
 
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         with self._request("GET", key, {"Range": f"bytes={offset}-"} if offset else {}) as response:
@@ -42,10 +41,12 @@ class HttpBackend(Backend):
                 yield chunk[skip:]
                 skip = max(skip - len(chunk), 0)
 
-    def size(self, key: str) -> int:
+    def stat(self, key: str) -> Stat:
         with self._request("HEAD", key, {}) as response:
-            length = response.headers.get("Content-Length", "")
-        return int(length) if length.isdecimal() else sum(map(len, self.read(key, 0)))
+            headers = response.headers
+        length = headers.get("Content-Length", "")
+        size = int(length) if length.isdecimal() else sum(map(len, self.read(key, 0)))
+        return Stat(size, time_in_header(headers.get("Last-Modified")), headers.get("ETag"))
 
     def put(self, key: str, data: bytes | Path) -> None:
         _read_only()
@@ -88,7 +89,7 @@ class HttpBackend(Backend):
 def _through(proxy: str) -> urllib3.PoolManager:
     parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
     headers = urllib3.make_headers(proxy_basic_auth=_login(parts))
-    return urllib3.ProxyManager(_without_login(parts).geturl(), proxy_headers=headers, maxsize=_CONNECTIONS)
+    return urllib3.ProxyManager(_without_login(parts).geturl(), proxy_headers=headers, maxsize=REQUESTS_AT_ONCE)
 
 
 def _login(url: SplitResult) -> str | None:

@@ -95,6 +95,17 @@ class Ledger(Generic[R]):
             return self.last_number(guess + 1)
         return self.last_number() if here is None else guess
 
+    def last_by_hint(self, also: int = 0) -> int | None:
+        """In two round trips, if the hint is right. They `also` fetch so many records before the last."""
+        guess = self._hint() or self._first
+        numbers = range(max(guess - also, self._first), guess + 2)
+        *_, here, after = all_of(self.raw, numbers, len(numbers))
+        if after is not None:
+            return self.last_number(guess + 1)
+        if here is not None:
+            return guess
+        return None if guess == self._first else self.last_number()
+
     def last(self) -> R | None:
         number = self.last_number()
         return None if number is None else self.get(number)
@@ -112,9 +123,12 @@ class Ledger(Generic[R]):
         self._store.offer(f"{self._folder}/latest", str(number).encode())  # it only saves readers a few requests
 
     def _hinted(self) -> int | None:
-        hint = (self._store.get(f"{self._folder}/latest") or b"")[:18].strip()
-        candidates = [max(int(hint), self._first), self._first] if hint.isdigit() else [self._first]
+        candidates = [hint, self._first] if (hint := self._hint()) else [self._first]
         return next((number for number in candidates if self.raw(number) is not None), None)
+
+    def _hint(self) -> int | None:
+        hint = (self._store.get(f"{self._folder}/latest") or b"")[:18].strip()
+        return max(int(hint), self._first) if hint.isdigit() else None
 
 
 class Horizons:

@@ -17,7 +17,7 @@ from botocore.utils import determine_content_length
 from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
-from pulse_cli.stores.backend import CHUNK, Backend, DeniedError, Renewable, error_for_status, size_of, timeout
+from pulse_cli.stores.backend import CHUNK, REQUESTS_AT_ONCE, Backend, DeniedError, Renewable, Stat, error_for_status, size_of, timeout
 
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
 _STALE_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # these come with status 400
@@ -39,7 +39,7 @@ class S3Backend(Backend):
             "connect_timeout": timeout(),
             "read_timeout": timeout(),
             "retries": {"total_max_attempts": 1},
-            "max_pool_connections": 32,
+            "max_pool_connections": REQUESTS_AT_ONCE,
             # The default checksums break several compatible stores, and objects carry their own.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
@@ -57,8 +57,10 @@ class S3Backend(Backend):
         finally:
             get_loop().call_soon_threadsafe(body.close)
 
-    def size(self, key: str) -> int:
-        return int(self._call("head_object", key)["ContentLength"])
+    def stat(self, key: str) -> Stat:
+        head = self._call("head_object", key)
+        changed = head.get("LastModified")
+        return Stat(int(head["ContentLength"]), changed and changed.timestamp(), head.get("ETag"))
 
     def put(self, key: str, data: bytes | Path) -> None:
         if isinstance(data, bytes):

@@ -20,7 +20,7 @@ from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import Backend, MissingError, TakenError, chunks_of, size_of, timeout
+from pulse_cli.stores.backend import Backend, MissingError, Stat, TakenError, chunks_of, size_of, timeout
 from pulse_cli.stores.ssh_login import Way, hang_up, log_in
 
 T = TypeVar("T")
@@ -58,8 +58,9 @@ class SshBackend(Backend):
                 get_loop().call_soon_threadsafe(reading.close)
             offset, is_at_end = reading.offset, reading.is_at_end
 
-    def size(self, key: str) -> int:
-        return self._run(lambda sftp: sftp.stat(self._path(key))).size or 0
+    def stat(self, key: str) -> Stat:
+        found = self._run(lambda sftp: sftp.stat(self._path(key)))
+        return Stat(found.size or 0, found.mtime)
 
     def put(self, key: str, data: bytes | Path) -> None:
         async def replace(sftp: asyncssh.SFTPClient) -> None:

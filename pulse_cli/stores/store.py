@@ -11,7 +11,7 @@ from pulse_cli.formats.errors import DamagedError, InputError, OutageError, Puls
 from pulse_cli.formats.wording import option
 from pulse_cli.staging import token
 from pulse_cli.stores.attempts import Attempts
-from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, TakenError, size_of
+from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, Stat, TakenError, size_of
 from pulse_cli.stores.urls import scrubbed
 from pulse_cli.waiting import raise_if_stopped
 
@@ -74,8 +74,12 @@ class Store:
             if offset != end:
                 raise_if_stopped(f"it was reading {self.label(key)}")
 
+    def stat(self, key: str) -> Stat | None:
+        return self._request(_none_if_missing(lambda: self._backend.stat(self._prefix + key)))
+
     def size(self, key: str) -> int | None:
-        return self._request(_none_if_missing(lambda: self._backend.size(self._prefix + key)))
+        stat = self.stat(key)
+        return None if stat is None else stat.size
 
     def put(self, key: str, data: bytes | Path) -> None:
         self._request(lambda: self._put(key, data), transfer_bytes=size_of(data))

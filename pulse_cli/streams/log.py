@@ -49,18 +49,14 @@ class Log:
     saved_bytes: int
 
 
-def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:
-    """The history of a stream, or only its `last` versions."""
-    if last is not None and last < 1:
-        raise InputError(f"{option('last')} must be 1 or more")
-    with opened_stream(url, storage_options, trust) as stream:
-        if (head := stream.head()) is None:
-            if streams := list(_streams_under(stream.store, "", _DEEPEST_SEARCH)):
-                return Log(stream.url, [], streams, 0)
-            head = stream.require_head()
-        first, first_kept = max(head.number - (last or head.number), 0) + 1, stream.horizons.first_kept()
-        versions = [_described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))]
-        return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
+def stream_log(stream: Stream, last: int | None) -> Log:
+    if (head := stream.head()) is None:
+        if streams := list(_streams_under(stream.store, "", _DEEPEST_SEARCH)):
+            return Log(stream.url, [], streams, 0)
+        head = stream.require_head()
+    first, first_kept = max(head.number - (last or head.number), 0) + 1, stream.horizons.first_kept()
+    versions = [_described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))]
+    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
 
 
 def _described(stream: Stream, version: Version, first_kept: int) -> VersionInfo:

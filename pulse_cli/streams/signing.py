@@ -35,7 +35,7 @@ def keygen(path: StrPath) -> KeyFiles:
     if taken := next((file for file in (private, public) if os.path.lexists(file)), None):
         raise InputError(f"{taken} exists", hint="choose another name; a key is never replaced")
     key = Ed25519PrivateKey.generate()
-    text = _PREFIX + base64.b64encode(key.public_key().public_bytes_raw()).decode()
+    text = _text_of(key.public_key())
     pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     with staging.workspace(private.parent) as folder:
         folder.chmod(0o700)
@@ -47,20 +47,20 @@ def keygen(path: StrPath) -> KeyFiles:
 
 
 class Trust:
-    """Accepts the records that any of these public keys signed."""
+    """Accepts the records that any of these public keys signed, with `scope` before them."""
 
-    def __init__(self, keys: Iterable[Ed25519PublicKey]) -> None:
-        self._keys = list(keys)
+    def __init__(self, keys: Iterable[Ed25519PublicKey], scope: bytes = b"") -> None:
+        self._keys, self._scope = list(keys), scope
 
     @classmethod
-    def of(cls, keys: Iterable[StrPath]) -> "Trust":
-        return cls(map(_public_key, keys))
+    def of(cls, keys: Iterable[StrPath], scope: bytes = b"") -> "Trust":
+        return cls(map(_public_key, keys), scope)
 
     def accepts(self, data: bytes, label: str) -> bool:
         sealed = open_envelope(data, label)
         for key in self._keys:
             try:
-                key.verify(base64.b64decode(sealed.signature or ""), _CONTEXT + sealed.message)
+                key.verify(base64.b64decode(sealed.signature or ""), _CONTEXT + self._scope + sealed.message)
             except (InvalidSignature, ValueError):
                 continue
             return True
@@ -81,10 +81,19 @@ class Signer:
             key = None
         if not isinstance(key, Ed25519PrivateKey):
             raise InputError(f"{path} is not an unencrypted Ed25519 private key", hint="`pulse keygen` makes one")
-        self._key, self.trust = key, Trust([key.public_key()])
+        self._key, self.trust, self.public_key = key, Trust([key.public_key()]), _text_of(key.public_key())
 
     def __call__(self, message: bytes) -> str:
         return base64.b64encode(self._key.sign(_CONTEXT + message)).decode()
+
+
+def public_key_text(given: StrPath) -> str:
+    """Of a file, or of a key that is given in its place."""
+    return _text_of(_public_key(given))
+
+
+def _text_of(key: Ed25519PublicKey) -> str:
+    return _PREFIX + base64.b64encode(key.public_bytes_raw()).decode()
 
 
 def _public_key(given: StrPath) -> Ed25519PublicKey:

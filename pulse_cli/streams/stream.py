@@ -20,10 +20,14 @@ Keys = StrPath | Iterable[StrPath]
 _LARGEST_BATCH = 64
 
 
+def listed_keys(keys: Keys) -> list[StrPath]:
+    return [keys] if isinstance(keys, str | os.PathLike) else list(keys)
+
+
 class Stream:
     def __init__(self, store: Store, trust: Keys = ()) -> None:
-        keys, check = [trust] if isinstance(trust, str | os.PathLike) else list(trust), None
-        if keys:
+        check = None
+        if keys := listed_keys(trust):
             from pulse_cli.streams.signing import Trust
 
             check = Trust.of(keys).check

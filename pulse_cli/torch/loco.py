@@ -1,11 +1,27 @@
 """PULSELoCo around the user's own training loop."""
 
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import ConflictError, DamagedError
+from pulse_cli.formats.loco import Buffer, Round
+from pulse_cli.formats.records import Sign
+from pulse_cli.formats.wording import option
+from pulse_cli.loco.buffers import opened_buffers
+from pulse_cli.loco.cache import RunCache, shared_cache
+from pulse_cli.loco.courier import Courier, LateError
+from pulse_cli.loco.global_weights import cache_state, starting_weights
+from pulse_cli.loco.merger import Merger
+from pulse_cli.loco.protocol import Fate, fate_of
+from pulse_cli.loco.run import Run
+from pulse_cli.loco.starts import StartingPoint, next_start
+from pulse_cli.streams.stream import Keys, listed_keys
+from pulse_cli.torch.loco_weights import TrainedInMemory
+from pulse_cli.waiting import NotYetError
 import contextlib
 import logging
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +41,7 @@ from pulse_cli.loco.gate import PageGate, Sent, visible_bits
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.pull import merged_round
-from pulse_cli.loco.push import LateError, LocoPushResult, Push, opened_buffers, redeliver
+from pulse_cli.loco.push import LocoPushResult, Push, result_of
 from pulse_cli.loco.trained import Trained, check_fits
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -39,6 +55,8 @@ from pulse_cli.workers import Workers
 log = logging.getLogger("pulse")
 
 _HEARTBEAT = 10.0
+_POLL = 1.0
+_NO_LOOKAHEAD = "not all ranks can read the trainer's state, so it starts its rounds without a lookahead"
 
 
 class LoCo:
@@ -46,6 +64,7 @@ class LoCo:
 
     Entering loads the run's latest weights, and first finishes a round that a crash interrupted.
     The optimizer's own state is the caller's to save. The ranks of `group` are one trainer.
+    With `merge`, the trainer closes a round itself as soon as it may; in a signed run, that needs `merge_key`.
     """
 
     def __init__(
@@ -62,9 +81,15 @@ class LoCo:
         group: dist.ProcessGroup | None = None,
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
+        merge: bool = False,
+        sign_key: StrPath | None = None,
+        merge_key: StrPath | None = None,
+        trust: Keys = (),
     ) -> None:
         if every < 1:
             raise InputError("every must be 1 or more")
+        if merge_key and not merge:
+            raise InputError(f"{option('merge_key')} needs {option('merge', True)}")
         if any(is_partitioned(weight) or hasattr(weight, "_hp_mapping") for weight in model.parameters()):
             raise InputError(
                 "LoCo cannot train with DeepSpeed, whose master weights would undo each round", hint="use FSDP2"
@@ -75,6 +100,8 @@ class LoCo:
         self._trainer, self._every, self._state, self._wait = trainer, every, state, wait
         self._reset, self._options, self._workers = reset_buffer, storage_options, Workers(threads)
         self._is_leader, self._steps = group is None or dist.get_rank(group) == 0, 0
+        self._merge, self._sign_key, self._merge_key, self._trust = merge, sign_key, merge_key, listed_keys(trust)
+        self._warnings: set[str] = set()  # each is given once
         self._loader = Loader(self._workers.threads)
         self.round = 0  # the last merged round that the model was loaded from
         self.last_push: LocoPushResult | None = None
@@ -82,9 +109,11 @@ class LoCo:
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
             self._store = stack.enter_context(open_store(self._url, self._options))
-            self._run, _ = wait_for(partial(merged_round, self._store, None), self._wait)
-            self._buffers = stack.enter_context(opened_buffers(self._run, self._trainer, self._state, self._options))
-            with opened_cache(self._run, self._workers) as cache:
+            run = wait_for(partial(Run, self._store, self._trust), self._wait)
+            self._buffers = stack.enter_context(opened_buffers(run, self._trainer, self._state, self._options))
+            self._sign = run.keys.for_trainer(self._sign_key, run.settings(), self._trainer)
+            self._merge_sign = self._signing_for_merge(run)
+            with opened_cache(run, self._workers) as cache:
                 self._names = list(cache.model.specs)
                 self._check_fits(cache.model)
             self._load(self._as_leader(self._resume))
@@ -104,21 +133,58 @@ class LoCo:
                 tensors += [Named(piece.names, piece.cut_from(whole)) for piece in part.pieces]
         self._load(self._as_leader(partial(self._push, tensors)))
 
-    def _push(self, tensors: list[Named]) -> int:
-        try:
-            push = Push(self._buffers, self.round + 1, partial(_TrainedInMemory, tensors), self._workers)
-            with patience(self._wait):
-                self.last_push = push.run(reset=self._reset)
-        except LateError as error:
-            log.warning("%s", error)
-        self._reset = False
-        return self.round + 1
+    def _signing_for_merge(self, run: Run) -> Sign | None:
+        if self._merge and run.start.signer and not self._merge_key:
+            raise InputError(f"{run.url} is a signed run", hint=f"{option('merge', True)} needs {option('merge_key')}")
+        return run.keys.for_merge(self._merge_key) if self._merge else None
 
-    def _as_leader(self, work: Callable[[], int]) -> int:
+    def _push(self, tensors: list[Named]) -> StartingPoint:
+        weights, handout = partial(TrainedInMemory, tensors), self._start.handout
+        with patience(self._wait):
+            run = self._reopened()
+            if run.head().number < self.round or run.round(self.round).id != handout.base_id:
+                log.warning("%s was restored to an earlier round, so this update is dropped", run.url)
+            else:
+                commit = self._buffers.next_number()
+                try:
+                    push = Push(self._buffers, handout.round, weights, self._workers, self._sign, handout)
+                    self.last_push = push.run(reset=self._reset)
+                except LateError as error:
+                    log.warning("%s", error)
+                self._reset &= self._buffers.next_number() == commit  # a push that is too stale commits nothing
+        return wait_for(self._next_start, self._wait, _POLL)
+
+    def _resume(self) -> StartingPoint:
+        run, last = self._buffers.run, self._buffers.current(reset=self._reset)
+        if last and fate_of(last.delivery, run) is Fate.PENDING:
+            with contextlib.suppress(LateError, DamagedError if self._reset else LateError):
+                pushed = Courier(self._buffers, self._sign).deliver(last, is_fresh=False)
+                self.last_push = result_of(run, last.delivery, pushed=pushed)
+        return wait_for(self._next_start, self._wait, _POLL)
+
+    def _next_start(self) -> StartingPoint:
+        run = self._reopened()
+        try:
+            return next_start(self._buffers, run.head(), reset=self._reset)
+        except NotYetError:
+            if not self._merge:
+                raise
+        Merger(run, run.head().number + 1, self._merge_sign, self._workers, warned=self._warnings).insist()
+        return next_start(self._buffers, self._reopened().head(), reset=self._reset)
+
+    def _reopened(self) -> Run:
+        """Nothing is remembered from round to round, since the store may be restored from a backup at any time."""
+        run = Run(self._store, self._trust)
+        if run.id != self._buffers.run.id:
+            raise ConflictError(f"{run.url} now holds another run")
+        self._buffers.run = run
+        return run
+
+    def _as_leader(self, work: Callable[[], StartingPoint]) -> StartingPoint:
         """The first rank works, and all get its result. They hear from it often, or a collective would time out."""
         if self._group is None:
             return work()
-        news: list[int | str | None] = [None]
+        news: list[StartingPoint | str | None] = [None]
         with futures.ThreadPoolExecutor(1) as pool:
             job = pool.submit(work) if self._is_leader else None
             while news[0] is None:
@@ -127,7 +193,7 @@ class LoCo:
                 dist.broadcast_object_list(news, group=self._group, group_src=0)
         if job:
             return job.result()
-        if not isinstance(news[0], int):
+        if not isinstance(news[0], StartingPoint):
             raise PulseError("the first rank of this trainer failed", detail=news[0])
         return news[0]
 
@@ -142,62 +208,33 @@ class LoCo:
             for name in piece.names
             if name in model.specs
         }
-        check_fits("the model", saved, model, self._run.start)
-
-    def _resume(self) -> int:
-        last = self._buffers.current(reset=self._reset)
-        if last is None or last.delivery.round <= self._run.head().number:
-            return 0
-        with contextlib.suppress(LateError):
-            self.last_push = redeliver(self._buffers, last)
-        return last.delivery.round
+        check_fits("the model", saved, model, self._buffers.run.start)
 
     def _after_step(self, *_: object) -> None:
         self._steps += 1
         if self._steps >= self._every:
             self.sync()
 
-    def _await_round(self, at_least: int) -> int:
-        return wait_for(partial(merged_round, self._store, at_least), self._wait)[0].head().number
+    def _load(self, start: StartingPoint) -> None:
+        if start.buffer and not self._do_all_ranks_see(start.buffer):
+            if self._is_leader and _NO_LOOKAHEAD not in self._warnings:
+                self._warnings.add(_NO_LOOKAHEAD)
+                log.warning(_NO_LOOKAHEAD)
+            start = StartingPoint(start.base)
+        with patience(self._wait):
+            run = self._buffers.run if self._is_leader else self._reopened()
+            with self._cache_for(run, start.base) as cache:
+                self._loader.plan(self._model, starting_weights(cache, start, self._buffers)).commit()
+        self._start, self.round, self._steps = start, start.base.number, 0
 
-    def _load(self, at_least: int) -> None:
-        number = self._as_leader(partial(self._await_round, at_least))
-        with patience(self._wait), opened_cache(self._run, self._workers) as cache:
-            weights = global_weights(cache, self._run.round(number), TRAINER_DTYPES[self._run.start.trainer_dtype])
-            self._loader.plan(self._model, weights).commit()
-        self.round, self._steps = number, 0
+    def _cache_for(self, run: Run, base: Round) -> contextlib.AbstractContextManager[RunCache]:
+        if self._group is None:
+            return opened_cache(run, self._workers)
+        return shared_cache(run, self._workers, base, partial(cache_state, target=base))
 
-
-class _TensorContent:
-    def __init__(self, value: torch.Tensor) -> None:
-        self.flat, self.size = value.contiguous().view(-1), value.nbytes
-
-    def block(self, index: int, buffer: Bytes) -> Bytes:
-        return self.flat.view(torch.uint8)[index * BLOCK : (index + 1) * BLOCK].cpu().numpy()
-
-
-class _TrainedInMemory(Trained):
-    """Weights on a GPU are gated there."""
-
-    def __init__(self, tensors: list[Named], model: Model, start: Start) -> None:
-        segments = []
-        for named in tensors:
-            names = [name for name in named.names if name in model.specs] or named.names[:1]
-            segments += [
-                Segment(spec_of(name, named.tensor.dtype, named.shape), _TensorContent(named.tensor)) for name in names
-            ]
-        for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
-            torch.cuda.synchronize(device)  # other threads are about to read them
-        checkpoint = Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)})
-        super().__init__(checkpoint, model, start)
-
-    def _split(self, number: int, gate: PageGate, theta: Floats, trained: Floats, buffer: Floats) -> Sent | None:
-        parts = []
-        for piece in self.model.pages[number]:
-            content = self.tensors[piece.name].content
-            assert isinstance(content, _TensorContent)
-            parts.append(content.flat[piece.start : piece.start + piece.weights])
-        if not all(part.is_cuda for part in parts):
-            return super()._split(number, gate, theta, trained, buffer)
-        sent = devices.gate(gate.settings, theta, parts, buffer)
-        return sent and Sent(visible_bits(theta, gate.visible), Delta(sent[0].astype(np.uint32), sent[1]))
+    def _do_all_ranks_see(self, buffer: Buffer) -> bool:
+        if self._group is None:
+            return True
+        answers = [False] * dist.get_world_size(self._group)
+        dist.all_gather_object(answers, self._buffers.commits.find(buffer.number) == buffer, group=self._group)
+        return all(answers)

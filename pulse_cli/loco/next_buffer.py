@@ -1,0 +1,137 @@
+"""Splits a trainer's update into a shard and the buffer that stays."""
+
+import time
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from pulse_cli.formats.loco import Buffer, Delivery, Size
+from pulse_cli.formats.pages import state_digest
+from pulse_cli.formats.shard import Coding, ShardWriter
+from pulse_cli.kernels.loco_reference import SIZE_BINS, Floats, Gate, Grid, widened
+from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.loco.buffers import Buffers, suggesting_reset
+from pulse_cli.loco.gate import PageGate, grid_for, sizes_of_update, visible_bits
+from pulse_cli.loco.global_state import GlobalState
+from pulse_cli.loco.outliers import joined, size_of
+from pulse_cli.loco.page_files import Page
+from pulse_cli.loco.protocol import Settlement, stays_until
+from pulse_cli.loco.run import shard_key
+from pulse_cli.loco.starts import StartingPoint
+from pulse_cli.loco.trained import Trained
+from pulse_cli.staging import token
+from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
+
+
+class _GatedPage(NamedTuple):
+    block: bytes
+    trained_digest: bytes
+    count: int
+    sent: Size
+    kept: Size
+
+
+class NextBuffer:
+    """A sink for the global state after the round that the trainer started from. `number` is that of the commit."""
+
+    def __init__(
+        self,
+        buffers: Buffers,
+        number: int,
+        last: Buffer | None,
+        settlement: Settlement,
+        start: StartingPoint,
+        trained: Trained,
+    ) -> None:
+        self._buffers, self._number, self._settlement = buffers, number, settlement
+        self._start, self._trained, self._settings = start, trained, buffers.run.settings()
+        self._old = buffers.files_of(last.number, last.id, trained.model) if last and settlement.keeps_buffer else None
+        self._from_bf16 = buffers.run.start.trainer_dtype == "bf16"
+        self._buffer_page, self._visible = Scratch(), Scratch()
+
+    def stage(self, state: GlobalState) -> None:
+        id, round_number, base = token(), state.round.number + 1, state.round.weights
+        until = stays_until(round_number, self._buffers.run.head(), self._settings)
+        gate = PageGate(self._chosen_gate(state))
+        step = gate.settings.step if isinstance(gate.settings, Grid) else None
+        coding = Coding(self._settings.value_bits, step, is_portable=until is not None)
+        self._files = self._buffers.files_of(self._number, id, self._trained.model)
+        pages: list[_GatedPage] = []
+
+        def take(page: _GatedPage) -> None:
+            shard.add(page.block)
+            pages.append(page._replace(block=b""))
+
+        try:
+            with Uploads(self._buffers.store) as uploads:
+                writer = ObjectWriter(uploads, shard_key(round_number, id))
+                shard = ShardWriter(writer.write, coding)
+                state.sweep("gate", partial(self._gate_page, gate, coding), take, with_velocity=False)
+                self._trained.check_after_gating()
+                shard.finish(base)
+                stored = writer.finish()
+        except BaseException:
+            self._files.discard()
+            raise
+        delivery = Delivery(
+            trainer=self._buffers.trainer,
+            round=round_number,
+            time=round(time.time(), 3),
+            base=base,
+            shard=stored,
+            sent=sum(page.count for page in pages),
+            buffer_norm=joined(page.kept for page in pages).norm,
+            norm=joined(page.sent for page in pages).norm,
+            until=until,
+        )
+        digest = state_digest(page.trained_digest for page in pages)
+        self._buffer = Buffer(self._number, id, self._buffers.run.id, digest, delivery, self._settlement.pending)
+
+    def commit(self) -> Buffer | None:
+        """None if another process came first."""
+        if self._buffers.commits.append(self._buffer):
+            return self._buffer
+        self._files.discard()
+        discard(self._buffers.store, part_keys(self._buffer.delivery.shard))
+        return None
+
+    def _chosen_gate(self, state: GlobalState) -> Gate | Grid:
+        """A grid takes a sweep of its own, which keeps only a histogram."""
+        settings, counts = self._settings, np.zeros(SIZE_BINS, np.int64)
+        if not settings.send:
+            return Gate(settings.gate_gain, settings.value_bits, settings.gate, self._from_bf16)
+
+        def count(number: int, theta: Page, _: Page) -> np.ndarray:
+            return sizes_of_update(self._start_of(number, theta), self._trained.page(number), self._carried(number))
+
+        state.sweep("measure", count, counts.__iadd__, with_velocity=False)
+        return grid_for(counts, settings.send)
+
+    def _gate_page(self, gate: PageGate, coding: Coding, number: int, theta: Page, _: Page) -> _GatedPage:
+        buffer = self._carried(number)
+        if not coding.step and self._start.buffer:  # the run has moved to the paper's gate, which measures from theta
+            buffer += self._start_of(number, theta) - self._as_pulled(theta.values)
+        start = self._start_of(number, theta) if coding.step else theta.values
+        sent, digest = self._trained.gate(number, gate, theta.values, start, buffer)
+        self._files.put("buffer", number, Page.of(buffer))
+        if not coding.is_portable:  # should it miss its round, it returns to the buffer
+            self._files.put_sent(number, sent)
+        block = coding.encode(sent, partial(visible_bits, theta.values, self._visible), len(buffer))
+        return _GatedPage(block, digest, len(sent.values), size_of(coding.values_of(sent).values), size_of(buffer))
+
+    def _carried(self, number: int) -> Floats:
+        """What earlier rounds have left unsent. It is valid until this thread's next call."""
+        buffer = self._buffer_page.take(4 * self._trained.model.sizes[number]).view(np.float32)
+        with suggesting_reset():
+            buffer[:] = self._old.get("buffer", number).values if self._old else 0
+            if self._old and self._settlement.returned:
+                late = self._old.get_sent(number)
+                buffer[late.indices] += late.values
+        return buffer
+
+    def _start_of(self, number: int, theta: Page) -> Floats:
+        return self._as_pulled(self._start.page(number, theta.values, self._buffers, self._trained.model))
+
+    def _as_pulled(self, weights: Floats) -> Floats:
+        return widened(visible_bits(weights, self._visible)) if self._from_bf16 else weights
