@@ -22,7 +22,7 @@ NAMES = [
     "fp8",
     "gguf",
     "lora",
-    "loco_shards",
+    "loco_grpo",
     "loco_speed",
     "loco_curves",
     "gpu",

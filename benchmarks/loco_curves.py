@@ -1,107 +1,79 @@
-"""Held-out loss by round for DiLoCo, the paper's algorithm and our settings, through the product.
+"""Held-out loss by round and by bytes, for DiLoCo, both gates and SparseLoCo, on two tasks."""
 
-Two trainers fine-tune a small pretrained encoder to name the tens digit of the larger of two numbers.
-The examples are generated, and a fifth of their labels are random, so the loss has a floor to flatten at.
-"""
-
-import copy
-import json
-import random
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
-from safetensors.torch import load_model, save_model
-from transformers import AutoModel, AutoTokenizer
 
-import pulse_cli
 from benchmarks import report
-from benchmarks.timing import scratch
-from benchmarks.workloads import ROOT
+from benchmarks.loco_arms import curve, sparse_loco, through_pulse
+from benchmarks.loco_tasks import Classifier, LanguageModel, Task
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-ROUNDS, LOCAL_STEPS, BATCH, LR, SEEDS = 40, 8, 16, 5e-6, (0, 1, 2)
-ARMS: dict[str, dict[str, Any]] = {
-    "DiLoCo": {"gate": False},
-    "gain 1, 23 bits": {"value_bits": 23},
-    "gain 1, 0 bits": {"value_bits": 0},
-    "gain 7, 0 bits": {"value_bits": 0, "gate_gain": 7.0},
-    "gain 16, 0 bits": {"value_bits": 0, "gate_gain": 16.0},
+SEEDS = (0, 1, 2)
+RECOMMENDED = "send 4%"
+ARMS = {
+    "DiLoCo": through_pulse(gate=False),
+    RECOMMENDED: through_pulse(send=0.04),
+    "send 1.8%": through_pulse(send=0.018),
+    "the paper's gate": through_pulse(),
 }
 
-Example = tuple[str, int]
+Curves = dict[str, np.ndarray]
+"""By arm: seeds, rounds, and the columns of a point."""
 
 
-class Task:
-    def __init__(self) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(MODEL)
-        draws = random.Random(0)
-        examples = [
-            (f"{a} or {b}", draws.randrange(8) if draws.random() < 0.2 else max(a, b) // 10 - 1)
-            for a in range(10, 90)
-            for b in range(10, 90)
-        ]
-        draws.shuffle(examples)
-        self.held_out, self.training = examples[:256], examples[256:]
-
-    def loss(self, model: torch.nn.Module, examples: list[Example]) -> torch.Tensor:
-        """Eight of the encoder's own outputs are the logits, so every weight is pretrained."""
-        texts, labels = zip(*examples, strict=True)
-        logits = 4 * model(**self._tokenizer(list(texts), return_tensors="pt")).last_hidden_state.mean(1)[:, :8]
-        return torch.nn.functional.cross_entropy(logits, torch.tensor(labels))
+def _ratio(curves: np.ndarray) -> float:
+    return float(curves[..., 2].sum() / curves[..., 1].sum())
 
 
-def curve(settings: dict[str, Any], seed: int) -> Iterator[tuple[float, int, int]]:
-    """After each round: the held-out loss, and one trainer's bytes as a shard and as dense FP32."""
-    task, draws = Task(), random.Random(seed)
-    shared = AutoModel.from_pretrained(MODEL, add_pooling_layer=False).eval()
-    models = {name: copy.deepcopy(shared) for name in "ab"}
-    optimizers = {name: torch.optim.AdamW(models[name].parameters(), LR, weight_decay=0, fused=True) for name in models}
-    with scratch() as folder:
-        run, pulled = folder / "run", folder / "pulled"
-        saved = {name: folder / f"{name}.safetensors" for name in [*models, "model"]}
-        save_model(shared, str(saved["model"]))
-        pulse_cli.loco_init(saved.pop("model"), run, trainers=list(models), **settings)
-        for number in range(1, ROUNDS + 1):
-            for name, model in models.items():
-                model.load_state_dict(shared.state_dict())
-                for _ in range(LOCAL_STEPS):
-                    task.loss(model, draws.sample(task.training, BATCH)).backward()
-                    optimizers[name].step()
-                    optimizers[name].zero_grad()
-                save_model(model, str(saved[name]))
-            merged = pulse_cli.loco_merge(run, saved, round=number)
-            pulse_cli.prune(run, keep_last=1, grace=0)
-            pulse_cli.loco_pull(run, pulled)
-            load_model(shared, pulled / "model.safetensors")
-            with torch.no_grad():
-                yield float(task.loss(shared, task.held_out)), merged.shard_bytes // 2, merged.dense_bytes // 2
+def _loss_after_the_first_quarter(points: np.ndarray) -> float:
+    return float(points[len(points) // 4 :, 0].mean())
+
+
+def _best_sparse_loco(kind: Callable[[int], Task], ratio: float, seeds: Sequence[int]) -> Curves:
+    """Its outer rate is doubled or halved on the first seed until both neighbours are worse."""
+
+    def run(rate: float, seed: int = 0) -> np.ndarray:
+        return curve(kind, f"SparseLoCo at {rate:g}", sparse_loco(rate, ratio), seed)
+
+    best, tried = 4.0, None
+    while tried != best:
+        tried = best
+        best = min((best, best / 2, best * 2), key=lambda rate: _loss_after_the_first_quarter(run(rate)))
+    return {f"SparseLoCo, outer rate {best:g}": np.array([run(best, seed) for seed in seeds])}
+
+
+def curves_of(kind: Callable[[int], Task], seeds_by_arm: dict[str, Sequence[int]]) -> Curves:
+    curves = {
+        name: np.array([curve(kind, name, ARMS[name], seed) for seed in seeds]) for name, seeds in seeds_by_arm.items()
+    }
+    return curves | _best_sparse_loco(kind, _ratio(curves[RECOMMENDED]), seeds_by_arm[RECOMMENDED])
+
+
+def _table(title: str, curves: Curves) -> str:
+    def cell(losses: np.ndarray) -> str:
+        by_seed = losses.mean(1)
+        spread = f" ({by_seed.min():.3f} to {by_seed.max():.3f})" if len(by_seed) > 1 else ""
+        return f"{by_seed.mean():.3f}{spread}"
+
+    rows = [
+        [name, len(own), *map(cell, np.split(own[..., 0], 4, axis=1)), f"{_ratio(own):.{int(_ratio(own) < 10)}f}x"]
+        for name, own in curves.items()
+    ]
+    return report.table([title, "seeds", "first quarter", "second", "third", "last", "against dense FP32"], rows)
 
 
 def measure() -> str:
-    """The curves take most of an hour, so they are kept with the workloads."""
-    if not (kept := ROOT / "loco_curves.json").exists():
-        kept.write_text(
-            json.dumps({arm: [list(curve(settings, seed)) for seed in SEEDS] for arm, settings in ARMS.items()})
-        )
-    drawing, rows = report.figure(2), []
-    by_round, by_bytes = drawing.subplots(1, 2, sharey=True)
-    for arm, curves in json.loads(kept.read_text()).items():
-        loss, shard, dense = np.moveaxis(np.array(curves), 2, 0)
-        for axes, along in ((by_round, np.arange(1, ROUNDS + 1)), (by_bytes, shard.mean(0).cumsum() / 1e6)):
-            axes.plot(along, loss.mean(0), label=arm)
-            axes.fill_between(along, loss.min(0), loss.max(0), alpha=0.15)
-        spans = [loss[:, first : first + 10].mean(1) for first in (0, 10, ROUNDS - 10)]
-        rows.append(
-            [
-                arm,
-                *(f"{s.mean():.3f} ({s.min():.3f} to {s.max():.3f})" for s in spans),
-                f"{dense.sum() / shard.sum():.1f}x",
-            ]
-        )
-    by_round.set(xlabel="round", ylabel="held-out loss")
-    by_bytes.set(xlabel="MB sent by one trainer", xscale="log")
-    by_round.legend()
-    heads = ["arm", "loss, rounds 1 to 10", "rounds 11 to 20", f"rounds {ROUNDS - 9} to {ROUNDS}", "against dense FP32"]
-    return report.table(heads, rows) + "\n\n" + report.picture(drawing, "loco", "Held-out loss by round and by bytes")
+    tasks = {
+        "Classifier": curves_of(Classifier, dict.fromkeys(ARMS, SEEDS) | {"the paper's gate": SEEDS[:1]}),
+        "Language model": curves_of(LanguageModel, {"DiLoCo": SEEDS[:2], RECOMMENDED: [0], "send 1.8%": [0]}),
+    }
+    drawing = report.figure(2)
+    for axes, (title, curves) in zip(drawing.subplots(1, 2), tasks.items(), strict=True):
+        for name, own in curves.items():
+            losses, rounds = own[..., 0], np.arange(1, own.shape[1] + 1)
+            axes.plot(rounds, losses.mean(0), label=f"{name}, {_ratio(own):.0f}x")
+            axes.fill_between(rounds, losses.min(0), losses.max(0), alpha=0.15)
+        axes.set(title=title, xlabel="round", ylabel="held-out loss")
+        axes.legend()
+    tables = [_table(title, curves) for title, curves in tasks.items()]
+    return "\n\n".join([*tables, report.picture(drawing, "loco", "Held-out loss by round")])

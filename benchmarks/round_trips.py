@@ -13,11 +13,12 @@ import pulse_cli
 from benchmarks import report
 from benchmarks.timing import assert_same, scratch
 from examples.simulated import Simulation
+from tests.support import runs
 from tests.support.link import link_to
 from tests.support.servers import s3_server, ssh_server
 
 ROUND_TRIP_SECONDS = 0.4  # far longer than any work between two requests, which would be taken for a trip
-MIRRORED = 24
+MIRRORED, TRAINERS = 24, 64
 
 Options = Callable[[int], dict[str, Any]]
 """Storage options that lead to a port."""
@@ -40,6 +41,29 @@ def _counts(folder: Path, root: str, port: int, options: Options) -> list[int]:
     counts.append(count(partial(pulse_cli.mirror, url, folder / "mirror")))
     counts.append(count(partial(pulse_cli.mirror, folder / "mirror", f"{root}/mirror"), "mirror_options"))
     assert pulse_cli.verify(f"{root}/mirror", deep=True, storage_options=direct).head == MIRRORED
+    return counts + _loco_counts(folder, f"{root}/run", port, options)
+
+
+def _loco_counts(folder: Path, url: str, port: int, options: Options) -> list[int]:
+    """In the second round. The trainer has pulled its start, and the merge has an empty disk."""
+    names, direct = [f"t{number}" for number in range(TRAINERS)], {"storage_options": options(port)}
+    pulse_cli.loco_init(runs.save(folder / "start", runs.initial()), url, trainers=names, send=0.04, **direct)
+
+    def trained(name: str, number: int) -> Callable[..., object]:
+        own = {"trainer": name, "state": folder / "state"}
+        pulse_cli.loco_pull(url, folder / "pulled", **own, **direct)
+        weights = runs.trained(runs.load_file(folder / "pulled/model.safetensors"), [number, names.index(name)])
+        return partial(pulse_cli.loco_push, runs.save(folder / "trained", weights), url, round=number, **own)
+
+    for name in names:
+        trained(name, 1)(**direct)
+    pulse_cli.loco_merge(url, **direct)
+    for name in names[1:]:
+        trained(name, 2)(**direct)
+    counts = [_count(port, options, trained(names[0], 2))]
+    runs.forget_cache()
+    counts.append(_count(port, options, partial(pulse_cli.loco_merge, url)))
+    assert pulse_cli.loco_status(url, **direct).round == 2
     return counts
 
 
@@ -61,5 +85,7 @@ def measure() -> str:
         "Pull one patch",
         f"Mirror {MIRRORED} versions from the store",
         f"Mirror {MIRRORED} versions to the store",
+        "`loco-push`",
+        f"`loco-merge` of {TRAINERS} trainers, from an empty disk",
     ]
     return report.table(["what", "S3", "SSH, logging in included"], zip(verbs, s3, ssh, strict=True))

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS, GROUP, ANSWER_TOKENS = 3, 6, 16
+QUESTIONS, GROUP = 3, 6
 
 
 def score(answer: str, total: int) -> float:
@@ -24,14 +24,18 @@ def score(answer: str, total: int) -> float:
 
 
 class Grpo:
-    def __init__(self, model: str = MODEL, lr: float = 3e-6, seed: int = 0) -> None:
+    def __init__(self, model: str = MODEL, lr: float = 3e-6, seed: int = 0, answer_tokens: int = 16) -> None:
         torch.manual_seed(seed)
-        self._random = random.Random(seed)
+        self._random, self._answer_tokens = random.Random(seed), answer_tokens
         self.tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
         self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr, weight_decay=0.0, fused=True)
         self._policy = copy.deepcopy(self.model)
+
+    def freeze_embeddings(self) -> None:
+        for model in (self.model, self._policy):
+            model.get_input_embeddings().requires_grad_(False)
 
     def step(self) -> float:
         """Sample, score, and take one optimizer step. Gives the mean reward."""
@@ -41,7 +45,7 @@ class Grpo:
         sums = [(self._random.randint(10, 49), self._random.randint(10, 49)) for _ in range(QUESTIONS)]
         texts = [f"Question: What is {a} + {b}?\nAnswer:" for a, b in sums for _ in range(GROUP)]
         asked, pad = self.tokenizer(texts, return_tensors="pt", padding=True), self.tokenizer.pad_token_id
-        whole = self._policy.generate(**asked, do_sample=True, max_new_tokens=ANSWER_TOKENS, pad_token_id=pad)
+        whole = self._policy.generate(**asked, do_sample=True, max_new_tokens=self._answer_tokens, pad_token_id=pad)
         answers = whole[:, asked.input_ids.shape[1] :]
 
         decoded = self.tokenizer.batch_decode(answers, skip_special_tokens=True)

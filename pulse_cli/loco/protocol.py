@@ -35,8 +35,13 @@ class Fate(Enum):
 
 
 def fate_of(delivery: Delivery, history: History) -> Fate:
+    return Fate.ABANDONED if delivery.round <= history.head().rewound_at else _fate_in_rounds(delivery, history)
+
+
+def _fate_in_rounds(delivery: Delivery, history: History) -> Fate:
+    """A store that was restored from a backup lacks the shard's base, or has another in its place."""
     head = history.head()
-    if not head.rewound_at < delivery.round <= head.number + 1:
+    if delivery.round > head.number + 1:
         return Fate.ABANDONED
     base, *rounds = history.between(delivery.round - 1, min(delivery.last_round, head.number))
     if base.weights != delivery.base:
@@ -93,8 +98,9 @@ def settle(last: Buffer | None, history: History, number: int, settings: Setting
         elif reset:
             fates[newest] = Fate.RESET
     pending = tuple(delivery for delivery, fate in fates.items() if fate is Fate.PENDING)
-    lost = [(delivery, fate) for delivery, fate in fates.items() if fate not in (Fate.PENDING, Fate.MERGED)]
-    return Settlement(keeps_buffer, pending, returned, tuple(pair for pair in lost if pair[0] != returned))
+    unmerged = [delivery for delivery in fates if _fate_in_rounds(delivery, history) is not Fate.MERGED]
+    dropped = tuple((delivery, fates[delivery]) for delivery in unmerged if delivery not in (*pending, returned))
+    return Settlement(keeps_buffer, pending, returned, dropped)
 
 
 def has_missed(trainer: str, merged: Round, settings: Settings) -> bool:

@@ -124,15 +124,20 @@ class Push:
 
         with opened_cache(run, self.workers) as cache:
             trained = self.weights(cache.model, run.start)
+            # Before the commit, since a kill after it would leave them unsaid.
+            losses = self._reported_losses(last, settlement, cache.model) if last else []
             gating = NextBuffer(buffers, commit, last, settlement, start, trained)
             if (buffer := Routes(cache, start.base).fill(gating)) is None:
                 return None
-        result = result_of(run, buffer.delivery, pushed=True)
-        return buffer, self._with_losses(result, last, settlement, trained.model) if last else result
+        return buffer, replace(
+            result_of(run, buffer.delivery, pushed=True),
+            returned_round=settlement.returned and settlement.returned.round,
+            dropped_round=max((number for number, _ in losses), default=None),
+            dropped_norm=math.hypot(*(norm for _, norm in losses)),
+        )
 
-    def _with_losses(
-        self, result: LocoPushResult, last: Buffer, settlement: Settlement, model: Model
-    ) -> LocoPushResult:
+    def _reported_losses(self, last: Buffer, settlement: Settlement, model: Model) -> list[tuple[int, float]]:
+        """The round and the norm of each thing that is dropped."""
         losses = []
         for delivery, fate in settlement.dropped:
             norm = self._norm_of_sent(last, model) if delivery.norm is None else delivery.norm
@@ -141,12 +146,7 @@ class Push:
         if not settlement.keeps_buffer:
             log.warning("the buffer after round %d is dropped (norm %.3g)", last.delivery.round, last.delivery.buffer_norm)
             losses.append((last.delivery.round, last.delivery.buffer_norm))
-        return replace(
-            result,
-            returned_round=settlement.returned and settlement.returned.round,
-            dropped_round=max((number for number, _ in losses), default=None),
-            dropped_norm=math.hypot(*(norm for _, norm in losses)),
-        )
+        return losses
 
     def _norm_of_sent(self, last: Buffer, model: Model) -> float:
         """For a record of format 1, which may lack it."""

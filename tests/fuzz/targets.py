@@ -50,7 +50,7 @@ def mutated_json(value, draws):
 
 
 def mutated_container(kind, data, draws):
-    table, end, _ = read_table(kind, lambda at, size: data[at : at + size], len(data), "")
+    table, end, format = read_table(kind, lambda at, size: data[at : at + size], len(data), "")
     payloads, (text, newline, rest) = data[FIRST_PAYLOAD:end], table.partition(b"\n")
     match draws.randrange(4):
         case 0:
@@ -59,7 +59,7 @@ def mutated_container(kind, data, draws):
             table = json.dumps(mutated_json(json.loads(text), draws)).encode() + newline + rest
         case _:
             payloads = mutated(payloads, draws).ljust(len(payloads), b"\0")[: len(payloads)]
-    writer = ContainerWriter(kind, (out := io.BytesIO()).write)
+    writer = ContainerWriter(kind, (out := io.BytesIO()).write, format)
     writer.add(payloads)
     writer.finish(table)
     return out.getvalue()
@@ -96,12 +96,13 @@ def patch(draws):
 
 
 def shard(draws):
-    data = mutated_container(SHARD, min((GOLDEN / "run/shards").iterdir()).read_bytes(), draws)
+    folder = draws.choice([GOLDEN, GOLDEN.with_name("loco-2")]) / "run/shards"
+    data = mutated_container(SHARD, draws.choice(sorted(folder.iterdir())).read_bytes(), draws)
     theta = np.random.default_rng(0).standard_normal(3603, np.float32) * np.float32(0.02)
     with contextlib.suppress(pulse_cli.PulseError, DecodeError):
-        sent = Shard(lambda at, size: data[at : at + size], len(data), "").page(0, theta.view(np.uint16)[1::2].copy())
+        sent = Shard(lambda at, size: data[at : at + size], len(data), "").page(0, theta.view(np.uint16)[1::2].copy, 3603)
         assert np.isfinite(sent[1]).all()
-        kernel().outer_step(OuterStep(0.7, 0.9), [sent], theta, np.zeros_like(theta))
+        kernel().outer_step(OuterStep(0.7, 0.9, 1), [sent], theta, np.zeros_like(theta))
 
 
 def record(draws):

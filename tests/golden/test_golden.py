@@ -70,3 +70,16 @@ def test_a_stream_in_lanes_is_read_and_continued():
     assert pulse_cli.pull("stream", "dest", version=2, trust="key.pub").patches == 1
     assert contents("dest") == contents("version-2")
     assert pulse_cli.push("version-2", "stream", sign_key=pulse_cli.keygen("new").private_key_file).density < 0.1
+
+
+@pytest.mark.parametrize("kernel", available())
+def test_a_run_of_format_2_is_read_and_continued(kernel, monkeypatch):
+    """It has both gates, a rewind, late shards that are merged and pending, and a start that is handed out."""
+    monkeypatch.setenv("PULSE_KERNEL", kernel)
+    shutil.copytree(Path(__file__).with_name("loco-2"), ".", dirs_exist_ok=True)
+    assert pulse_cli.verify("run", deep=True).head == 5
+    pulse_cli.loco_push("a6", "run", trainer="a", round=6, state="state")
+    assert pulse_cli.loco_merge("run").late == {"b": [5]}
+    assert runs.bits(runs.pulled("run")) == runs.bits(runs.load_file("round-6/model.safetensors"))
+    assert pulse_cli.verify("signed", deep=True, trust="merge.pub").head == 1
+    assert pulse_cli.loco_status("signed", trust="merge.pub").ready

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from pulse_cli.kernels import devices, loco_reference
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Gate, Gated
+from pulse_cli.kernels.loco_reference import Gate, Gated, Grid
 from pulse_cli.torch.mirrors import Mirrors, Source
 
 KINDS = [(torch.float32, torch.bfloat16), *((t, t) for t in (torch.bfloat16, torch.float32, torch.uint8, torch.int64))]
@@ -76,11 +76,18 @@ def check_gate():
         expected, out = before.copy(), Gated(np.empty_like(theta), *np.empty((2, len(theta)), np.uint16))
         loco_reference.gate(settings, theta, theta - move, expected, out)
         trained, buffer = torch.tensor(theta - move), before.copy()
-        indices, values = devices.gate(settings, theta, list(trained.split(999)), buffer)
+        indices, values, _ = devices.gate(settings, theta, list(trained.split(999)), buffer)
         assert np.array_equal(indices, np.flatnonzero(out.sent)), settings
         assert (values.tobytes(), buffer.tobytes()) == (out.sent[indices].tobytes(), expected.tobytes()), settings
         trained[-1] = float("inf")
         assert devices.gate(settings, theta, [trained], buffer) is None
+    for grid in (Grid(2.0**-15, 2.0**15), Grid(3.1e-30, 1 / 3.1e-30)):
+        expected, buffer, steps = before.copy(), before.copy(), np.empty(len(theta), np.int32)
+        loco_reference.round_to_grid(grid, theta, theta - move, expected, steps)
+        indices, values, _ = devices.gate(grid, theta, [torch.tensor(theta - move)], buffer)
+        assert np.array_equal(indices, np.flatnonzero(steps)), grid
+        assert (values.tobytes(), buffer.tobytes()) == (steps[indices].tobytes(), expected.tobytes()), grid
+        assert devices.gate(grid, theta, [trained], buffer) is None
 
 
 def check_scatter():

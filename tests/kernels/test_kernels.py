@@ -6,7 +6,7 @@ from examples.simulated import Simulation
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import available
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Gate, Gated, OuterStep
+from pulse_cli.kernels.loco_reference import MOST_STEPS, SIZE_BINS, Gate, Gated, Grid, OuterStep
 from pulse_cli.kernels.words import BF16, DecodeError, word_format
 
 KERNELS = list(available().values())
@@ -121,7 +121,7 @@ def test_gate_and_outer_step_give_the_same_bits_and_lose_nothing(seed, size, gai
         shards = [
             Delta(np.flatnonzero(sent).astype(np.uint32), sent[sent != 0]) for sent in (out.sent, 0 * move, buffer)
         ]
-        assert kernel.outer_step(OuterStep(0.7, 0.9), shards, weights, momentum)
+        assert kernel.outer_step(OuterStep(0.7, 0.9, 2), shards, weights, momentum)
         results.add(b"".join(array.tobytes() for array in (buffer, *out, weights, momentum)))
     assert len(results) == 1
 
@@ -134,3 +134,39 @@ def test_scatter_writes_only_its_indices_and_checks_them(kernel, width):
     assert np.array_equal(np.flatnonzero(words == 9), indices)
     with pytest.raises((ValueError, IndexError)):
         kernel.scatter(words, np.array([1000]), words[:1])
+
+
+@given(SEEDS, SIZES, st.sampled_from([1e-7, 3e-5, 2.0**-99]), st.sampled_from([1.0, 1e-35, 1e30]))
+def test_the_rounding_gate_gives_the_same_bits_and_leaves_at_most_half_a_step(seed, size, step, scale):
+    scales = np.float32([[0.02], [1e-5], [1e-5]]) * np.float32(scale)
+    start, move, before = np.random.default_rng(seed).standard_normal((3, size), np.float32) * scales
+    grid, update, results = Grid(float(np.float32(step)), 1 / step), (start - (start - move)) + before, set()
+    for kernel in KERNELS:
+        buffer, steps, counts = before.copy(), np.empty(size, np.int32), np.zeros(SIZE_BINS, np.uint32)
+        kernel.count_sizes(start, start - move, buffer, counts)
+        assert kernel.round_to_grid(grid, start, start - move, buffer, steps)
+        assert (abs(buffer) <= 0.501 * step + 1e-6 * abs(update))[abs(steps) < MOST_STEPS].all()
+        assert counts.sum() == size
+        results.add(buffer.tobytes() + steps.tobytes() + counts.tobytes())
+        for wild in (np.nan, np.inf):
+            assert not kernel.round_to_grid(grid, start, np.full_like(start, wild), buffer.copy(), steps)
+    assert len(results) == 1
+
+
+@given(SEEDS, st.sampled_from([1, 70, 65536, 140000]), st.sampled_from([0, 0.04, 0.7, 1]), st.sampled_from([1, 9, 2**30]))
+def test_lists_of_steps_round_trip_with_the_same_bytes_and_damage_is_met_alike(seed, words, share, largest):
+    draws = np.random.default_rng(seed)
+    positions = np.flatnonzero(draws.random(words) < share).astype(np.uint32)
+    steps = (draws.integers(1, largest + 1, len(positions)) * draws.choice([-1, 1], len(positions))).astype(np.int32)
+    (payload,) = {kernel.encode_steps(Delta(positions, steps), words) for kernel in KERNELS}
+    damaged = bytearray(payload)
+    damaged[draws.integers(len(payload))] ^= 1 << int(draws.integers(8))
+
+    def outcome(kernel, data):
+        try:
+            return b"".join(array.tobytes() for array in kernel.decode_steps(data, words)[:2])
+        except DecodeError:
+            return None
+
+    assert {outcome(kernel, payload) for kernel in KERNELS} == {positions.tobytes() + steps.tobytes()}
+    assert len({outcome(kernel, bytes(damaged)) for kernel in KERNELS}) == 1

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pulse_cli.kernels import devices, loco_reference, triton_kernels
-from pulse_cli.kernels.loco_reference import Gate, Gated
+from pulse_cli.kernels.loco_reference import MOST_STEPS, Gate, Gated, Grid
 from tests.kernels.test_buckets import check_steps
 
 draws = np.random.default_rng(0)
@@ -42,6 +42,14 @@ def check_gate(device):
         assert tensors[2].cpu().numpy().tobytes() == buffer.tobytes(), settings
         tensors[1][-1] = float("inf")
         assert triton_kernels.gate(settings, *tensors) is None
+    for grid in (Grid(2.0**-15, 2.0**15), Grid(float(np.float32(3.1e-5)), 1 / 3.1e-5), Grid(2.0**-99, 2.0**99)):
+        buffer, steps = before.copy(), np.empty(len(theta), np.int32)
+        loco_reference.round_to_grid(grid, theta, theta - move, buffer, steps)
+        tensors = [torch.tensor(array, device=device) for array in (theta, theta - move, before)]
+        assert triton_kernels.round_to_grid(grid, *tensors).cpu().numpy().tobytes() == steps.tobytes(), grid
+        assert tensors[2].cpu().numpy().tobytes() == buffer.tobytes(), grid
+        tensors[1][-1] = float("nan")
+        assert triton_kernels.round_to_grid(grid, *tensors) is None
 
 
 def check_buckets(device):
@@ -69,6 +77,7 @@ def check_compiles():
         (k.gate_weights, ["*fp32"] * 4 + ["*i32", "i64", "fp32", bits, True, flag, k.BLOCK])
         for bits, flag in [(0, True), (22, False)]
     ]
+    launches.append((k.round_weights, ["*fp32"] * 3 + ["*i32", "*i32", "i64", "fp32", "fp32", 1.0 * MOST_STEPS, k.BLOCK]))
     for source, own, is_cast in kinds:
         launches.append((k.mark_changes, [source, own, "*i32", "*i32", "i64", is_cast, k.WORDS]))
         launches.append((k.gather_changes, [source, "*i32", "*i64", "*i64", own, is_cast, k.WORDS]))

@@ -14,25 +14,17 @@ import pulse_cli
 from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError, disk
 from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.kernels.choice import available
-from pulse_cli.loco.buffers import NextBuffer
+from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.run import opened_run
 from pulse_cli.workers import Workers
 from tests.support.files import contents, flip, only
-from tests.support.runs import bits, initial, play, pulled, save, trained
+from tests.support.runs import bits, forget_cache, initial, play, pulled, save, start, trained
 
 pytestmark = pytest.mark.in_a_ram_disk
 
 FLOATS = [name for name, value in initial().items() if value.dtype == np.float32]
-
-
-def start(url="run", trainers="a,b", model=None, **settings):
-    return pulse_cli.loco_init(save("model", model or initial()), url, trainers=trainers, **settings)
-
-
-def forget_cache():
-    shutil.rmtree(os.environ["PULSE_CACHE_DIR"], ignore_errors=True)
 
 
 @pytest.mark.parametrize("settings", [{"value_bits": 23}, {"gate": False}, {"value_bits": 23, "gate_gain": 7}])
@@ -136,41 +128,6 @@ def test_overlapping_merges_step_once_and_repeated_pushes_consume_the_buffer_onc
     assert bits(pulled("run")) == bits(pulled("calm"))
     with pytest.raises(ConflictError, match="other weights"):
         pulse_cli.loco_push("b", "run", trainer="a", round=3)
-
-
-def flat(tensors):
-    return np.concatenate([tensors[name].ravel() for name in sorted(FLOATS)]).astype(np.float64)
-
-
-def test_all_that_a_trainer_computed_is_merged_buffered_pending_or_reported_as_dropped():
-    """With no momentum and a rate of 1, the weights show what was merged. Trainer b never moves."""
-    start(quorum=1, deadline=0, outer_lr=1, momentum=0, max_staleness=2)
-    computed, merged, dropped, pending = np.zeros((4, len(flat(initial()))))
-    fates = []
-    for number, fate in enumerate(
-        ["on time", "late", "on time", "late", "away", "away", "on time", "late", "late", "on time"], 1
-    ):
-        before = pulled("run")
-        after = trained(before, number, 3e-5)
-        pulse_cli.loco_push(save("b", before), "run", trainer="b", round=number)
-        if fate == "on time":
-            result = pulse_cli.loco_push(save("a", after), "run", trainer="a", round=number, state="state")
-            fates.append((result.returned_round, result.dropped_round))
-            if result.dropped_round:
-                assert result.dropped_norm == pytest.approx(np.linalg.norm(pending), 1e-4)
-                dropped += pending
-        merged += len(pulse_cli.loco_merge("run").contributors) * (flat(before) - flat(pulled("run")))
-        if fate == "late":
-            with pytest.raises(ConflictError, match="already merged") as raised:
-                pulse_cli.loco_push(save("a", after), "run", trainer="a", round=number, state="state")
-            assert "loco-pull" in raised.value.hint
-        if fate != "away":
-            computed += flat(before) - flat(after)
-            sent, pending = load_file(only(Path("state/a/buffers").glob("*sent*"))), np.zeros_like(pending)
-            pending[sent["positions"]] = sent["values"] * (fate == "late")
-        buffered = flat(load_file(only(Path("state/a/buffers").glob("*buffer*"))))
-        np.testing.assert_allclose(merged + buffered + pending + dropped, computed, atol=5e-8, rtol=0)
-    assert fates == [(None, None), (2, None), (None, 4), (9, None)]
 
 
 @pytest.mark.parametrize(

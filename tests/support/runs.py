@@ -1,5 +1,8 @@
 """A simulated LoCo run on a small model, and a plain reading of its state."""
 
+import os
+import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +55,26 @@ def play(url, number, names="ab", **options):
 
 def bits(tensors):
     return {name: (array.dtype, array.tobytes()) for name, array in tensors.items()}
+
+
+def start(url="run", trainers="a,b", model=None, **settings):
+    return pulse_cli.loco_init(save("model", model or initial()), url, trainers=trainers, **settings)
+
+
+def forget_cache():
+    shutil.rmtree(os.environ["PULSE_CACHE_DIR"], ignore_errors=True)
+
+
+def train(url, name, size=1e-5, change=lambda weights: weights, **options):
+    """A trainer pulls its start and trains. Gives the call that pushes the result."""
+    result = pulse_cli.loco_pull(url, f"start-{name}", trainer=name, state="state", **options)
+    number, weights = result.round + 1, load_file(f"start-{name}/model.safetensors")
+    folder = save(f"{name}{number}", change(trained(weights, [number, ord(name[0])], size)))
+    return partial(pulse_cli.loco_push, folder, url, trainer=name, round=number, state="state", **options)
+
+
+def merge_of(url, names="ab", **options):
+    """A whole round."""
+    for name in names:
+        train(url, name, **options)()
+    return pulse_cli.loco_merge(url)
