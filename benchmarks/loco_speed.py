@@ -1,14 +1,13 @@
 """Gate and merge against the same maths in plain torch, on 135M weights and two trainers."""
 
 import functools
-import numpy as np
-from pulse_cli.kernels.scratch import Scratch
 import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -22,6 +21,7 @@ from pulse_cli.formats.shard import Coding
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Gate, Grid, OuterStep
+from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.gate import PageGate, grid_for, sizes_of_update, visible_bits
 from pulse_cli.workers import all_of
 
@@ -105,7 +105,12 @@ def _in_memory(theta: Tensors, trained: Tensors, is_rounding: bool) -> list[list
     merges["torch"] = partial(_torch_merge, theta, momentum, [shard] * 2)
     name = f"send {SHARE:.0%}" if is_rounding else "the paper's gate"
     return [
-        [f"{name}: {what}", f"{s['torch']:.2f} s", f"{s['torch'] / s['maths']:.1f}x", f"**{s['torch'] / s['coded']:.1f}x**"]
+        [
+            f"{name}: {what}",
+            f"{s['torch']:.2f} s",
+            f"{s['torch'] / s['maths']:.1f}x",
+            f"**{s['torch'] / s['coded']:.1f}x**",
+        ]
         for what, s in (("gate", race(gates, 5, clear)), ("merge of two", race(merges, 7)))
     ]
 

@@ -174,7 +174,9 @@ def gate(settings: Gate | Grid, start: Floats, trained: list[torch.Tensor], buff
         return None
     found = _sparse_delta(*compact(bits_of(sent), torch.zeros_like(bits_of(sent))))
     buffer[:] = kept.cpu().numpy()
-    return Delta(found.indices.astype(np.uint32), found.values.view(np.float32 if sent.is_floating_point() else np.int32))
+    return Delta(
+        found.indices.astype(np.uint32), found.values.view(np.float32 if sent.is_floating_point() else np.int32)
+    )
 
 
 def _round_in_torch(

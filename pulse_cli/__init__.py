@@ -60,9 +60,9 @@ if TYPE_CHECKING:
     )
     from pulse_cli.formats.stream import NonFinite as NonFinite
     from pulse_cli.loco.init import loco_init as loco_init
+    from pulse_cli.loco.log import RunLog as RunLog
     from pulse_cli.loco.merge import loco_merge as loco_merge
     from pulse_cli.loco.merger import MergeResult as MergeResult
-    from pulse_cli.loco.log import RunLog as RunLog
     from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull
     from pulse_cli.loco.push import LocoPushResult as LocoPushResult, loco_push as loco_push
     from pulse_cli.loco.settings import loco_set as loco_set

@@ -1,13 +1,12 @@
 """The verbs that take a patch, a stream or a run alike, and find out which it is."""
 
-from pulse_cli.loco.log import run_log
-from pulse_cli.streams.log import Log, stream_log
 import contextlib
 import os
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
+from pulse_cli.loco.log import run_log
 from pulse_cli.loco.prune import prune_run
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.verify import verify_run
@@ -16,6 +15,7 @@ from pulse_cli.patches.verify import PatchCheck, verify_patch
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.results import PruneResult, StoreCheck
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.log import Log, stream_log
 from pulse_cli.streams.prune import prune_stream
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.verify import verify_stream

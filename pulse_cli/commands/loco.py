@@ -26,7 +26,8 @@ _SNAPSHOTS = Option(metavar="N", help="Store the whole state at least every N ro
 _OUTLIERS = Option(metavar="X", help="Leave out a shard that is X times as large as is usual. 0 accepts any.")
 RunUrl = Annotated[str, Argument(metavar="URL", help="The run: a folder, s3://, gs:// or ssh://.")]
 ValueBits = Annotated[
-    int | None, Option(metavar="N", help="How many mantissa bits the paper's gate sends. The default is 0; 23 is exact.")
+    int | None,
+    Option(metavar="N", help="How many mantissa bits the paper's gate sends. The default is 0; 23 is exact."),
 ]
 Lookahead = Annotated[
     float | None, Option(metavar="X", help="A trainer starts X times its unsent update ahead. The default is 3.")
@@ -126,7 +127,9 @@ def loco_push(
     round: Annotated[int, Option(min=1, metavar="N", help="CHECKPOINT was trained from round N - 1.")],
     state: State = None,
     reset_buffer: ResetBuffer = False,
-    sign_key: Annotated[str | None, Option(metavar="FILE", help="This trainer's private key, for a signed run.")] = None,
+    sign_key: Annotated[
+        str | None, Option(metavar="FILE", help="This trainer's private key, for a signed run.")
+    ] = None,
     trust: o.Trust = None,
     include: o.Include = None,
     exclude: o.Exclude = None,

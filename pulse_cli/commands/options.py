@@ -86,7 +86,9 @@ def keywords(function: Callable[..., object], flags: Mapping[str, Any]) -> dict[
     return found
 
 
-_KEYWORDS = {flag: f"{flag}s" for flag in ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key")}
+_KEYWORDS = {
+    flag: f"{flag}s" for flag in ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key")
+}
 _PARSERS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("wait", "interval", "settle", "hook_timeout", "deadline"), seconds),
     **dict.fromkeys(("storage_options", "mirror_options", "publish_options"), storage),

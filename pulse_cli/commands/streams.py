@@ -1,10 +1,10 @@
-from pulse_cli.commands.loco_text import log_lines
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Exit, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
+from pulse_cli.commands.loco_text import log_lines
 from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import facts, percent, plural, size, table
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pulse_cli.formats.errors import DamagedError, InputError
-from pulse_cli.formats.loco import Buffer, Delivery, Handout, is_trainer_name
+from pulse_cli.formats.loco import Buffer, Handout, is_trainer_name
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.model import Model
@@ -83,7 +83,10 @@ class Buffers:
         kept = {buffer.id, *(owner[1] for one in buffer.pending if (owner := owner_of(one.shard.key)))}
         for folder, newest in (("buffers", buffer.number), ("shards", buffer.delivery.round)):
             owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
-            discard(self.store, [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] not in kept])
+            discard(
+                self.store,
+                [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] not in kept],
+            )
         handouts = (f"{_HANDOUTS}/{name}" for name in self.store.objects(_HANDOUTS))
         discard(self.store, [key for key in handouts if key < _handout_key(buffer.delivery.round)])
 

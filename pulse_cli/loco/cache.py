@@ -1,13 +1,10 @@
 """What this machine keeps of a run: downloaded shards, and a state that saves a replay."""
 
-from collections.abc import Callable
-from functools import partial
-from pulse_cli.stores.backend import REQUESTS_AT_ONCE
-from pulse_cli.waiting import wait_until
 import contextlib
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from pulse_cli import disk, staging
@@ -21,9 +18,11 @@ from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import Page, PageFiles, owner_of
 from pulse_cli.loco.run import Run
 from pulse_cli.patches.views import patched
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
+from pulse_cli.waiting import wait_until
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")

@@ -56,7 +56,9 @@ class Courier:
                 run.store.put(key, record)
                 found = delivery
             if found != delivery and is_due:
-                raise ConflictError(f"another process has delivered round {delivery.round} as trainer {delivery.trainer}")
+                raise ConflictError(
+                    f"another process has delivered round {delivery.round} as trainer {delivery.trainer}"
+                )
         return not was_there
 
     def _check_is_merged(self, delivery: Delivery) -> None:

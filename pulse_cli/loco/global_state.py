@@ -1,7 +1,5 @@
 """The weights and momentum after a round: a snapshot, and the outer steps since, page by page."""
 
-from pulse_cli.kernels.deltas import Delta
-from pulse_cli.loco.snapshots import Snapshot
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -9,17 +7,19 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from pulse_cli.formats.errors import DamagedError, InputError, PulseError, WrongBaseError
+from pulse_cli.formats.errors import DamagedError, InputError, WrongBaseError
 from pulse_cli.formats.loco import Delivery, Round
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.shard import Shard
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, OuterStep
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.loco.cache import RunCache
 from pulse_cli.loco.gate import visible_bits
 from pulse_cli.loco.page_files import Page, PageFiles
+from pulse_cli.loco.snapshots import Snapshot
 from pulse_cli.workers import in_order
 
 T = TypeVar("T")

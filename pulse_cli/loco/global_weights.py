@@ -1,8 +1,5 @@
 """The global weights after a round, as a checkpoint."""
 
-from pulse_cli.kernels.loco_reference import Floats
-from pulse_cli.loco.buffers import Buffers
-from pulse_cli.loco.starts import StartingPoint
 import functools
 import threading
 from collections.abc import Callable
@@ -14,11 +11,14 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.formats.layout import BLOCK, tensor
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
 from pulse_cli.formats.pages import PAGE
+from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes
+from pulse_cli.loco.buffers import Buffers
 from pulse_cli.loco.cache import RunCache
 from pulse_cli.loco.global_state import BrokenStateError, GlobalState
 from pulse_cli.loco.model import with_trained
 from pulse_cli.loco.routes import Routes
+from pulse_cli.loco.starts import StartingPoint
 
 
 class _Tensor:

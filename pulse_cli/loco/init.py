@@ -1,13 +1,11 @@
 """Starts a run: its template, its first snapshot, and then the record that commits both."""
 
-from typing import TYPE_CHECKING
-from pulse_cli.loco.keys import public_keys, signer_from
-from pulse_cli.loco.snapshots import SnapshotWriter
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,10 +21,12 @@ from pulse_cli.formats.records import seal
 from pulse_cli.formats.stream import RUN_KEY, StoredObject
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.scratch import Scratch
+from pulse_cli.loco.keys import public_keys, signer_from
 from pulse_cli.loco.model import Model, untrained_floats, with_trained
-from pulse_cli.loco.page_files import Page, PageFiles
+from pulse_cli.loco.page_files import Page
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.settings import check_suits_run, checked_settings, trainer_names
+from pulse_cli.loco.snapshots import SnapshotWriter
 from pulse_cli.loco.status import RunStatus, describe
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.patches.encoding import encode_patch
@@ -114,7 +114,9 @@ def loco_init(
         return describe(run)
 
 
-def _create(store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", workers: Workers) -> None:
+def _create(
+    store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", workers: Workers
+) -> None:
     if Stream(store).head():
         raise ConflictError(f"{store.url} holds a stream", hint="give the run a URL of its own")
     check_is_no_model(store)

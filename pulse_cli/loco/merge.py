@@ -1,33 +1,25 @@
 """The verb loco-merge: closes a round, and publishes its model."""
 
-from pulse_cli.loco.merger import MergeResult, Merger, why_overdue
-from pulse_cli.formats.errors import TimedOutError
 import contextlib
-import logging
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Mapping
+from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, WrongBaseError
-from pulse_cli.formats.loco import Delivery
+from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, TimedOutError
 from pulse_cli.formats.wording import option
-from pulse_cli.loco.buffers import Buffers
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
-from pulse_cli.loco.open_round import OpenRound, read_open_round
-from pulse_cli.loco.outer_step import take_outer_step
-from pulse_cli.loco.push import LateError, Push, check_member
+from pulse_cli.loco.merger import Merger, MergeResult, why_overdue
 from pulse_cli.loco.run import Run, opened_run
-from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.replicas.publisher import Publisher
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.push import opened_publisher
-from pulse_cli.waiting import NotYetError, patience, wait_for
+from pulse_cli.waiting import patience, wait_for
 from pulse_cli.workers import Progress, Workers
+
 
 def loco_merge(
     url: Url,

@@ -57,7 +57,16 @@ def why_overdue(result: MergeResult) -> str:
 class Merger:
     """It does not repeat a warning that is in `warned`, and adds its own there."""
 
-    def __init__(self, run: Run, number: int, sign: Sign | None, workers: Workers, *, dry_run: bool = False, warned: set[str] | None = None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        number: int,
+        sign: Sign | None,
+        workers: Workers,
+        *,
+        dry_run: bool = False,
+        warned: set[str] | None = None,
+    ) -> None:
         self._run, self.number, self._sign, self._workers, self._dry_run = run, number, sign, workers, dry_run
         self._refused: dict[str, PulseError] = {}
         self._promised: list[str] = []  # in a dry run: the checkpoints that would be delivered
@@ -151,7 +160,9 @@ class Merger:
         for delivery in deliveries:
             if delivery.round < self.number:
                 late.setdefault(delivery.trainer, []).append(delivery.round)
-        return MergeResult(self._run.url, status, self.number, trainers, left_out, [], shard_bytes, dense_bytes, late=late)
+        return MergeResult(
+            self._run.url, status, self.number, trainers, left_out, [], shard_bytes, dense_bytes, late=late
+        )
 
     def _warn_of_refusals(self, open_round: OpenRound) -> None:
         for trainer, reason in open_round.reasons.items():

@@ -65,7 +65,9 @@ class _NextRound:
     The shards are measured in the pass that merges them, so that a healthy round pays for no second one.
     """
 
-    def __init__(self, cache: RunCache, open_round: OpenRound, shards: dict[Delivery, Shard], sign: Sign | None) -> None:
+    def __init__(
+        self, cache: RunCache, open_round: OpenRound, shards: dict[Delivery, Shard], sign: Sign | None
+    ) -> None:
         self._cache, self._run, self._open, self._sign = cache, cache.run, open_round, sign
         settings, base = open_round.settings, open_round.base
         self._step, self._contributors = Step.of(settings.outer_lr, settings.momentum, shards), list(shards)
@@ -85,7 +87,11 @@ class _NextRound:
             size_before = size_of(old_weights.values)
             sizes: list[Size] = []
             weights, velocity = state.stepped(
-                page, [self._step], old_weights, old_velocity, lambda sent: sizes.extend(size_of(s.values) for s in sent)
+                page,
+                [self._step],
+                old_weights,
+                old_velocity,
+                lambda sent: sizes.extend(size_of(s.values) for s in sent),
             )
             self._draft.put_state(page, weights, velocity)
             if self._is_snapshot_due:

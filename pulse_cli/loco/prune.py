@@ -1,17 +1,16 @@
 """Deletes what the last rounds of a run do not need."""
 
-from pulse_cli.loco.open_round import last_buffers
-from pulse_cli.loco.protocol import Fate, fate_of
 import contextlib
 import re
 import time
-from functools import partial
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.loco import Round
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_state import GlobalState
+from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.page_files import owner_of
+from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.run import Run, delivery_key
 from pulse_cli.stores.results import PruneResult, delete
 from pulse_cli.workers import Workers

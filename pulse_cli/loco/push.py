@@ -144,7 +144,9 @@ class Push:
             log.warning("the shard of round %d is dropped (norm %.3g): %s", delivery.round, norm, fate.value)
             losses.append((delivery.round, norm))
         if not settlement.keeps_buffer:
-            log.warning("the buffer after round %d is dropped (norm %.3g)", last.delivery.round, last.delivery.buffer_norm)
+            log.warning(
+                "the buffer after round %d is dropped (norm %.3g)", last.delivery.round, last.delivery.buffer_norm
+            )
             losses.append((last.delivery.round, last.delivery.buffer_norm))
         return losses
 

@@ -1,7 +1,6 @@
 """Goes back to the weights and momentum of an earlier round, as a new round. No record is ever taken back."""
 
 import time
-from dataclasses import replace
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import Round

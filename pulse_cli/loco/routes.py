@@ -1,6 +1,5 @@
 """The routes to the global state after a round. If one is damaged, the next is taken."""
 
-from pulse_cli.loco.run import Run
 import logging
 from collections.abc import Iterator
 from typing import TypeVar
@@ -9,6 +8,7 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Round
 from pulse_cli.loco.cache import RunCache
 from pulse_cli.loco.global_state import BrokenStateError, GlobalState
+from pulse_cli.loco.run import Run
 from pulse_cli.staging import Sink
 
 T = TypeVar("T")

@@ -1,23 +1,23 @@
 """Changes the trainers and the settings of a run."""
 
-from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.wording import option
-from pulse_cli.loco.keys import public_keys
-from pulse_cli.loco.open_round import last_buffers
-from pulse_cli.loco.rewind import check_can_rewind, rewind
-from pulse_cli.streams.stream import Keys
-from pulse_cli.workers import Progress, Workers
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from pulse_cli.checkpoints.listing import as_globs
+from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import Settings
+from pulse_cli.formats.wording import option
+from pulse_cli.loco.keys import public_keys
+from pulse_cli.loco.open_round import last_buffers
+from pulse_cli.loco.rewind import check_can_rewind, rewind
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.status import RunStatus, describe
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.stream import Keys
+from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

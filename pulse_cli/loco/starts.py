@@ -40,7 +40,9 @@ def next_start(buffers: Buffers, base: Round, *, reset: bool) -> StartingPoint:
     """For a trainer that is about to train on from `base`. Raises NotYetError while its last round is open."""
     run, last = buffers.run, buffers.current(reset=reset)
     if base.number < run.head().rewound_at:
-        raise InputError(f"{run.url} was rewound in round {run.head().rewound_at}", hint="pull that round or a later one")
+        raise InputError(
+            f"{run.url} was rewound in round {run.head().rewound_at}", hint="pull that round or a later one"
+        )
     if last and last.delivery.round > base.number and fate_of(last.delivery, run) is not Fate.ABANDONED:
         if last.delivery.round <= run.head().number:
             hint = f"pull the last round, or leave out {option('trainer')} to get the global weights"

@@ -1,15 +1,12 @@
-from pulse_cli.formats.loco import Buffer
-from pulse_cli.loco.protocol import OpenRound
-from pulse_cli.streams.stream import Keys
-import contextlib
 from dataclasses import dataclass, field, replace
 
-from pulse_cli.formats.errors import DamagedError
+from pulse_cli.formats.loco import Buffer
 from pulse_cli.loco.open_round import add_times, last_buffers, read_open_round
+from pulse_cli.loco.protocol import OpenRound
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.workers import all_of
+from pulse_cli.streams.stream import Keys
 
 _SHOWN_AS_SET = (
     *("deadline", "outer_lr", "momentum", "gate", "gate_gain", "value_bits", "send"),
@@ -108,4 +105,6 @@ def _trainer(run: Run, open_round: OpenRound, name: str, buffer: Buffer | None) 
         return status
     last = buffer.delivery
     density = last.sent / run.start.elements
-    return replace(status, last_round=last.round, density=density, shard_bytes=last.shard.size, buffer_norm=last.buffer_norm)
+    return replace(
+        status, last_round=last.round, density=density, shard_bytes=last.shard.size, buffer_norm=last.buffer_norm
+    )

@@ -1,6 +1,5 @@
 """A trainer's weights, matched to the tensors of a run."""
 
-from pulse_cli.kernels.deltas import Delta
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
@@ -14,6 +13,7 @@ from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.wording import option
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.gate import PageGate

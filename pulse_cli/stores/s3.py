@@ -17,7 +17,17 @@ from botocore.utils import determine_content_length
 from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
-from pulse_cli.stores.backend import CHUNK, REQUESTS_AT_ONCE, Backend, DeniedError, Renewable, Stat, error_for_status, size_of, timeout
+from pulse_cli.stores.backend import (
+    CHUNK,
+    REQUESTS_AT_ONCE,
+    Backend,
+    DeniedError,
+    Renewable,
+    Stat,
+    error_for_status,
+    size_of,
+    timeout,
+)
 
 _PASSING = ("RequestTimeout", "IncompleteBody", "SlowDown", "BadDigest", "XAmzContentSHA256Mismatch")
 _STALE_KEYS = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired")  # these come with status 400

@@ -1,14 +1,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import is_bookkeeping
 from pulse_cli.formats.stream import NonFinite, Version
-from pulse_cli.formats.wording import option
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Keys, Stream, opened_stream
+from pulse_cli.streams.stream import Stream
 
 _DEEPEST_SEARCH = 3
 _WIDEST_SEARCH = 1000

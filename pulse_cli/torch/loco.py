@@ -1,55 +1,40 @@
 """PULSELoCo around the user's own training loop."""
 
-from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, DamagedError
-from pulse_cli.formats.loco import Buffer, Round
-from pulse_cli.formats.records import Sign
-from pulse_cli.formats.wording import option
-from pulse_cli.loco.buffers import opened_buffers
-from pulse_cli.loco.cache import RunCache, shared_cache
-from pulse_cli.loco.courier import Courier, LateError
-from pulse_cli.loco.global_weights import cache_state, starting_weights
-from pulse_cli.loco.merger import Merger
-from pulse_cli.loco.protocol import Fate, fate_of
-from pulse_cli.loco.run import Run
-from pulse_cli.loco.starts import StartingPoint, next_start
-from pulse_cli.streams.stream import Keys, listed_keys
-from pulse_cli.torch.loco_weights import TrainedInMemory
-from pulse_cli.waiting import NotYetError
 import contextlib
 import logging
 from collections.abc import Callable
 from concurrent import futures
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
-from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.formats.layout import BLOCK
-from pulse_cli.formats.loco import TRAINER_DTYPES, Start
-from pulse_cli.kernels import devices
-from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Floats
-from pulse_cli.kernels.words import Bytes
-from pulse_cli.loco.cache import opened_cache
-from pulse_cli.loco.gate import PageGate, Sent, visible_bits
-from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
+from pulse_cli.formats.loco import Buffer, Round
+from pulse_cli.formats.records import Sign
+from pulse_cli.formats.wording import option
+from pulse_cli.loco.buffers import opened_buffers
+from pulse_cli.loco.cache import RunCache, opened_cache, shared_cache
+from pulse_cli.loco.courier import Courier, LateError
+from pulse_cli.loco.global_weights import cache_state, starting_weights
+from pulse_cli.loco.merger import Merger
 from pulse_cli.loco.model import Model
-from pulse_cli.loco.pull import merged_round
+from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.push import LocoPushResult, Push, result_of
-from pulse_cli.loco.trained import Trained, check_fits
+from pulse_cli.loco.run import Run
+from pulse_cli.loco.starts import StartingPoint, next_start
+from pulse_cli.loco.trained import check_fits
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.torch.capture import WEIGHTS_FILE
+from pulse_cli.streams.stream import Keys, listed_keys
 from pulse_cli.torch.layouts import Layout
 from pulse_cli.torch.loading import Loader
+from pulse_cli.torch.loco_weights import TrainedInMemory
 from pulse_cli.torch.tensors import Named, is_partitioned, spec_of
-from pulse_cli.waiting import patience, wait_for
+from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")

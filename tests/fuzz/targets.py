@@ -100,7 +100,9 @@ def shard(draws):
     data = mutated_container(SHARD, draws.choice(sorted(folder.iterdir())).read_bytes(), draws)
     theta = np.random.default_rng(0).standard_normal(3603, np.float32) * np.float32(0.02)
     with contextlib.suppress(pulse_cli.PulseError, DecodeError):
-        sent = Shard(lambda at, size: data[at : at + size], len(data), "").page(0, theta.view(np.uint16)[1::2].copy, 3603)
+        sent = Shard(lambda at, size: data[at : at + size], len(data), "").page(
+            0, theta.view(np.uint16)[1::2].copy, 3603
+        )
         assert np.isfinite(sent[1]).all()
         kernel().outer_step(OuterStep(0.7, 0.9, 1), [sent], theta, np.zeros_like(theta))
 

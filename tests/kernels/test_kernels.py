@@ -153,7 +153,9 @@ def test_the_rounding_gate_gives_the_same_bits_and_leaves_at_most_half_a_step(se
     assert len(results) == 1
 
 
-@given(SEEDS, st.sampled_from([1, 70, 65536, 140000]), st.sampled_from([0, 0.04, 0.7, 1]), st.sampled_from([1, 9, 2**30]))
+@given(
+    SEEDS, st.sampled_from([1, 70, 65536, 140000]), st.sampled_from([0, 0.04, 0.7, 1]), st.sampled_from([1, 9, 2**30])
+)
 def test_lists_of_steps_round_trip_with_the_same_bytes_and_damage_is_met_alike(seed, words, share, largest):
     draws = np.random.default_rng(seed)
     positions = np.flatnonzero(draws.random(words) < share).astype(np.uint32)

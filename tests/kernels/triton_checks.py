@@ -77,7 +77,9 @@ def check_compiles():
         (k.gate_weights, ["*fp32"] * 4 + ["*i32", "i64", "fp32", bits, True, flag, k.BLOCK])
         for bits, flag in [(0, True), (22, False)]
     ]
-    launches.append((k.round_weights, ["*fp32"] * 3 + ["*i32", "*i32", "i64", "fp32", "fp32", 1.0 * MOST_STEPS, k.BLOCK]))
+    launches.append(
+        (k.round_weights, ["*fp32"] * 3 + ["*i32", "*i32", "i64", "fp32", "fp32", 1.0 * MOST_STEPS, k.BLOCK])
+    )
     for source, own, is_cast in kinds:
         launches.append((k.mark_changes, [source, own, "*i32", "*i32", "i64", is_cast, k.WORDS]))
         launches.append((k.gather_changes, [source, "*i32", "*i64", "*i64", own, is_cast, k.WORDS]))

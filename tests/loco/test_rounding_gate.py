@@ -40,7 +40,9 @@ def test_it_follows_its_equations_bit_for_bit(size):
         total = np.zeros_like(theta)
         for name in "ab":
             result = train("run", name, size)()
-            begun, reached = (load_file(f"{folder}/model.safetensors")["w"] for folder in (f"start-{name}", f"{name}{number}"))
+            begun, reached = (
+                load_file(f"{folder}/model.safetensors")["w"] for folder in (f"start-{name}", f"{name}{number}")
+            )
             assert begun.tobytes() == (theta - ahead * buffers[name]).tobytes()
             update, step = (begun - reached) + buffers[name], step_of(name)
             assert step / 2 == pytest.approx(np.quantile(abs(update), 0.96), rel=0.01)
@@ -72,7 +74,9 @@ def test_every_kernel_any_threads_and_an_empty_disk_give_the_same_bytes(monkeypa
 def test_positions_and_steps_are_within_five_percent_of_their_entropy(share):
     weights = model(1 << 20)
     start(trainers="a", model=weights, send=share, outer_lr=1, momentum=0)
-    moved = weights | {"w": weights["w"] + np.float32(1e-4) * np.random.default_rng(0).standard_t(4, 1 << 20).astype("f4")}
+    moved = weights | {
+        "w": weights["w"] + np.float32(1e-4) * np.random.default_rng(0).standard_t(4, 1 << 20).astype("f4")
+    }
     result = pulse_cli.loco_push(save("a", moved), "run", trainer="a", round=1, state="state")
     pulse_cli.loco_merge("run")
     counts = np.unique(np.round((weights["w"] - pulled("run")["w"]) / step_of("a")) + 0, return_counts=True)[1]

@@ -14,9 +14,9 @@ import pulse_cli
 from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError, disk
 from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.kernels.choice import available
-from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
+from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.run import opened_run
 from pulse_cli.workers import Workers
 from tests.support.files import contents, flip, only

@@ -38,9 +38,13 @@ def late(push):
     return raised.value.detail
 
 
-@pytest.mark.parametrize("change", [everywhere(1e6), everywhere(1e38), everywhere(0), in_one_weight(1e6), in_one_weight(0.1)])
+@pytest.mark.parametrize(
+    "change", [everywhere(1e6), everywhere(1e38), everywhere(0), in_one_weight(1e6), in_one_weight(0.1)]
+)
 @pytest.mark.parametrize(("names", "healthy_rounds"), [("ab", 0), ("ab", 2), ("abc", 0)])
-def test_a_diverged_shard_never_reaches_the_model_and_its_trainer_can_go_on(send, change, names, healthy_rounds, caplog):
+def test_a_diverged_shard_never_reaches_the_model_and_its_trainer_can_go_on(
+    send, change, names, healthy_rounds, caplog
+):
     for url in ("calm", "run"):
         shutil.rmtree("state", ignore_errors=True)
         start(url, list(names), send=send, **{"quorum": 1, "deadline": 0} if url == "calm" else {})

@@ -1,9 +1,9 @@
 import shutil
-from safetensors.torch import save_model
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from safetensors.torch import save_model
 from transformers import AutoModelForCausalLM
 
 import pulse_cli
@@ -74,7 +74,10 @@ def test_trainers_close_their_own_rounds_in_a_signed_run():
     trust = keys.pop("merge")
     pulse_cli.loco_init("model.safetensors", "run", trainers="a,b", send=0.1, sign_key="merge", trainer_keys=keys)
     options = {"every": 2, "wait": 60, "merge": True, "trust": trust}
-    with pytest.raises(pulse_cli.InputError, match="signed run"), LoCo(*small_trainer(0), "run", trainer="a", sign_key="a", **options):
+    with (
+        pytest.raises(pulse_cli.InputError, match="signed run"),
+        LoCo(*small_trainer(0), "run", trainer="a", sign_key="a", **options),
+    ):
         pass
 
     def work(name):
