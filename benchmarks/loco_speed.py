@@ -133,8 +133,8 @@ def _commands(folder: Path) -> str:
     peak = max(peak, peak_bytes(PULSE, "loco-merge", shutil.copytree(url, folder / "copy")))
     merged = race({"": partial(run, PULSE, "loco-merge", url)}, 1, partial(remove, folder / "cache"))[""]
     return (
-        f"As whole commands of the rounding gate, with their reading, hashing and writing, `loco-push` takes {pushed:.1f} s and "
-        f"`loco-merge` {merged:.1f} s, in at most {size(peak)} of memory."
+        f"As whole commands of the rounding gate, with their reading, hashing and writing, "
+        f"`loco-push` takes {pushed:.1f} s and `loco-merge` {merged:.1f} s, in at most {size(peak)} of memory."
     )
 
 

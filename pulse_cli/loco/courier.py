@@ -1,5 +1,6 @@
 """Takes the shards of a committed buffer to the run. Doing it again finishes what a failure left."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -32,7 +33,8 @@ class Courier:
         """Whether its newest shard was new to the run. Raises LateError if that has missed its round."""
         run, newest = self.buffers.run, buffer.delivery
         copy = partial(run.store.put, last_buffer_key(self.buffers.trainer), seal(buffer))
-        call_all([copy, run.store.check_exclusive, partial(self.buffers.tidy, buffer)], 3)
+        calls: list[Callable[[], object]] = [copy, run.store.check_exclusive, partial(self.buffers.tidy, buffer)]
+        call_all(calls, len(calls))
         is_new = False
         for delivery in buffer.deliveries:
             if fate_of(delivery, run) is Fate.PENDING:

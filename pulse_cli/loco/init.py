@@ -137,7 +137,8 @@ def _create(
     first = Round(0, id, round(time.time(), 3), 0.0, 0.0, [], {}, *digests, 0, 0, page_hashes=snapshot.finish())
     template = _upload_template(store, model.template, id, workers)
     weights.checkpoint.check_unchanged()
-    start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, signer and signer.public_key)
+    public_key = signer.public_key if signer else None
+    start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, public_key)
     if not store.create(RUN_KEY, seal(start, signer)):
         snapshot.discard()
         discard(store, part_keys(template))

@@ -27,7 +27,7 @@ from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 class _GatedPage(NamedTuple):
     block: bytes
     trained_digest: bytes
-    count: int
+    weights_sent: int
     sent: Size
     kept: Size
 
@@ -80,7 +80,7 @@ class NextBuffer:
             time=round(time.time(), 3),
             base=base,
             shard=stored,
-            sent=sum(page.count for page in pages),
+            sent=sum(page.weights_sent for page in pages),
             buffer_norm=joined(page.kept for page in pages).norm,
             norm=joined(page.sent for page in pages).norm,
             until=until,

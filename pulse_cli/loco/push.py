@@ -131,7 +131,7 @@ class Push:
                 return None
         return buffer, replace(
             result_of(run, buffer.delivery, pushed=True),
-            returned_round=settlement.returned and settlement.returned.round,
+            returned_round=settlement.returned.round if settlement.returned else None,
             dropped_round=max((number for number, _ in losses), default=None),
             dropped_norm=math.hypot(*(norm for _, norm in losses)),
         )

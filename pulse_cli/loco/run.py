@@ -49,6 +49,7 @@ class Run:
         self.rounds = Ledger(store, "rounds", Round, self._check)
         self.changes = Ledger(store, "settings", Settings, self._check)
         self.horizons = Horizons(store)
+        self._head = self._settings = self.first_kept = 0
         self.round = functools.lru_cache(128)(self._round)
         self.settings_at = functools.lru_cache(4)(self._settings_at)
 
@@ -121,9 +122,7 @@ class Run:
         last_round = functools.partial(self.rounds.last_by_hint, RECENT_ROUNDS)
         calls: list[Callable[[], Any]] = [read, last_round, self.changes.last_by_hint, self.horizons.first_kept]
         data, head, settings, first_kept = call_all(calls, len(calls))
-        self._head: int = head or 0
-        self._settings: int = settings or 0
-        self.first_kept: int = first_kept
+        self._head, self._settings, self.first_kept = head or 0, settings or 0, first_kept
         return data if isinstance(data, bytes) else None
 
     def _round(self, number: int) -> Round:

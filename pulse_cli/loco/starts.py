@@ -24,7 +24,7 @@ class StartingPoint:
 
     @property
     def handout(self) -> Handout:
-        return Handout(self.base.number + 1, self.base.id, self.buffer and self.buffer.id, self.lookahead)
+        return Handout(self.base.number + 1, self.base.id, self.buffer.id if self.buffer else None, self.lookahead)
 
     def page(self, number: int, theta: Floats, buffers: Buffers, model: Model) -> Floats:
         if self.buffer is None:
@@ -32,8 +32,9 @@ class StartingPoint:
         with suggesting_reset():
             unsent = buffers.files_of(self.buffer.number, self.buffer.id, model).get("buffer", number).values
         with np.errstate(all="ignore"):  # the gate refuses what is not finite
-            start = unsent * np.float32(self.lookahead)
-            return np.subtract(theta, start, out=start)
+            start: Floats = unsent * np.float32(self.lookahead)
+            np.subtract(theta, start, out=start)
+        return start
 
 
 def next_start(buffers: Buffers, base: Round, *, reset: bool) -> StartingPoint:

@@ -142,7 +142,8 @@ class LoCo:
     def _resume(self) -> StartingPoint:
         run, last = self._buffers.run, self._buffers.current(reset=self._reset)
         if last and fate_of(last.delivery, run) is Fate.PENDING:
-            with contextlib.suppress(LateError, DamagedError if self._reset else LateError):
+            harmless = (LateError, DamagedError) if self._reset else (LateError,)
+            with contextlib.suppress(*harmless):
                 pushed = Courier(self._buffers, self._sign).deliver(last, is_fresh=False)
                 self.last_push = result_of(run, last.delivery, pushed=pushed)
         return wait_for(self._next_start, self._wait, _POLL)

@@ -114,7 +114,7 @@ def test_a_push_never_guesses_where_the_trainer_started():
     assert pulse_cli.loco_pull("run", "start-a", trainer="a", state="state").lookahead == 3
     assert contents("start-a") == first
     push()
-    with pytest.raises(InputError, match="round 2 .* is not merged"):
+    with pytest.raises(InputError, match=r"round 2 .* is not merged"):
         train("run", "a")
     with pytest.raises(InputError, match="already pushed round 1"):
         pulse_cli.loco_pull("run", "start-b", trainer="b", state="state", round=0)

@@ -81,7 +81,7 @@ def test_a_forged_delivery_is_refused_and_the_trainer_replaces_it(key):
             accepted.return_value = [Path(f"{key}.pub").read_text().strip()] if key else []
             record.write_bytes(seal(unseal(record.read_bytes(), Delivery, ""), run.keys.for_merge(key)))
     train("run", "b")(sign_key="b")
-    with pytest.raises(DamagedError, match="a is refused.*not signed"):
+    with pytest.raises(DamagedError, match=r"a is refused.*not signed"):
         pulse_cli.loco_merge("run", sign_key="merge")
     train("run", "a")(sign_key="a")
     assert pulse_cli.loco_merge("run", sign_key="merge").contributors == ["a", "b"]

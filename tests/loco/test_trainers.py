@@ -68,7 +68,7 @@ def test_if_all_diverge_the_run_stops_until_they_are_accepted_or_given_up(send):
     start(send=send)
     merge_of("run")
     good = bits(pulled("run"))
-    with pytest.raises(PulseError, match="a is refused.*diverged") as raised:
+    with pytest.raises(PulseError, match=r"a is refused.*diverged") as raised:
         merge_of("run", size=1e-2)
     assert "rewind_to=1" in raised.value.hint
     shutil.copytree("run", "accepting")
