@@ -1,4 +1,4 @@
-"""The ways to train a task: through pulse's own pull, push and merge, or by our version of SparseLoCo."""
+"""The ways to train a task: through pulse's own pull, push and merge, or by a peer's method in plain torch."""
 
 import json
 import math
@@ -55,6 +55,20 @@ def _through_pulse(settings: dict[str, Any], task: Task) -> Iterator[Point]:
             assert len(merged.contributors) == task.trainers, merged
             pulse_cli.prune(run, keep_last=1, grace=0)
             yield task.score(pulled), merged.shard_bytes / task.trainers, merged.dense_bytes // task.trainers
+
+
+def diloco(task: Task) -> Iterator[Point]:
+    theta = task.initial()
+    outer = torch.optim.SGD(theta.values(), lr=0.7, momentum=0.9, nesterov=True)
+    dense = 4 * sum(weight.numel() for weight in theta.values())
+    for _ in range(task.rounds):
+        for weight in theta.values():
+            weight.grad = torch.zeros_like(weight)
+        for place in range(task.trainers):
+            for name, trained in task.train(place, theta).items():
+                theta[name].grad.add_(theta[name] - trained, alpha=1 / task.trainers)
+        outer.step()
+        yield task.score(lambda: theta), dense, dense
 
 
 def sparse_loco(outer_lr: float, ratio: float) -> Arm:

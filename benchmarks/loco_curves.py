@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from benchmarks import report
-from benchmarks.loco_arms import curve, sparse_loco, through_pulse
+from benchmarks.loco_arms import curve, diloco, sparse_loco, through_pulse
 from benchmarks.loco_tasks import Classifier, LanguageModel, Task
 
 SEEDS = (0, 1, 2)
 RECOMMENDED = "send 4%"
 ARMS = {
-    "DiLoCo": through_pulse(gate=False),
+    "DiLoCo": diloco,
     RECOMMENDED: through_pulse(send=0.04),
     "send 1.8%": through_pulse(send=0.018),
     "the paper's gate": through_pulse(),
@@ -64,7 +64,7 @@ def _table(title: str, curves: Curves) -> str:
 
 def measure() -> str:
     tasks = {
-        "Classifier": curves_of(Classifier, dict.fromkeys(ARMS, SEEDS) | {"the paper's gate": SEEDS[:1]}),
+        "Classifier": curves_of(Classifier, dict.fromkeys(ARMS, SEEDS[:1]) | {"DiLoCo": SEEDS, RECOMMENDED: SEEDS}),
         "Language model": curves_of(LanguageModel, {"DiLoCo": SEEDS[:2], RECOMMENDED: [0], "send 1.8%": [0]}),
     }
     drawing = report.figure(2)

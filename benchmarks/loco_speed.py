@@ -1,4 +1,4 @@
-"""Gate and merge against the same maths in plain torch, on 135M weights and two trainers."""
+"""Gate and merge against the same maths in plain torch, on 106M weights and two trainers."""
 
 import functools
 import shutil
@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import pulse_cli
 from benchmarks import report
+from benchmarks.loco_tasks import Addition
 from benchmarks.timing import PULSE, THREADS, peak_bytes, race, remove, run, scratch
-from benchmarks.workloads import checkpoint
 from pulse_cli.commands.text import size
 from pulse_cli.formats.pages import PAGE
 from pulse_cli.formats.shard import Coding
@@ -138,15 +138,19 @@ def _commands(folder: Path) -> str:
     )
 
 
+def _two_rounds() -> list[Tensors]:
+    task = Addition(0)
+    weights, rounds = task.initial(), []
+    for _ in range(2):
+        weights = task.train(0, weights)
+        rounds.append({name: value.flatten().clone() for name, value in weights.items()})
+    return rounds
+
+
 def measure() -> str:
-    """The update is that of 8 real steps. The masters, and their moves that do not show in BF16, are simulated."""
+    """The update is that of a second round of GRPO, since the first starts from weights that are exact in BF16."""
     torch.set_num_threads(THREADS)
-    old, new = (load_file(checkpoint("lr-6e-6", step) / "model.safetensors") for step in (24, 32))
-    theta = {
-        name: value.float().flatten() * (1 + (torch.rand(value.numel()) - 0.5) / 512) for name, value in old.items()
-    }
-    unseen = {name: 1e-6 * torch.randn(value.numel()) for name, value in old.items()}
-    trained = {name: theta[name] + (new[name].float() - old[name].float()).flatten() + unseen[name] for name in old}
+    theta, trained = _two_rounds()
     with scratch() as folder:
         save_file(theta, folder / "theta.safetensors")
         save_file(trained, folder / "trained.safetensors")

@@ -305,6 +305,37 @@ def test_loco_push(survive, rounds):
     survive(lambda: push_round(2), lambda: pulse_cli.loco_merge("world/run", dry_run=True), check_done)
 
 
+@in_pieces_only
+def test_a_trainers_round_with_the_rounding_gate(survive, model):
+    """Its pull records a start that lies ahead, and its push takes that start."""
+    runs.start("world/run", "a", model, send=0.1)
+    own = {"trainer": "a", "state": "world/state"}
+
+    def play(number):
+        if pulse_cli.loco_status("world/run").round < number:
+            with contextlib.suppress(pulse_cli.TimedOutError, pulse_cli.InputError):  # the round is pushed already
+                runs.save(f"a{number}", runs.trained(runs.pulled("world/run", dest="world/start", **own), number))
+            pulse_cli.loco_push(f"a{number}", "world/run", round=number, **own)
+
+    def merged():
+        with observing() as dest:
+            pulse_cli.loco_merge("world/run")
+            return runs.bits(runs.pulled("world/run", dest=dest))
+
+    play(1)
+    merged()
+    shutil.copytree("world", "before", symlinks=True)
+    play(2)
+    expected = merged()
+    shutil.rmtree("world")
+    Path("before").rename("world")
+
+    def check_done():
+        assert merged() == expected
+
+    survive(lambda: play(2), lambda: pulse_cli.loco_merge("world/run", dry_run=True), check_done)
+
+
 def test_loco_merge(survive, rounds):
     def check_done():
         run_is_at(rounds[2])

@@ -114,7 +114,8 @@ class Life(RuleBasedStateMachine):
             try:
                 pulse_cli.loco_merge("run")
             except pulse_cli.PulseError as error:
-                assert "diverged" in str(error)
+                if "diverged" not in str(error):
+                    raise
 
         self.attempt(merge, nth)
         self.read_new_rounds()

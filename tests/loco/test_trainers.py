@@ -81,7 +81,7 @@ def test_if_all_diverge_the_run_stops_until_they_are_accepted_or_given_up(send):
 
 def test_an_idle_peer_and_a_warm_up_are_no_divergence(send):
     start(send=send)
-    for size in (1e-7, 1e-5, 1e-4, 4e-4, 1e-3):
+    for size in (1e-7, 1e-4, 3e-4, 5e-4, 7e-4, 9e-4):
         train("run", "a", size)()
         train("run", "b", 0)()
         assert pulse_cli.loco_merge("run").left_out == {}
@@ -241,7 +241,7 @@ def test_only_the_stores_clock_counts(skew, whose):
     push, now = train("run", "a"), time.time
 
     def clock_of(who):
-        return mock.patch("time.time", lambda: now() + skew * (who == whose))
+        return mock.patch("time.time", side_effect=lambda: now() + skew * (who == whose))
 
     with clock_of("the trainer's"):
         push()

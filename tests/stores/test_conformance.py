@@ -1,5 +1,6 @@
 """One suite for every store."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,6 +34,14 @@ def test_put_get_list_and_delete(stores):
         writer.delete("a/b")
     with pytest.raises(MissingError):
         list(reader.chunks("a/b"))
+
+
+def test_stat_gives_the_size_and_the_stores_time(stores):
+    writer, _ = stores
+    assert writer.stat("a/b") is None
+    writer.put("a/b", b"first")
+    assert writer.stat("a/b").size == 5
+    assert abs(writer.stat("a/b").time - time.time()) < 600
 
 
 def test_of_racing_creates_one_wins(stores):

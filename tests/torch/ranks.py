@@ -145,6 +145,17 @@ def sharded_loco():
     assert merged["1.weight"] in Path("dest/model.safetensors").read_bytes()
 
 
+def sharded_loco_with_a_lookahead(rank):
+    model = sharded(network(5))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with LoCo(model, optimizer, "rounded", trainer="a", every=1, wait=120, state="state", merge=True) as loco:
+        while loco.round < 2:
+            model(torch.arange(10)).sum().backward()
+            optimizer.step()
+    assert pulse_cli.loco_pull("rounded", f"start-{rank}", trainer="a", state="state").lookahead
+    assert bits(whole(model))["1.weight"] in Path(f"start-{rank}/model.safetensors").read_bytes()
+
+
 if __name__ == "__main__":
     rank = int(sys.argv[1])
     dist.init_process_group("gloo", f"file://{Path.cwd()}/meeting", timedelta(seconds=120), RANKS, rank)
@@ -154,5 +165,6 @@ if __name__ == "__main__":
     sharded_weights(rank)
     data_parallel()
     sharded_loco()
+    sharded_loco_with_a_lookahead(rank)
     dist.barrier()
     dist.destroy_process_group()

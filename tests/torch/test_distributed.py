@@ -17,6 +17,7 @@ def run_together(*commands):
 def test_broadcast_fsdp2_and_ddp_over_gloo():
     save_model(network(0), "model.safetensors")
     pulse_cli.loco_init("model.safetensors", "run", trainers="a")
+    pulse_cli.loco_init("model.safetensors", "rounded", trainers="a", send=0.04)
     with running("loco-merge", "run", "--wait", "5m"):
         run_together(*(f"tests.torch.ranks {rank}" for rank in range(RANKS)))
 
