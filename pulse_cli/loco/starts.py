@@ -1,5 +1,6 @@
 """Where a trainer starts a round: at the global weights, or a little ahead of them by its own unsent update."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,8 @@ from pulse_cli.loco.buffers import Buffers, suggesting_reset
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.protocol import Fate, fate_of, has_missed, settle
 from pulse_cli.waiting import NotYetError
+
+log = logging.getLogger("pulse")
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ def next_start(buffers: Buffers, base: Round, *, reset: bool) -> StartingPoint:
         if buffers.is_delivered(last.delivery.round):
             detail = f"trainer {buffers.trainer} has delivered it, and starts from its result"
             raise NotYetError(f"round {last.delivery.round} of {run.url} is not merged", detail=detail)
+        log.warning("the push of round %d did not finish; run it again, or its update is dropped", last.delivery.round)
     if has_missed(buffers.trainer, run.head(), run.settings()):
         run.announce(buffers.trainer)
 

@@ -312,10 +312,9 @@ def test_a_trainers_round_with_the_rounding_gate(survive, model):
     own = {"trainer": "a", "state": "world/state"}
 
     def play(number):
-        if pulse_cli.loco_status("world/run").round < number:
-            with contextlib.suppress(pulse_cli.TimedOutError, pulse_cli.InputError):  # the round is pushed already
-                runs.save(f"a{number}", runs.trained(runs.pulled("world/run", dest="world/start", **own), number))
-            pulse_cli.loco_push(f"a{number}", "world/run", round=number, **own)
+        if not Path(f"world/state/a/commits/{number:010}.json").exists():
+            runs.save(f"a{number}", runs.trained(runs.pulled("world/run", dest="world/start", **own), number))
+        pulse_cli.loco_push(f"a{number}", "world/run", round=number, **own)
 
     def merged():
         with observing() as dest:
