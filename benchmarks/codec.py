@@ -19,7 +19,7 @@ from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.choice import available, kernel
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.views import patched
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 def _checkpoint(weights: Tensors) -> Checkpoint:

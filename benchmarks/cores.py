@@ -23,7 +23,7 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels import _native
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import BF16
-from pulse_cli.workers import all_of
+from pulse_cli.pools import all_of
 
 _ROUNDS = 3
 _WITHOUT_GIL = {

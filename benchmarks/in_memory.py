@@ -11,10 +11,10 @@ from benchmarks import report
 from benchmarks.timing import THREADS, race, scratch
 from benchmarks.workloads import pair
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch import Publisher, Subscriber
 from pulse_cli.torch.capture import Capture, with_captured
-from pulse_cli.workers import Workers
 
 
 def _broadcast_bytes(states: list[dict[str, torch.Tensor]]) -> int:

@@ -23,7 +23,7 @@ from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Gate, Grid, OuterStep
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.gate import PageGate, grid_for, sizes_of_update, visible_bits
-from pulse_cli.workers import all_of
+from pulse_cli.pools import all_of
 
 SHARE = 0.04
 

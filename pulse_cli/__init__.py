@@ -12,7 +12,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "formats.errors": "PulseError InputError WrongBaseError DamagedError ConflictError StoreError TimedOutError",
     "formats.stream": "NonFinite",
-    "workers": "kernel_name",
+    "pools": "kernel_name",
     "patches.diff": "diff",
     "patches.apply": "apply ApplyResult",
     "patches.inspect": "inspect CheckpointInfo",
@@ -74,6 +74,7 @@ if TYPE_CHECKING:
     from pulse_cli.patches.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
+    from pulse_cli.pools import kernel_name as kernel_name
     from pulse_cli.replicas.publisher import PushResult as PushResult
     from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
     from pulse_cli.streams.log import Log as Log
@@ -83,7 +84,6 @@ if TYPE_CHECKING:
     from pulse_cli.sync.push import push as push
     from pulse_cli.sync.status import Status as Status, status as status
     from pulse_cli.sync.watch import watch as watch
-    from pulse_cli.workers import kernel_name as kernel_name
 else:
     __all__ = sorted(_HOMES)
 

@@ -12,6 +12,7 @@ from pulse_cli.loco.run import Run
 from pulse_cli.loco.verify import verify_run
 from pulse_cli.patches.locations import Location, local_path
 from pulse_cli.patches.verify import PatchCheck, verify_patch
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.results import PruneResult, StoreCheck
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -20,7 +21,6 @@ from pulse_cli.streams.prune import prune_stream
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.verify import verify_stream
 from pulse_cli.waiting import NotYetError
-from pulse_cli.workers import Progress, Workers
 
 
 def verify(

@@ -9,7 +9,7 @@ from tests.support.files import ROOT
 LAYERS = [
     "kernels",
     "formats",
-    "waiting disk staging workers",
+    "waiting disk staging pools",
     "checkpoints",
     "stores",
     "patches",

@@ -12,7 +12,7 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.sparse_reference import exponents, steps_between
 from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.matching import Matcher
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 @dataclass

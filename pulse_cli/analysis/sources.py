@@ -11,11 +11,11 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.patches.views import patched
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import Workers
 
 
 @contextlib.contextmanager

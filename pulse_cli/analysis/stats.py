@@ -18,9 +18,9 @@ from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.streams.stream import Keys, opened_stream
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

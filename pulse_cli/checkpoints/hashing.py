@@ -16,7 +16,7 @@ from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, WordFormat, word_format
-from pulse_cli.workers import Batch, Workers
+from pulse_cli.pools import Batch, Workers
 
 _WORTH_SKIPPING = 1 << 16
 

@@ -8,7 +8,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import Content
 from pulse_cli.checkpoints.hashing import Stretch, scan
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 def write_checkpoint(

@@ -6,7 +6,7 @@ from pathlib import Path
 from pulse_cli.engines.outlines import CONFIG, Outline
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 def outline_at_start(name: str | None, started: float | None, *, is_restart: bool) -> Outline | None:

@@ -14,9 +14,9 @@ from pulse_cli.folders.hooks import EngineUpdate, Hook, Update, hook_file
 from pulse_cli.folders.pulled_folder import PulledFolder, is_as_pulled
 from pulse_cli.formats.errors import DamagedError, PulseError, TimedOutError
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.pools import all_of
 from pulse_cli.replicas.replica import Identity
 from pulse_cli.waiting import back_off, wait_until
-from pulse_cli.workers import all_of
 
 log = logging.getLogger("pulse")
 

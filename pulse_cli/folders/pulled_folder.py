@@ -32,9 +32,9 @@ from pulse_cli.formats.paths import SINGLE_FILE, check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.formats.stream import Version
 from pulse_cli.patches.in_place import JOURNAL, resumed_journal
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING, Copy, Identity, Receipt
 from pulse_cli.waiting import NotYetError
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

@@ -18,12 +18,12 @@ from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import Page, PageFiles, owner_of
 from pulse_cli.loco.run import Run
 from pulse_cli.patches.views import patched
+from pulse_cli.pools import Workers
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
 from pulse_cli.waiting import wait_until
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

@@ -10,8 +10,8 @@ from pulse_cli.formats.records import Sign, seal
 from pulse_cli.loco.buffers import Buffers, suggesting_reset
 from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.run import Run, delivery_key, last_buffer_key
+from pulse_cli.pools import call_all
 from pulse_cli.stores.objects import is_sound, read_through
-from pulse_cli.workers import call_all
 
 
 class LateError(ConflictError):

@@ -20,7 +20,7 @@ from pulse_cli.loco.cache import RunCache
 from pulse_cli.loco.gate import visible_bits
 from pulse_cli.loco.page_files import Page, PageFiles
 from pulse_cli.loco.snapshots import Snapshot
-from pulse_cli.workers import in_order
+from pulse_cli.pools import in_order
 
 T = TypeVar("T")
 

@@ -30,6 +30,7 @@ from pulse_cli.loco.snapshots import SnapshotWriter
 from pulse_cli.loco.status import RunStatus, describe
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.pools import Progress, Workers, all_of
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.opening import open_store
@@ -37,7 +38,6 @@ from pulse_cli.stores.placement import check_apart, check_is_no_model
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import Progress, Workers, all_of
 
 if TYPE_CHECKING:
     from pulse_cli.streams.signing import Signer

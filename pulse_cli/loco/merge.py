@@ -13,12 +13,12 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.merger import Merger, MergeResult, why_overdue
 from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.publisher import Publisher
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import patience, wait_for
-from pulse_cli.workers import Progress, Workers
 
 
 def loco_merge(

@@ -22,8 +22,8 @@ from pulse_cli.loco.push import Push
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
+from pulse_cli.pools import Workers
 from pulse_cli.waiting import NotYetError
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

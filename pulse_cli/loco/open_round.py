@@ -8,8 +8,8 @@ from pulse_cli.formats.errors import DamagedError, NewerFormatError
 from pulse_cli.formats.loco import Buffer, Delivery, is_trainer_name
 from pulse_cli.loco.protocol import Fate, OpenRound, fate_of, has_missed
 from pulse_cli.loco.run import TRAINERS, Run, delivery_key
+from pulse_cli.pools import all_of, call_all
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
-from pulse_cli.workers import all_of, call_all
 
 
 def read_open_round(run: Run, buffers: dict[str, Buffer | None] | None = None) -> OpenRound:

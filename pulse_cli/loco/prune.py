@@ -12,8 +12,8 @@ from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.page_files import owner_of
 from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.run import Run, delivery_key
+from pulse_cli.pools import Workers
 from pulse_cli.stores.results import PruneResult, delete
-from pulse_cli.workers import Workers
 
 
 def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneResult:

@@ -11,12 +11,12 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import starting_weights
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import StartingPoint, next_start
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
 from pulse_cli.waiting import NotYetError, patience, wait_for
-from pulse_cli.workers import Progress, Workers
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from pulse_cli.loco.routes import Routes
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.objects import is_sound
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

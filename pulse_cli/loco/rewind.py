@@ -10,8 +10,8 @@ from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.routes import Routes
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.snapshots import SnapshotWriter
+from pulse_cli.pools import Workers
 from pulse_cli.staging import token
-from pulse_cli.workers import Workers
 
 
 def check_can_rewind(run: Run, number: int) -> None:

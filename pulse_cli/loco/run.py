@@ -12,6 +12,7 @@ from pulse_cli.formats.records import unseal
 from pulse_cli.formats.stream import RUN_KEY
 from pulse_cli.loco.keys import RunKeys, check_signed
 from pulse_cli.loco.outliers import RECENT_ROUNDS
+from pulse_cli.pools import call_all
 from pulse_cli.staging import token
 from pulse_cli.stores.ledger import Horizons, Ledger
 from pulse_cli.stores.opening import open_store
@@ -19,7 +20,6 @@ from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, listed_keys
 from pulse_cli.waiting import NotYetError
-from pulse_cli.workers import call_all
 
 TRAINERS = "trainers"
 _CLOCK = "clock"

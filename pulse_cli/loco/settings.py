@@ -15,9 +15,9 @@ from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.rewind import check_can_rewind, rewind
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.status import RunStatus, describe
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

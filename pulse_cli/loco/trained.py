@@ -19,7 +19,7 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.gate import PageGate
 from pulse_cli.loco.model import Model, trained_tensors
 from pulse_cli.loco.page_files import Page
-from pulse_cli.workers import Workers, all_of
+from pulse_cli.pools import Workers, all_of
 
 
 def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:

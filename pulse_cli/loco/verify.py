@@ -9,9 +9,9 @@ from pulse_cli.formats.loco import Round
 from pulse_cli.loco.cache import RunCache, opened_cache
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.run import Run
+from pulse_cli.pools import Workers
 from pulse_cli.stores.objects import read_through
 from pulse_cli.stores.results import StoreCheck, raise_problems
-from pulse_cli.workers import Workers
 
 
 def verify_run(run: Run, deep: bool, workers: Workers) -> StoreCheck:

@@ -16,8 +16,8 @@ from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.in_place import Editor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, patch_opener
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.urls import StorageOptions
-from pulse_cli.workers import Progress, Workers
 
 
 @dataclass(frozen=True)

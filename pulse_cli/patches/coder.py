@@ -13,7 +13,7 @@ from pulse_cli.kernels.non_finite import NO_SUSPECT, least_suspect
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.non_finite import NonFiniteSearch
-from pulse_cli.workers import Batch
+from pulse_cli.pools import Batch
 
 Pair = tuple[Segment, Content | None]
 """A segment of the target, and what it is coded against."""

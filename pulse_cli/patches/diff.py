@@ -11,8 +11,8 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.locations import Location, patch_output
 from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.urls import StorageOptions
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

@@ -19,7 +19,7 @@ from pulse_cli.formats.patch import PatchWriter
 from pulse_cli.patches.coder import Coder
 from pulse_cli.patches.matching import Matcher
 from pulse_cli.patches.non_finite import NonFiniteSearch
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 SMALL = 1 << 16
 """Opaque segments up to this size travel in the patch, so that no base needs to have them."""

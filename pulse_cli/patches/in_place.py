@@ -22,7 +22,7 @@ from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.patches.journal import Journal, is_editable
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 JOURNAL = ".pulse-journal"
 

@@ -6,8 +6,8 @@ from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.patches.locations import Location, local_path, opened_patch
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.urls import StorageOptions
-from pulse_cli.workers import Progress, Workers
 
 
 @dataclass(frozen=True)

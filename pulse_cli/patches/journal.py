@@ -22,7 +22,7 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.kernels.words import Bytes, as_bytes
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 class Journal:

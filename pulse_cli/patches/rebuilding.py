@@ -16,8 +16,8 @@ from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.views import Catalog, patched
+from pulse_cli.pools import Workers
 from pulse_cli.staging import Stage
-from pulse_cli.workers import Workers
 
 
 def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], workers: Workers) -> int:

@@ -13,7 +13,7 @@ from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec, block_count
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.words import Bytes
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 
 class Updated:

@@ -6,8 +6,8 @@ from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.pools import Workers
 from pulse_cli.stores.urls import StorageOptions
-from pulse_cli.workers import Workers
 
 
 @dataclass(frozen=True)

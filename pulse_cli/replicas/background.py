@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 T = TypeVar("T")
 R = TypeVar("R")

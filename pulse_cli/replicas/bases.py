@@ -14,11 +14,11 @@ from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.kernels.words import DecodeError
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.replicas.replica import Receipt, Replica
 from pulse_cli.streams.writer import StreamWriter, Upload
-from pulse_cli.workers import Workers
 
 T_contra = TypeVar("T_contra", contravariant=True)
 

@@ -15,6 +15,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
@@ -22,7 +23,6 @@ from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.routes import Route, cheapest_route
 from pulse_cli.streams.stream import Stream
 from pulse_cli.waiting import NotYetError
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

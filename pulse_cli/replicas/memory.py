@@ -13,8 +13,8 @@ from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
-from pulse_cli.workers import Workers
 
 
 class MemoryReplica:

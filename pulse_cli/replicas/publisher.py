@@ -11,10 +11,10 @@ from pulse_cli.formats.stream import NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.summary import PatchInfo
+from pulse_cli.pools import Workers, all_of
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, Base
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.workers import Workers, all_of
 
 log = logging.getLogger("pulse")
 

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple, Protocol, Self
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.stream import Version
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 
 NOTHING = Checkpoint("nothing")
 

@@ -14,9 +14,9 @@ from pulse_cli import disk
 from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.formats.layout import Read
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
+from pulse_cli.pools import Pool, Progress
 from pulse_cli.stores.objects import TRANSFERS, BrokenObjectError, combined_hash, reading_object
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import Pool, Progress
 
 _Part = tuple[StoredObject, int]
 

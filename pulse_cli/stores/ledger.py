@@ -11,8 +11,8 @@ from typing import Generic, Protocol, TypeVar
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.records import Record, Sign, seal, unseal
 from pulse_cli.formats.stream import Horizon
+from pulse_cli.pools import all_of
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import all_of
 
 
 class Numbered(Record, Protocol):

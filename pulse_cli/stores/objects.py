@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import PART_BYTES, StoredObject, part_key
+from pulse_cli.pools import Pool, all_of, usable_cpus
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import Pool, all_of, usable_cpus
 
 TRANSFERS = 4
 

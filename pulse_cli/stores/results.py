@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from pulse_cli.formats.errors import DamagedError
+from pulse_cli.pools import all_of
 from pulse_cli.stores import objects
 from pulse_cli.stores.store import Store
-from pulse_cli.workers import all_of
 
 
 @dataclass(frozen=True)

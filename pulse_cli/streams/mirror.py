@@ -9,11 +9,11 @@ from functools import partial
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
 from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.pools import Pool, Progress, all_of, in_order
 from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.waiting import NotYetError, poll
-from pulse_cli.workers import Pool, Progress, all_of, in_order
 
 log = logging.getLogger("pulse")
 

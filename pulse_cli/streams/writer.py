@@ -15,11 +15,11 @@ from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import Encoded, encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch, added_up
 from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.pools import Workers
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.streams.routes import is_anchor_due, object_key
 from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import Workers
 
 if TYPE_CHECKING:
     from pulse_cli.streams.signing import Signer

@@ -13,11 +13,11 @@ from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.stream import NonFinite
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.waiting import patience, poll, wait_for
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

@@ -8,13 +8,13 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.publisher import Publisher, PushResult
 from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.workers import Progress, Workers
 
 
 def push(

@@ -8,10 +8,10 @@ from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
+from pulse_cli.pools import Workers, all_of
 from pulse_cli.replicas.replica import Identity, Receipt
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
-from pulse_cli.workers import Workers, all_of
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING, Receipt
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
 from pulse_cli.stores.results import StoreCheck, raise_problems
 from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Stream
-from pulse_cli.workers import Workers
 
 
 def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:

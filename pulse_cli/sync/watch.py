@@ -19,11 +19,11 @@ from pulse_cli.checkpoints.series import Save, Series
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, NonFiniteError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
+from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
-from pulse_cli.workers import Progress, Workers
 
 log = logging.getLogger("pulse")
 

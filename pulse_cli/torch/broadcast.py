@@ -18,13 +18,13 @@ from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.patches.updates import folded
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture, with_captured
 from pulse_cli.torch.fp8_source import Fp8Source
 from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Weights
-from pulse_cli.workers import Workers
 
 
 class Broadcaster:

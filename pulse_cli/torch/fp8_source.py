@@ -9,9 +9,9 @@ from pulse_cli.checkpoints.casting import fp8_view
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX
 from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import WEIGHTS_FILE, Captured, with_captured
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

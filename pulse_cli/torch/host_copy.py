@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import PulseError
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Captured, with_captured
 from pulse_cli.torch.fp8_source import Fp8Source
-from pulse_cli.workers import Workers
 
 
 class HostCopy:

@@ -13,6 +13,7 @@ from pulse_cli.checkpoints.contents import Memory, blocks_of, read_all
 from pulse_cli.checkpoints.names import pairing_key, saved_names, unwrapped
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import Spec
+from pulse_cli.pools import call_all
 from pulse_cli.torch.casts import rounds
 from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.last import Last
@@ -20,7 +21,6 @@ from pulse_cli.torch.layouts import Layout, Layouts
 from pulse_cli.torch.lora import ADAPTER_CONFIG, check_takes_adapter
 from pulse_cli.torch.tensors import Named, Weights, is_partitioned, local_part, spec_of, to_tensor
 from pulse_cli.torch.writes import Write, planned_write
-from pulse_cli.workers import call_all
 
 log = logging.getLogger("pulse")
 

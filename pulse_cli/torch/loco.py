@@ -27,6 +27,7 @@ from pulse_cli.loco.push import LocoPushResult, Push, result_of
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import StartingPoint, next_start
 from pulse_cli.loco.trained import check_fits
+from pulse_cli.pools import Workers
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, listed_keys
@@ -35,7 +36,6 @@ from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.loco_weights import TrainedInMemory
 from pulse_cli.torch.tensors import Named, is_partitioned, spec_of
 from pulse_cli.waiting import NotYetError, patience, wait_for
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

@@ -8,7 +8,7 @@ import torch
 
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.workers import call_all
+from pulse_cli.pools import call_all
 
 K = TypeVar("K", bound=Hashable)
 

@@ -14,6 +14,7 @@ from pulse_cli.checkpoints.casting import check_cast
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.publisher import PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
@@ -23,7 +24,6 @@ from pulse_cli.torch.lora import check_lora
 from pulse_cli.torch.sender import LoneSender, Sender, Settings
 from pulse_cli.torch.side_files import SideFiles, read_side_files
 from pulse_cli.torch.tensors import Weights
-from pulse_cli.workers import Workers
 
 log = logging.getLogger("pulse")
 

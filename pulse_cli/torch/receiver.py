@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
@@ -11,7 +12,6 @@ from pulse_cli.streams.stream import Stream
 from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.waiting import wait_for
-from pulse_cli.workers import Workers
 
 
 class Choice(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import torch.distributed as dist
 
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult
 from pulse_cli.streams.writer import StreamWriter
@@ -16,7 +17,6 @@ from pulse_cli.torch.lora import ADAPTER_FILE, adapter_files
 from pulse_cli.torch.outbox import Outbox, Parcel
 from pulse_cli.torch.side_files import with_own_config
 from pulse_cli.torch.tensors import Weights
-from pulse_cli.workers import Workers
 
 
 @dataclass(frozen=True)

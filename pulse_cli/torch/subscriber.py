@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from pulse_cli.formats.errors import ConflictError
 from pulse_cli.patches.updates import Updated
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -14,7 +15,6 @@ from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.torch.groups.receiver import GroupReceiver
 from pulse_cli.torch.receiver import Arrival, Choice, LoneReceiver, Receiver
 from pulse_cli.torch.tensors import Weights, from_bits, local_part, to_tensor
-from pulse_cli.workers import Workers
 
 
 class TensorUpdate(NamedTuple):

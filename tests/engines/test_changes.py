@@ -10,9 +10,9 @@ from examples.simulated import save
 from pulse_cli.folders.changes import ChangesFile, NeedsReloadError
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.pools import Workers
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.streams.stream import opened_stream
-from pulse_cli.workers import Workers
 
 pytestmark = pytest.mark.in_a_ram_disk
 

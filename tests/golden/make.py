@@ -15,7 +15,7 @@ import pulse_cli
 from examples.simulated import Simulation, save
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 from tests.support import runs
 
 

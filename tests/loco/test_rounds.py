@@ -18,7 +18,7 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.run import opened_run
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, forget_cache, initial, play, pulled, save, start, trained
 

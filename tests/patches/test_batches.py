@@ -24,7 +24,7 @@ from pulse_cli.kernels.words import BF16, BYTE, DecodeError, as_bytes
 from pulse_cli.patches import coder
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 from tests.support.files import contents
 
 pytestmark = pytest.mark.skipif(kernel().name == "numpy", reason="the C extension is not built")

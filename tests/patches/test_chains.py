@@ -16,7 +16,7 @@ from pulse_cli.formats.patch import JoinedPatch, Patch
 from pulse_cli.patches import layers
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.views import patched
-from pulse_cli.workers import Workers
+from pulse_cli.pools import Workers
 from tests.support.files import contents, flip
 
 

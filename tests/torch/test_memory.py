@@ -6,10 +6,10 @@ import torch
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.patches.updates import folded, in_memory
+from pulse_cli.pools import Workers
 from pulse_cli.torch import Publisher, Subscriber, loading
 from pulse_cli.torch.capture import Capture, merged, with_captured
 from pulse_cli.torch.tensors import to_tensor
-from pulse_cli.workers import Workers
 from tests.support.models import bits
 
 

@@ -15,6 +15,7 @@ from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.stream import StoredObject, Version, lane_key
+from pulse_cli.pools import Pool, Workers, all_of
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, ReplicaBase
 from pulse_cli.replicas.replica import Receipt
@@ -25,7 +26,6 @@ from pulse_cli.torch.groups.plan import LanePlan
 from pulse_cli.torch.groups.team import Channel
 from pulse_cli.torch.host_copy import HostCopy
 from pulse_cli.torch.sender import Settings
-from pulse_cli.workers import Pool, Workers, all_of
 
 T = TypeVar("T")
 

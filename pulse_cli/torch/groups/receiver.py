@@ -13,6 +13,7 @@ from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated, element_type, folded
+from pulse_cli.pools import Workers, all_of
 from pulse_cli.replicas.follower import Fetched, Follower, PrunedError
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
@@ -28,7 +29,6 @@ from pulse_cli.torch.loading import Load, Loader, check_no_strangers, configs_of
 from pulse_cli.torch.receiver import Arrival, Choice
 from pulse_cli.torch.tensors import Named, Weights, local_part
 from pulse_cli.waiting import wait_for
-from pulse_cli.workers import Workers, all_of
 
 _WHOLE = ""  # the one lane of a version that has none
 _FEWEST_AT_ONCE = 4
