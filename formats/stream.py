@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import since
 from pulse_cli.formats.wording import some_of
 
@@ -18,6 +19,21 @@ def check_key(key: str) -> None:
     """A record may only name what lies in its own stream or run."""
     if not re.fullmatch(r"([\w-][\w.-]*/)*[\w-][\w.-]*", key, re.ASCII):
         raise ValueError(f"{key!r} is not a valid key")
+
+
+def is_name(name: str) -> bool:
+    """Of a tag or a worker."""
+    return bool(re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", name, re.ASCII))
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Which version of which stream, or which round of which run."""
+
+    origin: str
+    number: int
+    id: str
+    step: int
 
 
 @dataclass(frozen=True)
@@ -97,6 +113,20 @@ class Lane:
 
 
 @dataclass(frozen=True)
+class PublicBase:
+    """A model on the hub, at one commit. `weights` are its digest, and that of the view which the patch reads."""
+
+    url: str
+    paths: tuple[str, ...]
+    weights: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        check_paths(self.paths)
+        if not re.fullmatch(r"hf://[\w./-]+@[0-9a-f]{40}(/.*)?", self.url) or not self.paths:
+            raise ValueError("a base is not pinned to a commit on the hub")
+
+
+@dataclass(frozen=True)
 class Version:
     KIND: ClassVar[str] = "Version"
     stream: str
@@ -118,6 +148,9 @@ class Version:
     chain_bytes: int
     non_finite: NonFinite | None = None
     lanes: tuple[Lane, ...] = since(2, ())
+    base: PublicBase | None = since(2, None)  # what the patch of version 1 applies to
+    restores: int | None = None  # the earlier version that a rollback has published again
+    last_rollback: int = 0  # the last version up to here that is one
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):
@@ -165,9 +198,71 @@ class Anchor:
 
 
 @dataclass(frozen=True)
+class Tag:
+    version: int
+    id: str
+    time: float  # of its last move
+
+
+@dataclass(frozen=True)
+class Tags:
+    """All the tags of a stream, after the change with this number."""
+
+    KIND: ClassVar[str] = "Tags"
+    stream: str
+    number: int
+    tags: dict[str, Tag]
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A version that the Tags record of this number may name. It holds until that record is written."""
+
+    version: int
+    tags_number: int
+
+
+@dataclass(frozen=True)
 class Horizon:
-    """Objects of versions, or rounds, before `first_kept` may be gone."""
+    """Objects of versions, or rounds, before `first_kept` may be gone, unless a stretch is `spared` for a tag."""
 
     KIND: ClassVar[str] = "Horizon"
     number: int
     first_kept: int
+    spared: tuple[tuple[int, int], ...] = since(2, ())  # each from an anchor to a tagged version
+    pins: tuple[Pin, ...] = since(2, ())
+
+    @property
+    def oldest_kept(self) -> int:
+        return max(min([self.first_kept, *(first for first, _ in self.spared)]), 1)
+
+    def keeps(self, number: int) -> bool:
+        return number >= self.first_kept or any(first <= number <= last for first, last in self.spared)
+
+    def oldest_towards(self, number: int) -> int:
+        """The oldest version from which all are kept up to this one. It is later than this one if that is gone."""
+        oldest = number if self.keeps(number) and number < self.first_kept else self.first_kept
+        for first, last in sorted(self.spared, key=lambda stretch: stretch[1], reverse=True):
+            if first < oldest <= last + 1:
+                oldest = first
+        return max(oldest, 1)
+
+
+@dataclass(frozen=True)
+class HookReport:
+    name: str
+    succeeded: Identity | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What a worker says of itself. It says so again within `heartbeat` seconds."""
+
+    KIND: ClassVar[str] = "Report"
+    time: float
+    heartbeat: float
+    held: Identity | None = None
+    tag: str | None = None
+    hooks: tuple[HookReport, ...] = ()
+    problem: str | None = None

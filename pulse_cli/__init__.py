@@ -25,7 +25,11 @@ _PUBLIC = {
     "sync.push": "push",
     "replicas.publisher": "PushResult",
     "sync.watch": "watch",
-    "sync.pull": "pull follow hold PullResult",
+    "sync.pull": "pull follow hold",
+    "sync.puller": "PullResult",
+    "sync.rollback": "rollback RollbackResult",
+    "sync.fleet": "workers Fleet",
+    "streams.tags": "tag TagResult",
     "folders.hooks": "EngineUpdate",
     "streams.log": "Log",
     "sync.status": "status Status",
@@ -80,8 +84,12 @@ if TYPE_CHECKING:
     from pulse_cli.streams.log import Log as Log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
     from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
-    from pulse_cli.sync.pull import PullResult as PullResult, follow as follow, hold as hold, pull as pull
+    from pulse_cli.streams.tags import TagResult as TagResult, tag as tag
+    from pulse_cli.sync.fleet import Fleet as Fleet, workers as workers
+    from pulse_cli.sync.pull import follow as follow, hold as hold, pull as pull
+    from pulse_cli.sync.puller import PullResult as PullResult
     from pulse_cli.sync.push import push as push
+    from pulse_cli.sync.rollback import RollbackResult as RollbackResult, rollback as rollback
     from pulse_cli.sync.status import Status as Status, status as status
     from pulse_cli.sync.watch import watch as watch
 else:

@@ -10,7 +10,7 @@ from pulse_cli.loco.log import run_log
 from pulse_cli.loco.prune import prune_run
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.verify import verify_run
-from pulse_cli.patches.locations import Location, local_path
+from pulse_cli.patches.locations import Location, local_path, names_patch
 from pulse_cli.patches.verify import PatchCheck, verify_patch
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.opening import open_store
@@ -41,7 +41,7 @@ def verify(
     if (
         base is None
         and isinstance(subject, str | os.PathLike)
-        and (path.is_dir() if path else not _names_patch(subject))
+        and (path.is_dir() if path else not names_patch(subject))
     ):
         with open_store(subject, storage_options) as store:
             if Run.exists_in(store):
@@ -54,10 +54,6 @@ def verify(
             hint=f"{option('base')} gives a patch a full dry run",
         )
     return verify_patch(subject, base, storage_options, workers)
-
-
-def _names_patch(url: Url) -> bool:
-    return os.fspath(url).partition("?")[0].endswith(".pulse")
 
 
 def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:

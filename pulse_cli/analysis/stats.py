@@ -19,6 +19,7 @@ from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Progress, Workers
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.streams.stream import Keys, opened_stream
 
@@ -59,7 +60,8 @@ def stats(
             training_state=False,
             allow_missing=allow_missing,
         )
-        result = _compare([reading.open(path)[0] for path in paths], bandwidth, workers)
+        with Locator(storage_options, workers.threads) as locate:
+            result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, workers)
     else:
         if cast or keep:
             log.warning("%s and %s do nothing here: a stream is compared as it is", option("cast"), option("keep"))

@@ -32,10 +32,16 @@ class Checkpoint:
     expected: Fingerprint | None = None
     last_check: Callable[[], None] | None = None  # no scan passes before it has
     view: str | None = None  # the name by which a patch records that the weights were quantised
+    is_tensors_only: bool = False  # a model in memory; patches over it leave out all side files
 
     @property
     def size(self) -> int:
         return sum([segment.spec.size for segments in self.files.values() for segment in segments])
+
+    def shown(self, path: str) -> str:
+        """One of its files or folders, as a message names it."""
+        is_single_file = self.label.rpartition("/")[2] == path and len(self.files) == 1
+        return self.label if not path or is_single_file else f"{self.label.rstrip('/')}/{path}".removeprefix("./")
 
     def segments(self) -> Iterator[tuple[str, Segment]]:
         return chain.from_iterable(zip(repeat(path), segments) for path, segments in self.files.items())
@@ -59,6 +65,11 @@ class Checkpoint:
     def fingerprint(self, digests: Sequence[bytes]) -> Fingerprint:
         layouts = [(path, [segment.spec for segment in segments]) for path, segments in self.files.items()]
         return fingerprint(layouts, digests)
+
+    def is_as_expected(self, found: Fingerprint) -> bool:
+        if self.expected and self.is_tensors_only:
+            return found.weights == self.expected.weights
+        return self.expected in (None, found)
 
     def check_unchanged(self) -> None:
         for file in self.inputs:

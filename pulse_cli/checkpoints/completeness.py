@@ -5,7 +5,6 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
 from pulse_cli.checkpoints.contents import read_all
@@ -44,7 +43,7 @@ def missing_shards(checkpoint: Checkpoint, present: Collection[str]) -> Iterator
     """`present` also has the files that a glob left out: those are absent on purpose."""
     indexed: set[str] = set()
     for path in filter(is_index, checkpoint.files):
-        shown = Path(checkpoint.label, path)
+        shown = checkpoint.shown(path)
         try:
             shards = shards_named_by(path, checkpoint.files[path])
         except MALFORMED as error:
@@ -87,7 +86,7 @@ def _lacks(checkpoint: Checkpoint, name: str) -> InputError:
 def missing_parts(checkpoint: Checkpoint, present: Collection[str]) -> Iterator[InputError]:
     """What a checkpoint that is to be sent must not lack, beyond `missing_shards`. A base is proved by its digests."""
     for download in unfinished_weights(present):
-        message = f"{Path(checkpoint.label, download)} is a download of weights that is not finished"
+        message = f"{checkpoint.shown(download)} is a download of weights that is not finished"
         yield InputError(message, hint="finish or delete it")
     for name in _missing_ranks([path for path in checkpoint.files if path.endswith(WEIGHT_SUFFIXES)], present):
         yield _lacks(checkpoint, name)
@@ -117,10 +116,10 @@ def _missing_distcp_files(checkpoint: Checkpoint, present: Collection[str]) -> I
     folders = {posixpath.dirname(path) for path in checkpoint.files if path.endswith(".distcp")}
     for folder in sorted(folders - {posixpath.dirname(path) for path in present if is_metadata(path)}):
         detail = "torch writes that file last, and loads nothing without it"
-        yield InputError(f"{Path(checkpoint.label, folder)} has .distcp files but no .metadata", detail=detail)
+        yield InputError(f"{checkpoint.shown(folder)} has .distcp files but no .metadata", detail=detail)
 
     for path in filter(is_metadata, checkpoint.files):
-        shown, folder = Path(checkpoint.label, path), posixpath.dirname(path)
+        shown, folder = checkpoint.shown(path), posixpath.dirname(path)
         content = checkpoint.files[path][0].content
         if content.size > limits.PICKLE_BYTES:
             continue
@@ -144,7 +143,7 @@ def _missing_tensors(checkpoint: Checkpoint) -> Iterator[InputError]:
         absent = [name for name, shard in homes.items() if shard in shards and name not in held]
         if absent := [name for name in absent if not name.endswith(_MAY_BE_UNSAVED)]:
             detail = f"{len(absent):,} of {len(homes):,}, first {absent[0]} of {homes[absent[0]]}"
-            yield InputError(f"{Path(checkpoint.label, path)} names tensors that its shards lack", detail=detail)
+            yield InputError(f"{checkpoint.shown(path)} names tensors that its shards lack", detail=detail)
 
 
 def _missing_slices(checkpoint: Checkpoint) -> Iterator[InputError]:
@@ -161,7 +160,7 @@ def _missing_slices(checkpoint: Checkpoint) -> Iterator[InputError]:
         held = sum(math.prod(length for _, length in box) for box in slices)
         if held < math.prod(shape):
             detail = f"by DCP_SHARDING_INFO, the slices hold {held:,} of its {math.prod(shape):,} or more values"
-            yield InputError(f"a slice of {name} is missing from {Path(checkpoint.label, folder)}", detail=detail)
+            yield InputError(f"a slice of {name} is missing from {checkpoint.shown(folder)}", detail=detail)
 
 
 def _slice_offsets(segments: list[Segment]) -> dict[str, tuple[int, ...]]:
@@ -171,7 +170,7 @@ def _slice_offsets(segments: list[Segment]) -> dict[str, tuple[int, ...]]:
 def missing_weights(checkpoint: Checkpoint) -> Iterator[InputError]:
     """A save without weights, or with the empty tensors that ZeRO-3 leaves where it has not gathered them."""
     for path, segments in checkpoint.files.items():
-        shown = Path(checkpoint.label, path) if Path(checkpoint.label).is_dir() else checkpoint.label
+        shown = checkpoint.shown(path)
         if path.endswith(WEIGHT_SUFFIXES) and not path.endswith(".distcp") and not any(s.spec.size for s in segments):
             yield InputError(f"{shown} is an empty file")
         hollow = [spec.name for spec, _, _ in segments if spec.shape == (0,) and spec.name.endswith(".weight")]
@@ -186,10 +185,10 @@ def missing_weights(checkpoint: Checkpoint) -> Iterator[InputError]:
     elif tensors := checkpoint.tensors():
         yield _hollow(f"{checkpoint.label} holds no weights", f"all its {len(tensors):,} tensors are empty")
     else:
-        yield no_weights(Path(checkpoint.label), checkpoint.files)
+        yield no_weights(checkpoint.label, checkpoint.files)
 
 
-def no_weights(root: Path, paths: Collection[str]) -> InputError:
+def no_weights(root: object, paths: Collection[str]) -> InputError:
     return InputError(f"{root} holds no weights", detail=f"it has only {some_of(list(paths))}")
 
 

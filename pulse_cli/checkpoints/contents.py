@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK, Read, block_count
 from pulse_cli.kernels.batches import Origin
@@ -78,9 +79,14 @@ class InputFile:
     It is opened for each read, so any number of files can be in use at once.
     """
 
+    shown: Place
+    path: Place
+    encoded_path: bytes | None  # if native code can read it
+
     def __init__(self, path: Path) -> None:
-        self.shown, self.path = path, Path(os.path.realpath(path))
-        status, self.encoded_path = self.path.stat(), bytes(self.path)
+        self._real = Path(os.path.realpath(path))
+        self.shown, self.path, self.encoded_path = path, self._real, bytes(self._real)
+        status = self._real.stat()
         self.size, self._stamp = status.st_size, _stamp(status)
 
     def read(self, offset: int, size: int) -> bytes:
@@ -105,18 +111,23 @@ class InputFile:
 
     def _open(self) -> int:
         try:
-            return os.open(self.path, os.O_RDONLY)
+            return os.open(self._real, os.O_RDONLY)
         except FileNotFoundError:
             raise self._changed() from None
         except PermissionError:
             raise InputError(f"cannot read {self.shown}: permission denied") from None
 
     def check_unchanged(self) -> None:
-        if not self.path.exists() or _stamp(self.path.stat()) != self._stamp:
+        if not self._real.exists() or _stamp(self._real.stat()) != self._stamp:
             raise self._changed()
 
     def _changed(self) -> InputError:
         return InputError(f"{self.shown} changed while it was read", hint="wait until it is saved, and run again")
+
+
+def open_input(path: Place) -> InputFile:
+    file: InputFile = InputFile(path) if isinstance(path, Path) else path.tree.open(path)
+    return file
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -132,7 +143,7 @@ class FileRange:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FileRange) and self._place() == other._place()
 
-    def _place(self) -> tuple[Path, int, int]:
+    def _place(self) -> tuple[Place, int, int]:
         return self.file.path, self.offset, self.size
 
     def block(self, index: int, buffer: Bytes) -> Bytes:
@@ -196,12 +207,12 @@ def origin_of(content: Content, index: int) -> Origin | None:
     size = rest if rest < BLOCK else BLOCK  # a call of `min` is slow, and this runs for every block
     if type(content) is RoundedToBf16:
         content, start, is_rounded = content.inner, 2 * start, True
-    if type(content) is FileRange:
+    if type(content) is FileRange and content.file.encoded_path:
         return content.file.encoded_path, content.offset + start, size, is_rounded
     return (content.data, start, size, is_rounded) if type(content) is Memory else None
 
 
-def file_behind(content: object) -> Path | None:
+def file_behind(content: object) -> Place | None:
     """The file that a content is read from, through any views of it."""
     while hasattr(content, "inner"):
         content = content.inner

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulse_cli.checkpoints.contents import InputFile
+from pulse_cli.checkpoints.contents import InputFile, open_input
 from pulse_cli.checkpoints.parses import Parses
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import Spec, opaque
@@ -65,7 +65,7 @@ class LayoutReader:
         return gguf.read_layout(file.read, file.size) if gguf.is_readable(start) else None
 
 
-def _distcp_items(path: Path) -> dict[str, list["Item"]]:
+def _distcp_items(path: Place) -> dict[str, list["Item"]]:
     from pulse_cli.formats import torch_zip
 
     if not path.is_file() or path.stat().st_size > limits.PICKLE_BYTES:
@@ -73,9 +73,9 @@ def _distcp_items(path: Path) -> dict[str, list["Item"]]:
     return torch_zip.distcp_items(path.read_bytes())
 
 
-def looks_like_patch(path: Path) -> bool:
+def looks_like_patch(path: Place) -> bool:
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        start = file.read(len(PATCH.magic))
+    file = open_input(path)
+    start = file.read(0, min(file.size, len(PATCH.magic)))
     return bool(start) and PATCH.is_start(start)

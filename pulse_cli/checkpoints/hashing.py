@@ -154,7 +154,7 @@ def scan(
             digests.append(digest)
             if segment.tag is not None and segment.tag != tag_of(digest):
                 raise MismatchError(f"{segment.spec.name or path} does not match its digest")
-    if checkpoint.expected and checkpoint.expected != checkpoint.fingerprint(digests):
+    if checkpoint.expected and not checkpoint.is_as_expected(checkpoint.fingerprint(digests)):
         raise MismatchError("the files do not match their digest")
     checkpoint.check_unchanged()
     return digests

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import is_bookkeeping
@@ -56,14 +57,14 @@ class _Tree:
             yield from tree.paths(f"{prefix}{name}/")
 
 
-def list_files(folder: Path) -> list[str]:
+def list_files(folder: Place) -> list[str]:
     """Everything but folders and pulse's own bookkeeping, by relative path. Links are followed."""
     return sorted(_read_tree(folder, 1, {}).paths())
 
 
-def _read_tree(folder: Path, depth: int, known: dict[str, _Tree | None]) -> _Tree:
+def _read_tree(folder: Place, depth: int, known: dict[str, _Tree | None]) -> _Tree:
     """Each folder is read once, since 60 links can lead to it in a billion ways. None marks those being read."""
-    real = os.path.realpath(folder)
+    real = os.path.realpath(folder) if isinstance(folder, Path) else str(folder)
     tree = known.get(real)
     if tree is None and real in known:
         raise InputError(f"{folder} is a link to a folder that holds it")
@@ -73,7 +74,7 @@ def _read_tree(folder: Path, depth: int, known: dict[str, _Tree | None]) -> _Tre
 
     known[real], tree = None, _Tree()
     for path in folder.iterdir():
-        if is_bookkeeping(path.name) or _awaits_a_switch(path):
+        if is_bookkeeping(path.name) or (isinstance(path, Path) and _awaits_a_switch(path)):
             continue
         if not path.is_dir():
             tree.files.append(path.name)

@@ -9,32 +9,35 @@ from pathlib import Path
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.completeness import missing_shards, no_weights, refuse_any
-from pulse_cli.checkpoints.contents import FileRange, InputFile
+from pulse_cli.checkpoints.contents import FileRange, InputFile, open_input
 from pulse_cli.checkpoints.file_types import LayoutReader, looks_like_patch, may_hold_weights
 from pulse_cli.checkpoints.indexes import stale_files
 from pulse_cli.checkpoints.leftovers import is_leftover
 from pulse_cli.checkpoints.listing import Selection, list_files
+from pulse_cli.checkpoints.places import Place, Source, place_of
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import from_columns
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import some_of
+from pulse_cli.pools import all_of
 
 StrPath = str | os.PathLike[str]
 Note = Callable[..., None]  # takes what `logging.info` does
 
-
 log = logging.getLogger("pulse")
+
+_OPENED_AT_ONCE = 8
 
 
 def open_checkpoint(
-    path: StrPath, selection: Selection | None = None, *, allow_missing: bool | None = None, note: Note = log.info
+    path: Source, selection: Selection | None = None, *, allow_missing: bool | None = None, note: Note = log.info
 ) -> Checkpoint:
     """A caller that has no option for `allow_missing` leaves it None."""
-    root, selection = Path(path), selection or Selection()
+    root, selection = place_of(path), selection or Selection()
     try:
-        if not os.fspath(path) or not root.exists():
-            raise InputError(f"{os.fspath(path) or 'an empty path'} does not exist")
+        if path == "" or not root.exists():
+            raise InputError(f"{root if path else 'an empty path'} does not exist")
         if looks_like_patch(root):
             raise InputError(f"{root} is a patch, where a checkpoint is needed")
         if root.is_dir():
@@ -46,7 +49,7 @@ def open_checkpoint(
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
 
 
-def _open_folder(root: Path, selection: Selection, allow_missing: bool | None, note: Note) -> Checkpoint:
+def _open_folder(root: Place, selection: Selection, allow_missing: bool | None, note: Note) -> Checkpoint:
     if not (present := list_files(root)):
         raise InputError(f"{root} is an empty folder")
     chosen = [name for name in present if name in selection]
@@ -70,13 +73,15 @@ def _open_folder(root: Path, selection: Selection, allow_missing: bool | None, n
     return checkpoint
 
 
-def open_files(root: Path, paths: list[str]) -> Checkpoint:
-    reader, files, inputs, tensors = LayoutReader(), {}, [], 0
+def open_files(root: Place, paths: list[str]) -> Checkpoint:
     for path in paths:
         if not (root / path).is_file():
             kind = "a special file" if (root / path).exists() else "a broken link"
             raise InputError(f"{root / path} is {kind}", hint="move it away, or leave it out by a glob")
-        inputs.append(file := InputFile(root / path))
+    places = [root / path for path in paths]
+    inputs = list(map(open_input, places)) if isinstance(root, Path) else all_of(open_input, places, _OPENED_AT_ONCE)
+    reader, files, tensors = LayoutReader(), {}, 0
+    for path, file in zip(paths, inputs, strict=True):
         files[path] = segments_of(file, reader)
         tensors += sum(1 for segment in files[path] if segment.spec.dtype)
         limits.require(tensors, limits.TENSORS, f"the number of tensors in {root}")
@@ -93,4 +98,5 @@ def segments_of(file: InputFile, reader: LayoutReader) -> list[Segment]:
 
 
 def input_paths(checkpoint: Checkpoint) -> list[Path]:
-    return [Path(checkpoint.label), *(file.path for file in checkpoint.inputs)]
+    """Those on this machine."""
+    return [Path(checkpoint.label), *(file.path for file in checkpoint.inputs if isinstance(file.path, Path))]

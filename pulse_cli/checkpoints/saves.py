@@ -4,14 +4,14 @@ import logging
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import chain
-from pathlib import Path
 
 from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, missing_weights, no_weights, refuse_any
 from pulse_cli.checkpoints.indexes import rival_models
 from pulse_cli.checkpoints.listing import Selection, list_files
-from pulse_cli.checkpoints.reading import Note, StrPath, open_checkpoint
+from pulse_cli.checkpoints.places import Source, place_of
+from pulse_cli.checkpoints.reading import Note, open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
@@ -45,18 +45,19 @@ class SaveReader:
         """A watcher opens an unfinished save again and again, and gives each note once."""
         return lru_cache(_REMEMBERED_NOTES)(log.info)
 
-    def open(self, path: StrPath) -> tuple[Checkpoint, list[str]]:
+    def open(self, source: Source) -> tuple[Checkpoint, list[str]]:
         """The checkpoint, and the files of training state that are left out."""
-        chosen, selection, is_folder = Selection(self.include, self.exclude), self.selection, Path(path).is_dir()
-        if Path(path, f"versions/{1:010}.json").is_file():
+        path = place_of(source)
+        chosen, selection, is_folder = Selection(self.include, self.exclude), self.selection, path.is_dir()
+        if is_folder and (path / f"versions/{1:010}.json").is_file():
             raise InputError(f"{path} is a stream, where a checkpoint is needed")
-        checkpoint = as_folder(open_checkpoint(path, selection, allow_missing=self.allow_missing, note=self._note))
-        present = list_files(Path(path)) if is_folder else list(checkpoint.files)
+        checkpoint = as_folder(open_checkpoint(source, selection, allow_missing=self.allow_missing, note=self._note))
+        present = list_files(path) if is_folder else list(checkpoint.files)
         left_out = [name for name in present if is_folder and name in chosen and name not in selection]
         if is_folder and not self.training_state:
             left_out = sorted(left_out + _training_state_in(checkpoint))
             if not (checkpoint := checkpoint.without(set(left_out))).files:
-                raise no_weights(Path(path), left_out)
+                raise no_weights(path, left_out)
         if not is_folder:
             refuse_any(missing_shards(checkpoint, present), self.allow_missing)
         refuse_any(chain(missing_parts(checkpoint, set(present)), missing_weights(checkpoint)), self.allow_missing)
@@ -78,3 +79,8 @@ def as_folder(checkpoint: Checkpoint) -> Checkpoint:
     name = checkpoint.inputs[0].shown.name
     name = "model.safetensors" if is_bookkeeping(name) else name
     return replace(checkpoint, files={name: checkpoint.files[SINGLE_FILE]})
+
+
+def open_seed(source: Source) -> Checkpoint:
+    """A user's own copy of a version, as it would have been published."""
+    return as_folder(open_checkpoint(source, Selection(unasked=TRAINING_STATE)))

@@ -5,14 +5,15 @@ import itertools
 import logging
 import re
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from pulse_cli.checkpoints import step_names
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES, may_hold_weights
 from pulse_cli.checkpoints.listing import Selection, list_files
+from pulse_cli.checkpoints.places import Place, anew
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.wording import option
@@ -36,7 +37,7 @@ class Stamp(NamedTuple):
 class Save:
     """A folder at one moment. `files` are those that would be published."""
 
-    path: Path
+    path: Place
     step: int
     files: frozenset[Stamp]
     is_settled: bool
@@ -60,18 +61,19 @@ class Save:
 class Series:
     """It says once why it passes over a folder: as a warning where newer weights may go unpublished."""
 
-    def __init__(self, root: Path, reader: SaveReader, settle: float, step_pattern: str | None) -> None:
+    def __init__(self, root: Place, reader: SaveReader, settle: float, step_pattern: str | None) -> None:
         if root.is_file():
             raise InputError(f"{root} is not a folder of checkpoints")
         self._root, self._reader, self._settle = root, reader, settle
         self._pattern = None if step_pattern is None else step_names.StepPattern(step_pattern)
         self._example: str | None = None  # a name of the series, once that is certain
-        self._sightings: dict[Path, _Sighting] = {}
-        self._said: dict[Path, tuple[int, str]] = {}
+        self._sightings: dict[Place, _Sighting] = {}
+        self._said: dict[Place, tuple[int, str]] = {}
 
     def saves(self, published_step: int | None) -> list[Save]:
         """In the order of their steps, and the newest for each step."""
-        entries = sorted(self._root.glob("*"))
+        self._root = anew(self._root)
+        entries = sorted(_inside(self._root), key=str)
         present = {self._root, *entries}
         self._sightings = {path: sighting for path, sighting in self._sightings.items() if path in present}
         self._said = {path: said for path, said in self._said.items() if path in present}
@@ -104,19 +106,19 @@ class Series:
             if (finished := int((self._root / _TRACKER).read_bytes())) < save.step:
                 raise InputError(f"{_TRACKER} says that the last finished step is {finished}")
 
-    def pass_over(self, path: Path, reason: str | PulseError, level: int = logging.WARNING) -> None:
+    def pass_over(self, path: Place, reason: str | PulseError, level: int = logging.WARNING) -> None:
         hint = f"; {reason.hint}" if isinstance(reason, PulseError) and reason.hint and level > logging.INFO else ""
         self._say(path, level, f"passing over {path}: {reason}{hint}")
 
-    def forget_reason(self, path: Path) -> None:
+    def forget_reason(self, path: Place) -> None:
         self._said.pop(path, None)
 
-    def _say(self, path: Path, level: int, message: str) -> None:
+    def _say(self, path: Place, level: int, message: str) -> None:
         if self._said.get(path) != (level, message):
             self._said[path] = level, message
             log.log(level, "%s", message)
 
-    def _look_at(self, path: Path) -> Save | None:
+    def _look_at(self, path: Place) -> Save | None:
         try:
             if step_names.is_temporary(path.name):
                 if path.is_dir():
@@ -131,11 +133,11 @@ class Series:
             self.pass_over(path, str(error))
         return None
 
-    def _save_in(self, folder: Path) -> Save | None:
+    def _save_in(self, folder: Place) -> Save | None:
         try:
             step = self._pattern.step_in(folder.name) if self._pattern else step_names.step_in(folder.name)
         except InputError as error:
-            has_weights = any(map(_is_weights_file, itertools.islice(folder.rglob("*"), _GLANCE)))
+            has_weights = any(map(_is_weights_file, itertools.islice(_walked(folder), _GLANCE)))
             self.pass_over(folder, error, logging.WARNING if has_weights and not self._pattern else logging.INFO)
             return None
         # Training state is not published, but while it is being written the save is not over.
@@ -143,7 +145,7 @@ class Series:
         published = frozenset(file for file in files if file.name in self._reader.selection)
         return Save(folder, step, published, self._has_settled(folder, files))
 
-    def _has_settled(self, folder: Path, files: frozenset[Stamp]) -> bool:
+    def _has_settled(self, folder: Place, files: frozenset[Stamp]) -> bool:
         now, last = time.monotonic(), self._sightings.get(folder)
         if last and last.files == files:
             if is_settled := now - last.changed >= self._settle:
@@ -180,7 +182,7 @@ class _Sighting(NamedTuple):
     busy_since: float | None
 
 
-def _stamps(folder: Path, selection: Selection) -> frozenset[Stamp]:
+def _stamps(folder: Place, selection: Selection) -> frozenset[Stamp]:
     stamps = set()
     for name in filter(selection.__contains__, list_files(folder)):
         file = folder / name
@@ -189,5 +191,19 @@ def _stamps(folder: Path, selection: Selection) -> frozenset[Stamp]:
     return frozenset(stamps)
 
 
-def _is_weights_file(path: Path) -> bool:
+def _inside(folder: Place) -> list[Place]:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return list(folder.iterdir())
+    return []
+
+
+def _walked(folder: Place) -> Iterator[Place]:
+    """The nearest first."""
+    waiting = deque([folder])
+    while waiting:
+        yield from (entries := _inside(waiting.popleft()))
+        waiting += (entry for entry in entries if entry.is_dir())
+
+
+def _is_weights_file(path: Place) -> bool:
     return path.suffix in WEIGHT_SUFFIXES and path.name != "training_args.bin"

@@ -36,7 +36,7 @@ State = Annotated[
     str | None, Option(metavar="DIR", help="Where the buffer is kept. The default is under ~/.local/state/pulse.")
 ]
 ResetBuffer = Annotated[bool, Option("--reset-buffer", help="Start the trainer afresh, with a buffer of zeros.")]
-MergeKey = Annotated[str | None, Option(metavar="FILE", help="The private key of the merge, for a signed run.")]
+MergeKey = Annotated[str | None, o.sign_key_flag("The private key of the merge, for a signed run.")]
 TrainerKey = Annotated[list[str] | None, Option(metavar="NAME=KEY", help="A trainer's public key, for a signed run.")]
 
 
@@ -117,7 +117,7 @@ def loco_pull(
     flags = dict(locals())
     with reporting(as_json, quiet) as output:
         result = _call(pulse_cli.loco_pull, (url, dest), flags, output)
-        output.result(result, lambda: pull_lines(result))
+        output.result(result, lambda: pull_lines(result, trainer))
 
 
 def loco_push(
@@ -127,9 +127,7 @@ def loco_push(
     round: Annotated[int, Option(min=1, metavar="N", help="CHECKPOINT was trained from round N - 1.")],
     state: State = None,
     reset_buffer: ResetBuffer = False,
-    sign_key: Annotated[
-        str | None, Option(metavar="FILE", help="This trainer's private key, for a signed run.")
-    ] = None,
+    sign_key: Annotated[str | None, o.sign_key_flag("This trainer's private key, for a signed run.")] = None,
     trust: o.Trust = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
@@ -164,9 +162,7 @@ def loco_merge(
     publish: Annotated[
         str | None, Option(metavar="STREAM_URL", help="Put each round's BF16 model on this stream.")
     ] = None,
-    sign_key: Annotated[
-        str | None, Option(metavar="FILE", help="The private key for a signed run, and for the stream.")
-    ] = None,
+    sign_key: Annotated[str | None, o.sign_key_flag("The private key for a signed run, and for the stream.")] = None,
     trust: o.Trust = None,
     dry_run: o.DryRun = False,
     include: o.Include = None,

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from pulse_cli import LocoPullResult, LocoPushResult, MergeResult, RunLog, RunStatus
 
 
-def pull_lines(result: "LocoPullResult") -> list[str]:
+def pull_lines(result: "LocoPullResult", trainer: str | None) -> list[str]:
     what = f"{size(result.downloaded_bytes)} downloaded" if result.updated else "up to date"
     ahead = f", with a lookahead of {result.lookahead:g}" if result.lookahead else ""
-    return [f"round {result.round}{ahead}: {what}; train, and push round {result.round + 1}"]
+    advice = f"; train, and push round {result.round + 1}" if trainer else ""
+    return [f"round {result.round}{ahead}: {what}{advice}"]
 
 
 def push_lines(result: "LocoPushResult") -> list[str]:

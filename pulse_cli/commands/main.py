@@ -6,7 +6,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,23 +16,32 @@ from pulse_cli.commands.output import Output, reporting
 from pulse_cli.commands.signals import INTERRUPTED, watchdog
 from pulse_cli.formats.errors import InputError
 
-# Each command's module, in the order of the help.
-_HOMES = {
-    **dict.fromkeys(["diff", "apply", "inspect", "verify"], "patches"),
-    "stats": "stats",
-    **dict.fromkeys(["push", "pull"], "sync"),
-    **dict.fromkeys(["log", "status", "prune"], "streams"),
-    "mirror": "sync",
-    "keygen": "streams",
-    **dict.fromkeys(["loco-init", "loco-pull", "loco-push", "loco-merge", "loco-status", "loco-set"], "loco"),
-    "cache": "cache",
+# The commands by job, in the order of the help, each with its module.
+_JOBS = {
+    "Make and apply patches": dict.fromkeys(["diff", "apply", "inspect", "verify"], "patches") | {"stats": "stats"},
+    "Stream a model to workers": {"push": "sync", "pull": "sync", "mirror": "sync", "log": "streams"},
+    "Run a fleet": dict.fromkeys(["status", "workers", "tag", "rollback"], "fleet"),
+    "Train over slow links": dict.fromkeys(
+        ["loco-init", "loco-pull", "loco-push", "loco-merge", "loco-status", "loco-set"], "loco"
+    ),
+    "Keep house": {"prune": "streams", "cache": "cache", "keygen": "streams"},
 }
+_HOMES = {name: module for commands in _JOBS.values() for name, module in commands.items()}
+
+
+class _ByJob(Group):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _HOMES))
+        for job, names in _JOBS.items():
+            commands = {name: command for name in names if (command := self.get_command(ctx, name))}
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), own.get_short_help_str(90)) for name, own in commands.items()])
 
 
 def _app_with(names: Iterable[str]) -> typer.Typer:
     settings = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
     # Plain help starts in half the time of rich's, and leaves the examples ready to copy.
-    app = typer.Typer(cls=Group, rich_markup_mode=None, context_settings=settings)
+    app = typer.Typer(cls=_ByJob, rich_markup_mode=None, context_settings=settings)
     app.callback(invoke_without_command=True)(pulse)
     for name in names:
         module = importlib.import_module(f"pulse_cli.commands.{_HOMES[name]}")

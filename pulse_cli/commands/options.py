@@ -3,12 +3,14 @@
 import inspect
 import json
 import logging
+import os
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any
 
-from typer import Argument, Context, Option
+from typer import Argument, BadParameter, CallbackParam, Context, Option
 
 from pulse_cli.formats.errors import InputError
 
@@ -97,10 +99,16 @@ _PARSERS: dict[str, Callable[[Any], object]] = {
 }
 
 
+def is_given(context: Context, name: str) -> bool:
+    """On the command line, and not by a variable."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def warn_if_given(context: Context, where: str, *names: str) -> None:
     """Of flags that have no effect here. They are not refused, since scripts have always been able to pass them."""
     for name in names:
-        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+        if is_given(context, name):
             logging.getLogger("pulse").warning("--%s has no effect %s", name.replace("_", "-"), where)
 
 
@@ -109,25 +117,60 @@ def refuse_together(flag: str, **others: object) -> None:
         raise InputError(f"--{given[0].replace('_', '-')} cannot go with {flag}")
 
 
+def _from_variable(parameter: CallbackParam, given: list[str] | None) -> list[str] | None:
+    """The words of a flag's variable, split as a shell would. Storage options add to them, and keys replace them."""
+    variable = f"PULSE_{str(parameter.name).upper()}"
+    try:
+        words = shlex.split(os.environ.get(variable, ""))
+    except ValueError:  # it may hold a secret, so it is not shown
+        raise BadParameter(f"{variable} has a quote that is not closed") from None
+    return [*words, *(given or ())] if parameter.name == "storage_option" else given or words
+
+
+def storage_flag(help: str) -> Any:
+    return Option(metavar="KEY=VALUE", callback=_from_variable, help=f"{help} It adds to $PULSE_STORAGE_OPTION.")
+
+
+def sign_key_flag(help: str) -> Any:
+    return Option(metavar="FILE", envvar="PULSE_SIGN_KEY", help=help)
+
+
 Json = Annotated[bool, Option("--json", help="Print the result, or the error, as one JSON object.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Print only warnings and errors.")]
-Threads = Annotated[int | None, Option(min=1, metavar="N", help="Default: the CPUs that pulse may use.")]
+Threads = Annotated[
+    int | None,
+    Option(min=1, metavar="N", envvar="PULSE_THREADS", help="How many threads compute. The default is one per CPU."),
+]
 Force = Annotated[bool, Option("--force", help="Replace the output if it exists.")]
 CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use the BF16 or the block-FP8 view.")]
-Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="Tensors that --cast leaves as they are.")]
+Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="--cast leaves these tensors as they are.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
 AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although parts or weights are missing.")]
-InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves; needs no room for a copy.")]
+InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves, which needs no room for a copy.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
-Storage = Annotated[list[str] | None, Option("--storage-option", metavar="KEY=VALUE", help="An option for the store.")]
-Trust = Annotated[list[str] | None, Option(metavar="KEY", help="Accept only records signed by this public key.")]
-SignKey = Annotated[str | None, Option(metavar="FILE", help="Sign the stream's records with this private key.")]
-Wait = Annotated[str | None, Option(metavar="DURATION", help="How long to wait, such as 10m; then exit 7.")]
+Storage = Annotated[list[str] | None, storage_flag("Pass this option to the store.")]
+Trust = Annotated[
+    list[str] | None,
+    Option(
+        metavar="KEY",
+        callback=_from_variable,
+        help="Accept only records that this public key has signed. The default is $PULSE_TRUST.",
+    ),
+]
+SignKey = Annotated[str | None, sign_key_flag("Sign the stream's records with this private key.")]
+Step = Annotated[int | None, Option(min=0, metavar="N", help="Choose the latest version with this step.")]
+Version = Annotated[int | None, Option(min=1, metavar="N", help="Choose the version with this number.")]
+Wait = Annotated[str | None, Option(metavar="DURATION", help="Wait for up to this long, such as 10m, and then exit 7.")]
 Interval = Annotated[str, Option(metavar="DURATION", help="How often to look for news.")]
 Follow = Annotated[bool, Option("--follow", help="Keep going until SIGTERM.")]
+Metrics = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="Serve /metrics, /healthz and /readyz at this address.")
+]
 StreamUrl = Annotated[
     str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh://, or to read, http(s)://.")
 ]
-CheckpointPath = Annotated[str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file.")]
+CheckpointPath = Annotated[
+    str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file, as a path or a URL.")
+]
 Dest = Annotated[str, Argument(metavar="DEST", help="The local model folder.")]

@@ -1,5 +1,6 @@
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO
 
 from typer import Argument, Context, Option
@@ -14,7 +15,7 @@ from pulse_cli.stores.urls import is_url, redacted
 if TYPE_CHECKING:
     from pulse_cli import CheckpointInfo, PatchCheck, PatchInfo, StoreCheck
 
-Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from: a model folder or a weights file.")]
+Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from, as a path or a URL.")]
 
 
 class Codec(StrEnum):
@@ -40,7 +41,7 @@ def diff(
     out: Annotated[str, Option("--out", "-o", metavar="PATCH", help="A path, a URL, or - for standard output.")],
     cast: o.CastTo = None,
     keep: o.Keep = None,
-    codec: Annotated[Codec, Option(help="plain is larger, and decodes without the base.")] = Codec.context,
+    codec: Annotated[Codec, Option(help="The plain codec is larger, and decodes without the base.")] = Codec.context,
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
@@ -62,7 +63,7 @@ def diff(
             o.warn_if_given(context, "on standard output", "force")
             if sys.stdout.isatty():
                 raise InputError("a patch is binary, and standard output is a terminal", hint="pipe it, or name a file")
-        _warn_of_local(context, out)
+        _warn_of_local(context, base, target, out)
         info = pulse_cli.diff(
             base,
             target,
@@ -112,7 +113,7 @@ def apply(
             raise InputError("- can stand for one patch, and not for a checkpoint")
         if in_place:
             o.warn_if_given(context, "with --in-place", "force")
-        _warn_of_local(context, *patches)
+        _warn_of_local(context, base, *patches)
         result = pulse_cli.apply(
             base,
             [_patch_input(name) for name in patches],
@@ -134,7 +135,7 @@ def apply(
 
 def inspect(
     context: Context,
-    subject: Annotated[str, Argument(metavar="PATCH|CHECKPOINT", help="A patch may also be a URL, or -.")],
+    subject: Annotated[str, Argument(metavar="PATCH|CHECKPOINT", help="A path, a URL, or - for a piped patch.")],
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
@@ -202,6 +203,7 @@ def _checkpoint_lines(info: "CheckpointInfo") -> list[str]:
 
 
 def verify(
+    context: Context,
     subject: Annotated[str, Argument(metavar="PATCH|URL", help="A patch, a stream or a LoCo run.")],
     base: Annotated[str | None, Option(metavar="BASE", help="Apply the patch to this, and write nothing.")] = None,
     deep: Annotated[bool, Option("--deep", help="Also rebuild every kept version or round.")] = False,
@@ -219,6 +221,8 @@ def verify(
       pulse verify s3://bucket/policy --deep
     """
     with reporting(as_json, quiet) as output:
+        if not o.is_given(context, "trust") and _is_a_patch(subject, base):
+            trust = None  # $PULSE_TRUST is for streams and runs
         check = pulse_cli.verify(
             _patch_input(subject),
             base=base,
@@ -229,6 +233,10 @@ def verify(
             progress=output.progress,
         )
         output.result(check, lambda: [f"ok: {_verdict(check)}"])
+
+
+def _is_a_patch(subject: str, base: str | None) -> bool:
+    return base is not None or subject == "-" or subject.partition("?")[0].endswith(".pulse") or Path(subject).is_file()
 
 
 def _verdict(check: "PatchCheck | StoreCheck") -> str:

@@ -6,6 +6,7 @@ import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import duration, percent, size, table, times
+from pulse_cli.stores.urls import is_url
 
 if TYPE_CHECKING:
     from pulse_cli import Stats
@@ -16,9 +17,11 @@ def stats(
     sources: Annotated[
         list[str], Argument(metavar="CHECKPOINT|URL", help="Two or more checkpoints in order, or a stream.")
     ],
-    plot: Annotated[str | None, Option(metavar="FILE.png", help="Also draw it; needs the plot extra.")] = None,
-    bandwidth: Annotated[str, Option(metavar="RATE", help="The link for the sync times.")] = "1Gbit",
-    last: Annotated[int, Option(min=1, metavar="N", help="Of a stream, only the last N patches.")] = 8,
+    plot: Annotated[
+        str | None, Option(metavar="FILE.png", help="Also draw the figures. It needs the plot extra.")
+    ] = None,
+    bandwidth: Annotated[str, Option(metavar="RATE", help="The speed of the link for the times.")] = "1Gbit",
+    last: Annotated[int, Option(min=1, metavar="N", help="Use only a stream's last N patches.")] = 8,
     cast: o.CastTo = None,
     keep: o.Keep = None,
     include: o.Include = None,
@@ -38,7 +41,9 @@ def stats(
     """
     with reporting(as_json, quiet) as output:
         if len(sources) > 1:
-            o.warn_if_given(context, "on checkpoints", "last", "trust", "storage_option")
+            o.warn_if_given(context, "on checkpoints", "last", "trust")
+            if not any(map(is_url, sources)):
+                o.warn_if_given(context, "on checkpoints", "storage_option")
         else:
             o.warn_if_given(context, "on a stream", "cast", "keep", "include", "exclude", "allow_missing")
         result = pulse_cli.stats(

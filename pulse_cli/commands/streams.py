@@ -1,6 +1,6 @@
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Context, Exit, Option
+from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
@@ -9,7 +9,8 @@ from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import facts, percent, plural, size, table
 
 if TYPE_CHECKING:
-    from pulse_cli import Log, Status
+    from pulse_cli import Log
+    from pulse_cli.streams.log import VersionInfo
 
 
 def log(
@@ -44,7 +45,7 @@ def _log_lines(result: "Log") -> list[str]:
     rows = [
         (
             *(v.version, v.step, v.time, size(v.patch_bytes), size(v.anchor_bytes)),
-            *(_changed(v.density) if v.patch_bytes else "-", size(v.saved_bytes), "pruned" if v.pruned else ""),
+            *(_changed(v.density) if v.patch_bytes else "-", size(v.saved_bytes), _marks(v)),
         )
         for v in result.versions
     ]
@@ -53,44 +54,18 @@ def _log_lines(result: "Log") -> list[str]:
     return [*table(heads, rows, left=0), *marks, f"{size(result.saved_bytes)} saved for each follower"]
 
 
+def _marks(version: "VersionInfo") -> str:
+    marks = {
+        f"from {version.base}": version.base,
+        f"rollback to {version.restores}" if version.restores else "rewind": version.rewind,
+        "abandoned": version.abandoned,
+        "pruned": version.pruned,
+    }
+    return ", ".join([*(f"tag {name}" for name in version.tags), *(mark for mark, holds in marks.items() if holds)])
+
+
 def _changed(density: float) -> str:
     return percent(density) if density else "no tensor"
-
-
-def status(
-    url: o.StreamUrl,
-    dest: o.Dest,
-    max_lag: Annotated[int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")] = 0,
-    trust: o.Trust = None,
-    storage_option: o.Storage = None,
-    as_json: o.Json = False,
-    quiet: o.Quiet = False,
-) -> None:
-    """Exit 0 if DEST and its hooks are up to date, and 1 if not.
-
-    \b
-    Example:
-      pulse status s3://bucket/policy model --max-lag 2
-    """
-    with reporting(as_json, quiet) as output:
-        result = pulse_cli.status(
-            url, dest, max_lag=max_lag, trust=trust or (), storage_options=o.storage(storage_option)
-        )
-        output.result(result, lambda: _status_lines(result))
-        raise Exit(0 if result.ready else 1)
-
-
-def _status_lines(result: "Status") -> list[str]:
-    hooks = [
-        (hook.name, f"succeeded for version {hook.version}" if hook.version else "no success yet")
-        for hook in result.hooks
-    ]
-    lines = facts(
-        ("stream", f"version {result.head}, step {result.head_step}"),
-        ("on disk", f"version {result.version}, step {result.step}" if result.version else "nothing"),
-        *hooks,
-    )
-    return [*lines, "ready" if result.ready else f"not ready: {result.reason}"]
 
 
 def prune(
@@ -102,7 +77,7 @@ def prune(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Delete the objects that the last versions do not need.
+    """Delete what neither the last versions nor the tags need.
 
     \b
     Example:
@@ -121,11 +96,11 @@ def prune(
         output.result(result, lambda: [f"{what}; numbers {result.first_kept} to {result.head} are kept"])
         if result.head - result.first_kept >= keep_last:
             since = " from before the grace period" if o.seconds(grace) else ""
-            output.notes([f"they go back to the last anchor or snapshot{since}; with more of those, more can go"])
+            output.notes([f"the kept versions go back to the last anchor or snapshot{since}; more anchors free more"])
 
 
 def keygen(
-    file: Annotated[str, Argument(metavar="FILE", help="Gets the private key; FILE.pub gets the public one.")],
+    file: Annotated[str, Argument(metavar="FILE", help="Where the private key goes. FILE.pub gets the public one.")],
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:

@@ -19,20 +19,24 @@ def push(
     context: Context,
     checkpoint: o.CheckpointPath,
     url: o.StreamUrl,
-    step: Annotated[int | None, Option(min=0, metavar="N", help="The training step. Default: the last plus 1.")] = None,
+    step: Annotated[int | None, Option(min=0, metavar="N", help="The step. It defaults to the last + 1.")] = None,
     anchor_every: Annotated[
         int | None,
-        Option(min=0, metavar="N", help="A full snapshot every N versions; 0 for none. Default: when it pays."),
+        Option(min=0, metavar="N", help="Add an anchor every N versions, and not when it pays. 0 adds none."),
     ] = None,
     rewind: Annotated[bool, Option("--rewind", help="Allow a step that does not advance.")] = False,
+    base: Annotated[
+        str | None, Option(metavar="hf://MODEL", help="Start a new stream from this model, and upload only a patch.")
+    ] = None,
     watch: Annotated[bool, Option("--watch", help="CHECKPOINT is a folder of checkpoints: push each new one.")] = False,
     interval: o.Interval = "2s",
     settle: Annotated[
-        str, Option(metavar="DURATION", help="With --watch: how long a folder must be unchanged.")
+        str, Option(metavar="DURATION", help="With --watch, a save must be unchanged for this long.")
     ] = "3s",
     step_pattern: Annotated[
-        str | None, Option(metavar="REGEX", help="With --watch: the names of saves, with a group for the step.")
+        str | None, Option(metavar="REGEX", help="With --watch, saves match this, and its group is the step.")
     ] = None,
+    metrics: o.Metrics = None,
     cast: o.CastTo = None,
     keep: o.Keep = None,
     include: o.Include = None,
@@ -55,14 +59,15 @@ def push(
     \b
     Examples:
       pulse push ckpt/step-41 s3://bucket/policy --step 41
+      pulse push ckpt/step-1 s3://bucket/policy --base hf://Qwen/Qwen3-8B
       pulse push ckpt ssh://hub/srv/policy --watch --cast bf16
     """
     flags = dict(locals())
     with reporting(as_json, quiet, is_service=watch) as output:
         if watch:
             o.refuse_together("--watch", step=step)
-        elif step_pattern is not None:
-            raise InputError("--step-pattern needs --watch")
+        elif step_pattern is not None or metrics is not None:
+            raise InputError(f"{'--step-pattern' if metrics is None else '--metrics'} needs --watch")
         else:
             o.warn_if_given(context, "without --watch", "interval", "settle")
         for result in _results(pulse_cli.watch if watch else pulse_cli.push, (checkpoint, url), flags, output):
@@ -83,16 +88,18 @@ def pull(
     context: Context,
     url: o.StreamUrl,
     dest: o.Dest,
-    step: Annotated[int | None, Option(min=0, metavar="N", help="The latest version with this step.")] = None,
-    version: Annotated[int | None, Option(min=1, metavar="N", help="This version. Default: the latest.")] = None,
-    seed: Annotated[
-        str | None, Option(metavar="CHECKPOINT", help="A local copy of any version, to start from.")
-    ] = None,
+    step: o.Step = None,
+    version: o.Version = None,
+    tag: Annotated[str | None, Option(metavar="NAME", help="Choose, or follow, the version with this tag.")] = None,
+    seed: Annotated[str | None, Option(metavar="CHECKPOINT", help="Start from this copy of any version.")] = None,
     wait: o.Wait = None,
     follow: o.Follow = False,
     interval: o.Interval = "2s",
+    check: Annotated[
+        str | None, Option(metavar="COMMAND", help="Switch to a version only if this accepts it at $PULSE_PATH.")
+    ] = None,
     on_update: Annotated[
-        str | None, Option(metavar="COMMAND", help="Run this for each version; $PULSE_PATH holds it.")
+        str | None, Option(metavar="COMMAND", help="Run this after each switch, with the version at $PULSE_PATH.")
     ] = None,
     engine: Annotated[
         list[str] | None,
@@ -102,9 +109,11 @@ def pull(
     audit_every: Annotated[
         int | None, Option(min=1, metavar="N", help="Check every Nth sparse update against a full reload.")
     ] = None,
-    hook_timeout: Annotated[
-        str, Option(metavar="DURATION", help="The most that a command or a reload may take.")
-    ] = "30m",
+    hook_timeout: Annotated[str, Option(metavar="DURATION", help="A command or a reload may take this long.")] = "30m",
+    report: Annotated[
+        str | None, Option(metavar="NAME", help="Report to the store under this name, for `pulse workers`.")
+    ] = None,
+    metrics: o.Metrics = None,
     in_place: o.InPlace = False,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
@@ -123,20 +132,22 @@ def pull(
     with reporting(as_json, quiet, is_service=follow) as output:
         if follow:
             o.refuse_together("--follow", step=step, version=version, wait=wait)
+        elif metrics is not None:
+            raise InputError("--metrics needs --follow")
         else:
             o.warn_if_given(context, "without --follow", "interval")
         if not engine:
             o.warn_if_given(context, "without --engine", "max_paused")
         if not any("-sparse=" in spec for spec in engine or []):
             o.warn_if_given(context, "without a sparse --engine", "audit_every")
-        if not on_update and not engine:
+        if not on_update and not engine and not check:
             o.warn_if_given(context, "without --on-update or --engine", "hook_timeout")
         for result in _results(pulse_cli.follow if follow else pulse_cli.pull, (url, dest), flags, output):
             output.result(result, partial(_pull_lines, result))
 
 
 def _pull_lines(result: "PullResult") -> list[str]:
-    route = [f"anchor {result.anchor}"] if result.anchor else []
+    route = [f"anchor {result.anchor}"] if result.anchor else [result.base] if result.base else []
     route += [plural(result.patches, "patch")] if result.patches else []
     what = f"{' and '.join(route) or 'local copy'}, {size(result.downloaded_bytes)}" if result.updated else "up to date"
     timings = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in result.seconds.items())
@@ -151,8 +162,8 @@ def mirror(
     follow: o.Follow = False,
     interval: o.Interval = "2s",
     trust: o.Trust = None,
-    storage_option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL's store.")] = None,
-    mirror_option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="An option for URL2's store.")] = None,
+    storage_option: Annotated[list[str] | None, o.storage_flag("Pass this option to URL's store.")] = None,
+    mirror_option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Pass this to URL2's store.")] = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
@@ -172,8 +183,9 @@ def mirror(
 
 
 def _mirror_lines(result: "MirrorResult") -> list[str]:
+    tags = "; the tags are copied" if result.tags_changed else ""
     copied = f"copied {plural(result.copied_versions, 'version')}, {size(result.copied_bytes)}"
-    return [f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}"]
+    return [f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}{tags}"]
 
 
 def _results(verb: Callable[..., Any], places: tuple[str, str], flags: dict[str, Any], output: Output) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,8 @@ from pulse_cli.folders.hooks import EngineUpdate, Hook, Update, hook_file
 from pulse_cli.folders.pulled_folder import PulledFolder, is_as_pulled
 from pulse_cli.formats.errors import DamagedError, PulseError, TimedOutError
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.formats.stream import Identity
 from pulse_cli.pools import all_of
-from pulse_cli.replicas.replica import Identity
 from pulse_cli.waiting import back_off, wait_until
 
 log = logging.getLogger("pulse")
@@ -53,7 +53,10 @@ def _is_in_effect(hook: Hook, update: Update, identity: Identity | None) -> bool
 
 
 class HookRunner:
-    def __init__(self, hooks: Sequence[Hook], destination: PulledFolder, url: str) -> None:
+    def __init__(
+        self, hooks: Sequence[Hook], destination: PulledFolder, url: str, on_failure: Callable[[], object] = tuple
+    ) -> None:
+        self._on_failure = on_failure
         self._destination, self._url, self._folder = destination, url, destination.own / "hooks"
         self._hooks = {hook_file(self._folder, hook.key): hook for hook in hooks}
         self._engines = [file for file, hook in self._hooks.items() if hook.is_engine]
@@ -129,6 +132,7 @@ class HookRunner:
             pause = back_off(pause if version == update.identity.id else 0.0, _FIRST_PAUSE)
             self._retries[file] = update.identity.id, time.monotonic() + pause, pause
             state = HookState(hook.name, state.succeeded, str(error), False)
+            self._on_failure()
             log.warning("%s failed for version %d: %s", hook.name, update.identity.number, error)
         staging.replace_file(file, seal(state))
         return True

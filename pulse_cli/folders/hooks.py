@@ -14,7 +14,8 @@ import xxhash
 
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import PulseError
-from pulse_cli.replicas.replica import Identity, Receipt
+from pulse_cli.formats.stream import Identity
+from pulse_cli.replicas.replica import Receipt
 from pulse_cli.waiting import uninterrupted
 
 log = logging.getLogger("pulse")
@@ -76,8 +77,8 @@ class Hook(Protocol):
 class CommandHook:
     name, is_engine, takes_changes = "on-update", False, False
 
-    def __init__(self, command: str, timeout: float) -> None:
-        self.key, self._timeout = command, timeout
+    def __init__(self, command: str, timeout: float, name: str = name) -> None:
+        self.key, self._timeout, self.name = command, timeout, name
 
     def run(self, update: Update) -> None:
         # Facts go through the environment alone, so no name from a store is ever read by the shell.

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.checkpoints.saves import open_seed
 from pulse_cli.folders.pulled_folder import NEXT, PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.records import seal
@@ -23,7 +24,7 @@ class InPlaceFolder(PulledFolder):
         copies, self._users_copy = super().copies(), None
         if self._version_folder() is None:
             with contextlib.suppress(InputError):
-                copies.append(self._hashed_copy(self.path))
+                copies.append(Copy.of(open_seed(self.path), self._workers))
                 self._users_copy = copies[-1].checkpoint
         return copies
 

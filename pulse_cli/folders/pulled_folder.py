@@ -19,10 +19,8 @@ from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.earlier_reading import as_published
 from pulse_cli.checkpoints.hashing import MismatchError, fingerprint_of
-from pulse_cli.checkpoints.listing import Selection, list_files
-from pulse_cli.checkpoints.reading import StrPath, open_checkpoint, open_files
-from pulse_cli.checkpoints.saves import as_folder
-from pulse_cli.checkpoints.training_state import TRAINING_STATE
+from pulse_cli.checkpoints.listing import list_files
+from pulse_cli.checkpoints.reading import StrPath, open_files
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.folders.changes import Recorder
 from pulse_cli.folders.links import Links
@@ -30,10 +28,10 @@ from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.paths import SINGLE_FILE, check_paths
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.formats.stream import Version
+from pulse_cli.formats.stream import Identity, Version
 from pulse_cli.patches.in_place import JOURNAL, resumed_journal
 from pulse_cli.pools import Workers
-from pulse_cli.replicas.replica import NOTHING, Copy, Identity, Receipt
+from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
 from pulse_cli.waiting import NotYetError
 
 log = logging.getLogger("pulse")
@@ -48,21 +46,15 @@ class _Staged(NamedTuple):
 
 
 class PulledFolder:
-    """The replica on disk. `seed` is another checkpoint that a route may start from.
+    """The replica on disk.
 
     With `records_changes`, each commit leaves what it has changed in the file `changes`.
     """
 
     def __init__(
-        self,
-        path: StrPath,
-        workers: Workers,
-        *,
-        keep_previous: bool = True,
-        seed: StrPath | None = None,
-        records_changes: bool = False,
+        self, path: StrPath, workers: Workers, *, keep_previous: bool = True, records_changes: bool = False
     ) -> None:
-        self.path, self.label, self.seed = Path(path), str(Path(path)), seed
+        self.path, self.label = Path(path), str(Path(path))
         if not os.fspath(path) or (self.path.exists() and not self.path.is_dir()):
             raise InputError(f"{os.fspath(path)!r} is not a folder")
         self.own = self.path / ".pulse"
@@ -118,7 +110,7 @@ class PulledFolder:
         return (version_folder / _RECEIPT).stat().st_mtime
 
     def looks_intact(self, receipt: Receipt) -> bool:
-        stamps = _stamps(self._current, list(receipt.stamps))
+        stamps = stamps_of(self._current, list(receipt.stamps))
         return stamps == receipt.stamps and all(map(self.links.is_ours, stamps))
 
     def checkpoint(self) -> Checkpoint | None:
@@ -145,8 +137,7 @@ class PulledFolder:
 
     def copies(self) -> list[Copy]:
         current = self.checkpoint()
-        copies = [Copy(self._found, current)] if current and self._found else []
-        return copies if self.seed is None else [*copies, self._hashed_copy(self.seed)]
+        return [Copy(self._found, current)] if current and self._found else []
 
     def distrust(self) -> None:
         """Until then, files that have kept their size and time of change count as intact."""
@@ -171,20 +162,23 @@ class PulledFolder:
             fingerprint = write_checkpoint(checkpoint, folder, workers)
         self._staged = _Staged(folder, list(checkpoint.files), fingerprint)
 
+    def staged_folder(self) -> Path | None:
+        return self._staged.folder if self._staged else None
+
     def commit(self, receipt: Receipt) -> None:
         if staged := self._staged:
             if staged.fingerprint != receipt.fingerprint:
                 raise MismatchError("the files changed between two passes")
             self._publish_changes(receipt)
             _keep_time_if_equal(self._current / _CONFIG, staged.folder / _CONFIG)
-            stamped = replace(receipt, stamps=_stamps(staged.folder, staged.paths))
+            stamped = replace(receipt, stamps=stamps_of(staged.folder, staged.paths))
             disk.write_new(staged.folder / _RECEIPT, seal(stamped))
             self._switch(staged.folder, staged.paths)
             self._settle()
             if not self._keep_previous:
                 self._sweep()
         elif self._was_hashed and (folder := self._version_folder()):
-            stamped = replace(receipt, stamps=_stamps(folder, list_files(folder)))
+            stamped = replace(receipt, stamps=stamps_of(folder, list_files(folder)))
             if stamped != self.receipt():
                 staging.replace_file(folder / _RECEIPT, seal(stamped))
             self.links.settle(stamped.stamps, ())
@@ -214,10 +208,6 @@ class PulledFolder:
         if SINGLE_FILE in checkpoint.files:
             raise InputError(f"{checkpoint.label} is not a folder")
         self._sweep()
-
-    def _hashed_copy(self, path: StrPath) -> Copy:
-        checkpoint = as_folder(open_checkpoint(path, Selection(unasked=TRAINING_STATE)))
-        return Copy(fingerprint_of(checkpoint, self._workers), checkpoint)
 
     def _switch(self, staged: Path, paths: list[str]) -> None:
         name = staging.token()
@@ -256,7 +246,7 @@ class PulledFolder:
     def _conclude_edit(self, folder: Path, coming: Receipt | None, *, has_landed: bool) -> None:
         paths = list_files(folder)
         if coming and has_landed:
-            staging.replace_file(folder / _RECEIPT, seal(replace(coming, stamps=_stamps(folder, paths))))
+            staging.replace_file(folder / _RECEIPT, seal(replace(coming, stamps=stamps_of(folder, paths))))
         self.links.settle(paths, coming.stamps if coming else ())
         disk.remove(folder / NEXT)
         disk.sync(folder)
@@ -274,7 +264,7 @@ class PulledFolder:
 def is_as_pulled(version_folder: Path) -> bool:
     """Whether its files have kept their sizes and times of change."""
     receipt = _read(version_folder / _RECEIPT)
-    return receipt is not None and _stamps(version_folder, list(receipt.stamps)) == receipt.stamps
+    return receipt is not None and stamps_of(version_folder, list(receipt.stamps)) == receipt.stamps
 
 
 def _read(path: Path) -> Receipt | None:
@@ -293,7 +283,7 @@ def _keep_time_if_equal(old: Path, new: Path) -> None:
         disk.copy_times(old, new)
 
 
-def _stamps(folder: Path, paths: list[str]) -> dict[str, str]:
+def stamps_of(folder: Path, paths: list[str]) -> dict[str, str]:
     stamps = {}
     for path in paths:
         with contextlib.suppress(OSError):

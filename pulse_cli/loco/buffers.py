@@ -1,6 +1,7 @@
 """A trainer's state: its error feedback, and its shards until a round's record settles them."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ from pulse_cli.stores.objects import discard
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url, is_url
+
+log = logging.getLogger("pulse")
 
 _HANDOUTS = "starts"
 
@@ -38,6 +41,7 @@ class Buffers:
         self.store = state.under(trainer)
         self.commits = Ledger(self.store, "commits", Buffer)
         self.has_pushed = False  # with this state or another, as far as `current` has seen
+        self.known: Buffer | None = None  # the run's copy of the last commit, which outlasts a lost state
 
     def next_number(self) -> int:
         return (self.commits.last_number() or 0) + 1
@@ -47,7 +51,7 @@ class Buffers:
         with contextlib.suppress(DamagedError) if reset else suggesting_reset():
             self.has_pushed = True  # if what follows fails, something is there
             known, held = self._known_and_held()
-            self.has_pushed = bool(known or held)
+            self.has_pushed, self.known = bool(known or held), known
             if held and (held.run, held.delivery.trainer) != (self.run.id, self.trainer):
                 raise InputError(
                     f"{self.store.url} is the state of another run or trainer", hint=f"choose another {option('state')}"
@@ -75,7 +79,14 @@ class Buffers:
         data = self.store.get(key := _handout_key(number))
         return None if data is None else unseal(data, Handout, self.store.label(key))
 
+    def last_start_before(self, number: int) -> int:
+        """The last earlier round for which a start is on record, or 0."""
+        rounds = (name.removesuffix(".json") for name in self.store.objects(_HANDOUTS))
+        return max((int(text) for text in rounds if text.isdecimal() and int(text) < number), default=0)
+
     def record(self, handout: Handout) -> None:
+        if (earlier := self.handout(handout.round)) and earlier.base_id == handout.base_id and earlier != handout:
+            log.warning("this start of round %d replaces another; push only what is trained from it", handout.round)
         self.store.put(_handout_key(handout.round), seal(handout))
 
     def tidy(self, buffer: Buffer) -> None:

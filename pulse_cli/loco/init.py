@@ -32,6 +32,7 @@ from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.pools import Progress, Workers, all_of
 from pulse_cli.staging import token
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.placement import check_apart, check_is_no_model
@@ -99,12 +100,11 @@ def loco_init(
         raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     workers = Workers(threads, progress)
     check_apart(checkpoint, url)
-    initial = open_trained(checkpoint, include, exclude)
-    template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
-    weights = Trained(initial, Model(template), None)
-    digest = weights.checked_digest(workers)
-
-    with open_store(url, storage_options) as store:
+    with Locator(storage_options, workers.threads, url) as locate, open_store(url, storage_options) as store:
+        initial = open_trained(locate(checkpoint), include, exclude)
+        template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
+        weights = Trained(initial, Model(template), None)
+        digest = weights.checked_digest(workers)
         if not Run.exists_in(store):
             _create(store, weights, settings, trainer_dtype, signer, workers)
         run = Run(store)

@@ -1,6 +1,7 @@
 """The verb loco-merge: closes a round, and publishes its model."""
 
 import contextlib
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,12 +14,16 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.merger import Merger, MergeResult, why_overdue
 from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.loco.trained import open_trained
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.publisher import Publisher
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import patience, wait_for
+
+log = logging.getLogger("pulse")
 
 
 def loco_merge(
@@ -71,8 +76,11 @@ def loco_merge(
         if publisher and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
             published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
-            merger.deliver(checkpoints, include, exclude)
+            locate = stack.enter_context(Locator(storage_options, workers.threads, url))
+            merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude))
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
+        for name in sorted(set(checkpoints or ()).difference(result.contributors)) if merger.number <= before else ():
+            log.warning("the checkpoint of %s is not used, since round %d is already merged", name, merger.number)
         if publisher and not dry_run:
             run.refresh_head()
             try:
@@ -96,6 +104,10 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
 
 def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:
     published: list[int] = []
+    if (latest := publisher.stream.head()) and latest.step == run.head().number and latest.time < run.head().time:
+        with opened_cache(run, publisher.workers) as cache:  # the run was restored, and has merged that round anew
+            if publisher.publish(global_weights(cache, run.head(), "BF16"), latest.step, rewind=True).result().pushed:
+                published.append(latest.step)
     while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:
             with opened_cache(run, publisher.workers) as cache:

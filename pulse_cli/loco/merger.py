@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from pulse_cli.checkpoints.listing import Globs
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, PulseError, WrongBaseError
 from pulse_cli.formats.loco import Delivery
@@ -21,7 +21,7 @@ from pulse_cli.loco.protocol import OpenRound
 from pulse_cli.loco.push import Push
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import recorded_start
-from pulse_cli.loco.trained import Trained, open_trained
+from pulse_cli.loco.trained import Trained
 from pulse_cli.pools import Workers
 from pulse_cli.waiting import NotYetError
 
@@ -73,14 +73,14 @@ class Merger:
         self._is_fresh = True  # the run has just been read
         self._warnings = set[str]() if warned is None else warned
 
-    def deliver(self, checkpoints: Mapping[str, StrPath], include: Globs, exclude: Globs) -> None:
+    def deliver(self, checkpoints: Mapping[str, StrPath], opened: Callable[[StrPath], Checkpoint]) -> None:
         """All are checked before any buffer changes, so a round without a quorum leaves no trace."""
         run, usable = self._run, {}
         with opened_cache(run, self._workers) as cache:
             for trainer, path in checkpoints.items():
                 check_member(run, trainer)
                 try:
-                    checkpoint = open_trained(path, include, exclude)
+                    checkpoint = opened(path)
                     Trained(checkpoint, cache.model, run.start).checked_digest(cache.workers)
                     usable[trainer] = checkpoint
                 except (InputError, WrongBaseError) as error:

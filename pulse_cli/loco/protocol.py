@@ -198,7 +198,8 @@ class OpenRound:
         return self.has_quorum and (not self.waiting_for or self.is_past_deadline)
 
     def can_ever_close(self) -> bool:
-        return self.settings.is_open or len(self.delivered) + len(self.missing) >= self.needed
+        hopes_for_guests = self.settings.is_open and (bool(self.delivered) or not self.diverged)
+        return hopes_for_guests or len(self.delivered) + len(self.missing) >= self.needed
 
     def refuse(self, trainer: str, number: int, reason: PulseError) -> None:
         self.shards = [delivery for delivery in self.shards if (delivery.trainer, delivery.round) != (trainer, number)]

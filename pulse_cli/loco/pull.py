@@ -5,6 +5,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import Round
+from pulse_cli.formats.stream import Identity
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers, opened_buffers
 from pulse_cli.loco.cache import opened_cache
@@ -12,7 +13,6 @@ from pulse_cli.loco.global_weights import starting_weights
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import StartingPoint, next_start
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.replica import Identity
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys

@@ -24,6 +24,7 @@ from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.pools import Progress, Workers
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import is_sound
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
@@ -72,10 +73,15 @@ def loco_push(
     `state` holds the buffer, and must outlast the process. A straggler gets ConflictError; within the
     staleness, a later round still takes its update.
     """
-    workers, weights = Workers(threads, progress), open_trained(checkpoint, include, exclude)
-    with opened_run(url, storage_options, trust) as run, opened_buffers(run, trainer, state, storage_options) as own:
-        sign = run.keys.for_trainer(sign_key, run.settings(), trainer)
-        return Push(own, round, partial(Trained, weights), workers, sign).run(reset=reset_buffer)
+    workers = Workers(threads, progress)
+    with Locator(storage_options, workers.threads, url) as locate:
+        weights = open_trained(locate(checkpoint), include, exclude)
+        with (
+            opened_run(url, storage_options, trust) as run,
+            opened_buffers(run, trainer, state, storage_options) as own,
+        ):
+            sign = run.keys.for_trainer(sign_key, run.settings(), trainer)
+            return Push(own, round, partial(Trained, weights), workers, sign).run(reset=reset_buffer)
 
 
 @dataclass(frozen=True)
@@ -120,15 +126,18 @@ class Push:
         if buffers.is_delivered(number):
             raise ConflictError(f"trainer {buffers.trainer} has delivered round {number} with another state")
         start = recorded_start(buffers, number, last, self.handout)
-        settlement = settle(last, run, number, run.settings(), reset=reset)
+        earlier = last or buffers.known  # the late shards of a lost state still count
+        settlement = settle(earlier, run, number, run.settings(), reset=reset)
 
         with opened_cache(run, self.workers) as cache:
             trained = self.weights(cache.model, run.start)
             # Before the commit, since a kill after it would leave them unsaid.
-            losses = self._reported_losses(last, settlement, cache.model) if last else []
+            losses = self._reported_losses(earlier, settlement, cache.model) if earlier else []
             gating = NextBuffer(buffers, commit, last, settlement, start, trained)
             if (buffer := Routes(cache, start.base).fill(gating)) is None:
                 return None
+        if last and buffer.trained == last.trained and buffer.delivery.sent:
+            log.warning("these are the very weights of round %d; is the checkpoint an old one?", last.delivery.round)
         return buffer, replace(
             result_of(run, buffer.delivery, pushed=True),
             returned_round=settlement.returned.round if settlement.returned else None,
@@ -164,24 +173,32 @@ class Push:
             return None
         if last.delivery.round > number:
             return self._overtaken(last)
-        with opened_cache(run, self.workers) as cache:
-            is_same = self.weights(cache.model, run.start).checked_digest(cache.workers) == last.trained
+        is_same = self._digest() == last.trained
         is_replaceable = run.head().number < number and not buffers.is_delivered(number)
         if is_replaceable and (not is_same or (reset and not is_sound(buffers.store, last.delivery.shard))):
             return None
         if not is_same:
-            raise ConflictError(
-                f"trainer {buffers.trainer} has pushed other weights for round {number}",
-                hint=f"if it trained on, pull round {number} and push round {number + 1}",
-            )
+            raise self._other_weights(f"if it trained on, pull round {number} and push round {number + 1}")
         return result_of(run, last.delivery, pushed=Courier(buffers, self.sign).deliver(last, is_fresh=False))
 
     def _overtaken(self, last: Buffer) -> LocoPushResult:
         run, trainer = self.buffers.run, self.buffers.trainer
         for delivery in run.round(self.number).contributors:
             if (delivery.trainer, delivery.round) == (trainer, self.number):
+                commits = map(self.buffers.commits.find, range(last.number, 0, -1))
+                commit = next((found for found in commits if found and found.delivery == delivery), None)
+                if commit and commit.trained != self._digest():
+                    raise self._other_weights(f"its last push was of round {last.delivery.round}")
                 return result_of(run, delivery, pushed=False)
         raise late_error(run, self.number, f"this trainer has gone on to round {last.delivery.round}")
+
+    def _digest(self) -> str:
+        with opened_cache(self.buffers.run, self.workers) as cache:
+            return self.weights(cache.model, cache.run.start).checked_digest(cache.workers)
+
+    def _other_weights(self, hint: str) -> ConflictError:
+        trainer = self.buffers.trainer
+        return ConflictError(f"trainer {trainer} has pushed other weights for round {self.number}", hint=hint)
 
 
 def result_of(run: Run, delivery: Delivery, *, pushed: bool) -> LocoPushResult:

@@ -14,7 +14,8 @@ from pulse_cli.loco.keys import RunKeys, check_signed
 from pulse_cli.loco.outliers import RECENT_ROUNDS
 from pulse_cli.pools import call_all
 from pulse_cli.staging import token
-from pulse_cli.stores.ledger import Horizons, Ledger
+from pulse_cli.stores.horizons import Horizons
+from pulse_cli.stores.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url

@@ -65,6 +65,7 @@ def loco_set(
         sign = run.keys.for_merge(sign_key)
         if rewind_to is not None:
             check_can_rewind(run, rewind_to)
+        members = list(last_buffers(run)) if open is False else []
         while True:
             old = run.settings()
             _check_known(run, old, leaving)
@@ -74,7 +75,7 @@ def loco_set(
             run.refresh()
             if is_done:
                 break
-        for name in filter(old.admits, leaving):
+        for name in (name for name in dict.fromkeys(members + leaving) if old.admits(name) and not new.admits(name)):
             log.warning("the buffer of %s, and any shard that is not merged yet, are dropped unless it rejoins", name)
         if rewind_to is not None:
             rewind(run, rewind_to, sign, Workers(threads, progress))
@@ -86,7 +87,7 @@ def _changed(
 ) -> Settings:
     trainers = [name for name in dict.fromkeys(old.trainers + joining) if name not in leaving]
     is_open = changes.get("is_open", old.is_open)
-    removed = sorted({*old.removed, *leaving}.difference(trainers)) if is_open else []
+    removed = sorted({*old.removed, *(leaving if is_open else ())}.difference(trainers))
     keys = {name: key for name, key in old.keys if name not in leaving} | keys
     members = {"trainers": trainers, "removed": tuple(removed), "keys": tuple(sorted(keys.items()))}
     return checked_settings(**vars(old) | changes | members)

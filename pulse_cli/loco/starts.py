@@ -47,18 +47,20 @@ def next_start(buffers: Buffers, base: Round, *, reset: bool) -> StartingPoint:
         raise InputError(
             f"{run.url} was rewound in round {run.head().rewound_at}", hint="pull that round or a later one"
         )
-    if last and last.delivery.round > base.number and fate_of(last.delivery, run) is not Fate.ABANDONED:
-        if last.delivery.round <= run.head().number:
-            hint = f"pull the last round, or leave out {option('trainer')} to get the global weights"
-            raise InputError(f"trainer {buffers.trainer} has already pushed round {last.delivery.round}", hint=hint)
-        if buffers.is_delivered(last.delivery.round):
-            detail = f"trainer {buffers.trainer} has delivered it, and starts from its result"
-            raise NotYetError(f"round {last.delivery.round} of {run.url} is not merged", detail=detail)
-        log.warning("the push of round %d did not finish; run it again, or its update is dropped", last.delivery.round)
+    pushed = last.delivery.round if last and fate_of(last.delivery, run) is not Fate.ABANDONED else 0
+    if base.number < pushed <= run.head().number:
+        hint = f"pull the last round, or leave out {option('trainer')} to get the global weights"
+        raise InputError(f"trainer {buffers.trainer} has already pushed round {pushed}", hint=hint)
+    if buffers.is_delivered(open_number := run.head().number + 1):  # after a restore, only the run may know
+        detail = f"trainer {buffers.trainer} has delivered it, and starts from its result"
+        raise NotYetError(f"round {open_number} of {run.url} is not merged", detail=detail)
+    if pushed > base.number:
+        log.warning("the push of round %d did not finish; run it again, or its update is dropped", pushed)
     if has_missed(buffers.trainer, run.head(), run.settings()):
         run.announce(buffers.trainer)
 
-    if not last or not settle(last, run, base.number + 1, run.settings(), reset=reset).keeps_buffer:
+    settlement = settle(last, run, base.number + 1, run.settings(), reset=reset)
+    if not last or not settlement.keeps_buffer or settlement.pending:  # a late shard may yet prove to have diverged
         return StartingPoint(base)
     earlier = buffers.handout(base.number + 1)
     is_repeat = earlier and earlier.base_id == base.id and earlier.buffer_id in (None, last.id)
@@ -73,6 +75,11 @@ def recorded_start(buffers: Buffers, number: int, last: Buffer | None, handout: 
     pull = f"`pulse loco-pull` with {option('trainer', buffers.trainer)} and {option('state', buffers.state.url)}"
     hint = f"start each round from {pull}"
     if (handout := handout or buffers.handout(number)) is None:
+        if (started := buffers.last_start_before(number)) > (last.delivery.round if last else 0):
+            raise ConflictError(
+                f"trainer {buffers.trainer} was handed the start of round {started}, and not of round {number}",
+                hint=f"push these weights as round {started}, or {hint}",
+            )
         # Who began under other settings had no reason to ask for a start.
         if buffers.has_pushed and run.settings().lookahead_in_use and run.settings_at(base.settings).lookahead_in_use:
             raise InputError(f"{buffers.store.url} does not say where round {number} was started", hint=hint)

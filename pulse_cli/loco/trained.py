@@ -6,7 +6,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, copy_block
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs, as_globs
-from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.checkpoints.places import Source
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import BLOCK, Spec
@@ -22,7 +22,7 @@ from pulse_cli.loco.page_files import Page
 from pulse_cli.pools import Workers, all_of
 
 
-def open_trained(path: StrPath, include: Globs, exclude: Globs) -> Checkpoint:
+def open_trained(path: Source, include: Globs, exclude: Globs) -> Checkpoint:
     return SaveReader(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
 
 

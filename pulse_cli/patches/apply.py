@@ -17,7 +17,8 @@ from pulse_cli.patches.in_place import Editor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, patch_opener
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import StorageOptions, is_url
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,16 @@ def apply(
         raise InputError("there is no patch to apply")
     if in_place == (out is not None):
         raise InputError(f"give either {option('out')} or {option('in_place', True)}")
+    if is_url(base if out is None else out):
+        raise InputError("the result must go to a local path", hint=f"give one with {option('out')}")
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
 
     with contextlib.ExitStack() as stack:
         if out is None:
             journal = stack.enter_context(resumed_journal(Path(base), workers))
-        old = open_checkpoint(base, selection, allow_missing=allow_missing)
+        locate = stack.enter_context(Locator(storage_options, workers.threads, next(filter(is_url, locations), None)))
+        old = open_checkpoint(locate(base), selection, allow_missing=allow_missing)
         if out is not None:
             staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
         chain = Chain([stack.enter_context(patch_opener(location, storage_options)) for location in locations])

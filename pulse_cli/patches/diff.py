@@ -1,10 +1,10 @@
 import logging
-from pathlib import Path
 from typing import get_args
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.errors import InputError
@@ -12,7 +12,8 @@ from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.locations import Location, patch_output
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import StorageOptions, is_url
 
 log = logging.getLogger("pulse")
 
@@ -41,20 +42,23 @@ def diff(
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
-    opened = [open_checkpoint(path, selection, allow_missing=allow_missing) for path in (base, target)]
-    if Path(target).is_dir() and not allow_missing:
-        _check_whole(opened[1], Path(target))
-    old, new = opened
-    if cast is not None or as_globs(keep):
-        from pulse_cli.checkpoints.cast_notes import NotedCast
+    with Locator(storage_options, workers.threads, beside=out) as locate:
+        places = locate(base), locate(target)
+        old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
+        if places[1].is_dir() and not allow_missing:
+            _check_whole(new, places[1])
+        if is_url(out) and any(str(file.path) == out for file in (*old.inputs, *new.inputs)):
+            raise InputError(f"the output {out} is one of the inputs")
+        if cast is not None or as_globs(keep):
+            from pulse_cli.checkpoints.cast_notes import NotedCast
 
-        old, new = NotedCast(cast, as_globs(keep)).views(old, new)
-    with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
-        encoded = encode_patch(old, new, write, workers, codec)
+            old, new = NotedCast(cast, as_globs(keep)).views(old, new)
+        with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
+            encoded = encode_patch(old, new, write, workers, codec)
     return summarize(*encoded[:3])
 
 
-def _check_whole(target: Checkpoint, folder: Path) -> None:
+def _check_whole(target: Checkpoint, folder: Place) -> None:
     refuse_any(missing_parts(target, set(list_files(folder))), allow_missing=False)
     if cause := next(missing_weights(target), None):
         log.warning("%s", cause)  # a patch publishes nothing, and is exact all the same

@@ -147,6 +147,6 @@ def _complete(known: dict[int, bytes], old: list[tuple[str, Segment]], workers: 
 def _verified(checkpoint: Checkpoint, digests: list[bytes]) -> Fingerprint:
     checkpoint.check_unchanged()
     fingerprint = checkpoint.fingerprint(digests)
-    if checkpoint.expected not in (None, fingerprint):
+    if not checkpoint.is_as_expected(fingerprint):
         raise MismatchError(f"{checkpoint.label} does not match its digest")
     return fingerprint

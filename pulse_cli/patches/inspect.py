@@ -1,13 +1,17 @@
+import os
 from dataclasses import dataclass, field
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import open_checkpoint
-from pulse_cli.patches.locations import Location, local_path, opened_patch
+from pulse_cli.patches.locations import Location, local_path, names_patch, opened_patch
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import StorageOptions, scheme_of
 
 
 @dataclass(frozen=True)
@@ -44,12 +48,25 @@ def inspect(
     progress: Progress | None = None,
 ) -> PatchInfo | CheckpointInfo:
     """Describe a patch, without its base, or a checkpoint."""
-    workers, path = Workers(threads, progress), local_path(location)
-    if not path or not (path.is_dir() or (path.is_file() and path.suffix != ".pulse" and not looks_like_patch(path))):
-        with opened_patch(location, storage_options) as patch:
-            return summarize_patch(patch)
+    workers, selection = Workers(threads, progress), Selection(as_globs(include), as_globs(exclude))
+    with Locator(storage_options, workers.threads) as locate:
+        if place := _checkpoint_at(location, locate):
+            return _described(open_checkpoint(place, selection, allow_missing=allow_missing), workers)
+    with opened_patch(location, storage_options) as patch:
+        return summarize_patch(patch)
 
-    checkpoint = open_checkpoint(path, Selection(as_globs(include), as_globs(exclude)), allow_missing=allow_missing)
+
+def _checkpoint_at(location: Location, locate: Locator) -> Place | None:
+    if not isinstance(location, str | os.PathLike):
+        return None
+    if not local_path(location) and (names_patch(location) or scheme_of(str(location)) == "http"):
+        return None
+    place = local_path(location) or locate(location)
+    is_weights_file = place.is_file() and place.suffix != ".pulse" and not looks_like_patch(place)
+    return place if place.is_dir() or is_weights_file else None
+
+
+def _described(checkpoint: Checkpoint, workers: Workers) -> CheckpointInfo:
     tensors = [
         TensorInfo(spec.name, file, spec.dtype, spec.shape, spec.elements, spec.size)
         for file, (spec, *_) in checkpoint.segments()

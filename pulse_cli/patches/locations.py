@@ -14,13 +14,17 @@ from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.formats.container import Write
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
-from pulse_cli.stores.urls import StorageOptions, path_of, redacted
+from pulse_cli.stores.urls import StorageOptions, Url, path_of, redacted
 
 Location = str | os.PathLike[str] | BinaryIO
 
 
 def local_path(location: Location) -> Path | None:
     return path_of(location) if isinstance(location, str | os.PathLike) else None
+
+
+def names_patch(url: Url) -> bool:
+    return os.fspath(url).partition("?")[0].endswith(".pulse")
 
 
 def open_patch_file(path: Path, label: str) -> Patch:

@@ -1,5 +1,6 @@
 """Runs patches over a base, and finds out whose fault it is when the result is wrong."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from pulse_cli.checkpoints.fp8 import FP8, quantised
 from pulse_cli.checkpoints.hashing import scan, tagged
 from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
+from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.manifest import FP8_VIEW
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
@@ -58,14 +60,19 @@ def _as_the_patch_sees_it(base: Checkpoint, patch: Patch) -> Checkpoint:
     if tensors == [source.spec for source in wanted if source.spec.dtype]:  # as usual, so only side files can differ
         side_files = [source[:2] for source in wanted if not source.spec.dtype]
         return replace(with_sources(base, side_files) if side_files else base, expected=None)
-    base, sources = with_sources(base, [source[:2] for source in wanted]), [source.spec for source in wanted]
+    base = with_sources(base, [source[:2] for source in wanted])
+    return seen_as(base, [source.spec for source in wanted], patch.manifest.view)
+
+
+def seen_as(base: Checkpoint, sources: Sequence[Spec], view: str | None) -> Checkpoint:
+    """The base, cast wherever that gives a tensor the type that it has among these."""
     halved = {spec.name for spec in sources if spec.dtype == "BF16"}
     halved -= {spec.name for spec in sources if spec.dtype == "F32"}
     matrices = {(spec.name, spec.shape) for spec in sources if spec.dtype == FP8 and len(spec.shape) == 2}
 
     def seen(segment: Segment) -> tuple[Segment, ...]:
         name, dtype, shape, _ = segment.spec
-        if patch.manifest.view == FP8_VIEW and (name, shape) in matrices and dtype in ("BF16", "F32"):
+        if view == FP8_VIEW and (name, shape) in matrices and dtype in ("BF16", "F32"):
             return quantised(rounded(segment) if dtype == "F32" else segment)
         return (rounded(segment) if dtype == "F32" and name in halved else segment,)
 

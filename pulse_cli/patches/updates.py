@@ -149,4 +149,4 @@ def in_memory(target: Checkpoint, base: Checkpoint, workers: Workers) -> Checkpo
         return Segment(spec, Updated(below, delta) if below else Memory(delta.values.view(np.uint8)))
 
     files = {path: [held(path, s.spec, next(deltas)) for s in segments] for path, segments in target.files.items()}
-    return Checkpoint("the copy in memory", files, expected=target.expected)
+    return Checkpoint("the copy in memory", files, expected=target.expected, is_tensors_only=target.is_tensors_only)

@@ -7,6 +7,7 @@ from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Workers
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions
 
 
@@ -24,10 +25,13 @@ class PatchCheck:
 def verify_patch(
     location: Location, base: StrPath | None, storage_options: StorageOptions | None, workers: Workers
 ) -> PatchCheck:
-    with opened_patch(location, storage_options) as patch:
+    with (
+        opened_patch(location, storage_options) as patch,
+        Locator(storage_options, workers.threads, location) as locate,
+    ):
         needed = 1
         if base is not None:
-            needed = rebuild(open_checkpoint(base), Chain.of(patch), _Nowhere(workers), workers)
+            needed = rebuild(open_checkpoint(locate(base)), Chain.of(patch), _Nowhere(workers), workers)
         return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)
 
 

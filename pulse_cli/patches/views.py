@@ -125,7 +125,10 @@ def patched(base: Checkpoint, patch: Patch, *, reuse: bool = False) -> Checkpoin
             files[path].append(Segment(entry.spec, content, entry.tag))
         else:
             files[path].append(source)
-    return Checkpoint(f"the target of {patch.label}", files, base.inputs, patch.manifest.target)
+    if base.is_tensors_only:
+        files = {path: segments for path, segments in files.items() if any(s.spec.dtype for s in segments)}
+    label, expected = f"the target of {patch.label}", patch.manifest.target
+    return Checkpoint(label, files, base.inputs, expected, is_tensors_only=base.is_tensors_only)
 
 
 def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segment]:
@@ -134,8 +137,11 @@ def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segm
     sources: list[Content | Segment] = []
     missing: list[Source] = []
     for path, entries in patch.manifest.files.items():
+        is_left_out = base.is_tensors_only and not any(entry.spec.dtype for entry in entries)
         for place, entry in enumerate(entries):
-            if entry.literal is not None:
+            if is_left_out:
+                sources.append(Segment(entry.spec, Zeros(entry.spec.size)))
+            elif entry.literal is not None:
                 sources.append(literal(entry.literal))
             elif reuse and (done := catalog.find_result(path, entry)):
                 sources.append(Segment(entry.spec, done.content, entry.tag))

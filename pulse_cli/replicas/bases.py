@@ -18,6 +18,7 @@ from pulse_cli.pools import Workers
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.replicas.replica import Receipt, Replica
+from pulse_cli.streams.public_bases import check_is_public, pin_base
 from pulse_cli.streams.writer import StreamWriter, Upload
 
 T_contra = TypeVar("T_contra", contravariant=True)
@@ -36,8 +37,8 @@ class Base(Protocol[T_contra]):
 
     def fingerprint(self, target: T_contra) -> Fingerprint: ...
 
-    def fetch(self, version: Version) -> bool:
-        """Become this version, from the stream if need be. False if that cannot be."""
+    def fetch(self, version: Version | None) -> bool:
+        """Become this version, or without one what a new stream starts from. False if that cannot be."""
 
     def upload(self, target: T_contra, key: str, *, is_patch: bool) -> Upload:
         """Raises DecodeError, with nothing left in the store, if the base is not what it should be."""
@@ -53,7 +54,10 @@ class Base(Protocol[T_contra]):
 
 
 class ReplicaBase:
-    def __init__(self, writer: StreamWriter, replica: Replica, workers: Workers) -> None:
+    def __init__(self, writer: StreamWriter, replica: Replica, workers: Workers, public: str | None = None) -> None:
+        """A new stream starts from the `public` model, if one is named."""
+        check_is_public(public)
+        self._public, self._is_first = public, False
         self._writer, self._replica, self.workers = writer, replica, workers
         self._follower = Follower(writer.stream, replica, workers)
         self._beside = contextlib.ExitStack()
@@ -71,8 +75,11 @@ class ReplicaBase:
     def fingerprint(self, target: Checkpoint) -> Fingerprint:
         return fingerprint_of(target, self.workers)
 
-    def fetch(self, version: Version) -> bool:
+    def fetch(self, version: Version | None) -> bool:
         self._stop_copying()
+        self._is_first = version is None
+        if version is None:
+            return self._public is not None
         try:
             self._follower.commit(self._follower.stage_version(version))
         except DamagedError as error:
@@ -83,6 +90,8 @@ class ReplicaBase:
 
     def upload(self, target: Checkpoint, key: str, *, is_patch: bool) -> Upload:
         self._stop_copying()
+        if is_patch and self._is_first and self._public:
+            return self._upload_over(self._public, target, key)
         if is_patch and (base := self._replica.checkpoint()):
             return self._writer.upload_version(replace(base, expected=self._fetched), target, key, self.workers)
         # A whole checkpoint waits for the link, so the next base is written in that time.
@@ -119,6 +128,13 @@ class ReplicaBase:
             yield lambda workers: self._writer.upload_anchor(
                 replace(source, expected=version.fingerprint), key, workers
             )
+
+    def _upload_over(self, public: str, target: Checkpoint, key: str) -> Upload:
+        pinned, base = pin_base(public, target, self.workers)
+        upload = self._writer.upload_version(base, target, key, self.workers)
+        if 2 * upload.stored.size > target.size:
+            log.warning("%s is far from %s, so it saves little; is it the right base?", public, target.label)
+        return upload._replace(base=pinned)
 
     def _stop_copying(self) -> None:
         self._copying = None

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -16,12 +16,13 @@ from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Workers
-from pulse_cli.replicas.replica import NOTHING, Receipt, Replica
+from pulse_cli.replicas.replica import NOTHING, Copy, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
 from pulse_cli.streams.objects import patch_in
+from pulse_cli.streams.public_bases import open_base
 from pulse_cli.streams.routes import Route, cheapest_route
-from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.stream import PrunedError, Stream, pruned_error
 from pulse_cli.waiting import NotYetError
 
 log = logging.getLogger("pulse")
@@ -29,8 +30,8 @@ log = logging.getLogger("pulse")
 _ANCESTORS = 128  # that a receipt names; further back, the versions' times decide
 
 
-class PrunedError(InputError):
-    """A version is older than all that the stream keeps."""
+Seeds = Callable[[], Iterable[Checkpoint]]
+"""Gives other checkpoints that a route may start from. It is called only if a route is needed."""
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Fetched:
     receipt: Receipt
     is_news: bool = True
     anchor: int | None = None
+    base: str | None = None
     patches: int = 0
     downloaded_bytes: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
@@ -58,17 +60,18 @@ class Fetched:
 class Follower:
     """The caller holds the replica's lock from `stage` to `commit`."""
 
-    def __init__(self, stream: Stream, replica: Replica, workers: Workers) -> None:
-        self._stream, self._replica, self._workers = stream, replica, workers
+    def __init__(self, stream: Stream, replica: Replica, workers: Workers, tag: str | None = None) -> None:
+        """With a `tag`, it follows that in place of the head."""
+        self._stream, self._replica, self._workers, self._tag = stream, replica, workers, tag
 
-    def stage(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
-        """Stage the version with this step or number, or else the head."""
+    def stage(self, choose: Callable[[], Version], seeds: Seeds = tuple) -> Fetched:
+        """Stage the version that `choose` gives, which is usually by `select`."""
         while True:
-            target = self.select(step, number, is_waiting=is_waiting)
+            target = choose()
             try:
-                return self.stage_version(target)
+                return self.stage_version(target, seeds)
             except PrunedError:  # the head may have been pruned while we were on our way
-                if self.select(step, number, is_waiting=is_waiting) == target:
+                if choose() == target:
                     raise
 
     def begin(self, target: Version) -> Fetched:
@@ -77,20 +80,21 @@ class Follower:
         is_news = held is None or held.identity.id != target.id
         return Fetched(target, Receipt.of(target, _ancestors([target], held)), is_news)
 
-    def stage_version(self, target: Version) -> Fetched:
+    def stage_version(self, target: Version, seeds: Seeds = tuple) -> Fetched:
         fetched = self.begin(target)
         if self._replica.holds(target):
             return fetched
         held, fetched.is_news = self._replica.receipt(), True
         with self._replica.downloads() as folder:
             downloads = Downloads(self._stream.store, folder, self._workers.report)
-            route = self._stage_by_any_route(fetched, downloads)
+            route = self._stage_by_any_route(fetched, downloads, seeds)
             downloads.keep_only([])
         versions = [version for _, version in route.hops] or [target]
         fetched.receipt = Receipt.of(target, _ancestors(versions, held))
         fetched.passed = versions
-        fetched.anchor = versions[0].number if route.start is None else None
-        fetched.patches = len(route.hops) - (route.start is None)
+        fetched.anchor = versions[0].number if route.starts_with_anchor else None
+        fetched.base = route.base.url if route.base else None
+        fetched.patches = len(route.hops) - route.starts_with_anchor
         fetched.downloaded_bytes = downloads.bytes_fetched
         return fetched
 
@@ -101,21 +105,23 @@ class Follower:
     def select(self, step: int | None, number: int | None, *, is_waiting: bool) -> Version:
         held = self._replica.receipt()
         known = held.identity.number if held else None
-        target = self._stream.select(step=step, number=number, known=known, is_waiting=is_waiting)
-        if held and step is None and number is None and held.comes_after(target):
+        target = self._stream.select(step=step, number=number, tag=self._tag, known=known, is_waiting=is_waiting)
+        is_head = step is None and number is None and self._tag is None
+        if held and is_head and held.comes_after(target):
             raise NotYetError(
                 f"{self._stream.url} is at version {target.number}, behind {self._replica.label}",
                 hint=f"a mirror or a cache may lag; {option('version', target.number)} goes back on purpose",
             )
-        if held and step is None and number is None and held.is_displaced_by(target):
+        if held and is_head and held.is_displaced_by(target):
             log.warning(
                 "%s has another history than %s; going from version %d to its version %d, as after a restore",
                 *(self._stream.url, self._replica.label, held.identity.number, target.number),
             )
         return target
 
-    def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads) -> Route:
-        stream, target, copies, first_kept = self._stream, fetched.version, self._replica.copies(), 1
+    def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads, seeds: Seeds) -> Route:
+        stream, target, first_kept = self._stream, fetched.version, 1
+        copies = [*self._replica.copies(), *(Copy.of(seed, self._workers) for seed in seeds())]
         broken: dict[str, DamagedError] = {}
 
         def anchor_of(version: Version) -> StoredObject | None:
@@ -131,15 +137,23 @@ class Follower:
                 route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken)
             if route is None:
                 raise _no_route(stream, target, list(broken.values()))
-            base = NOTHING if route.start is None else copies[route.start].checkpoint
+            if route.start is not None:
+                base = copies[route.start].checkpoint
+            else:
+                with fetched.timing("download") if route.base else contextlib.nullcontext():
+                    base = open_base(route.base) if route.base else NOTHING
             try:
                 self._travel(route, base, fetched, downloads)
                 return route
             except BrokenObjectError as error:
                 broken |= {stored.key: error for stored, _ in route.hops if error.spoils(stored)}
-                first_kept = max(stream.horizons.first_kept(), 1)
+                first_kept = stream.horizons.current().oldest_towards(target.number)
                 log.warning("%s; looking for another route", error)
             except (WrongBaseError, DecodeError) as error:
+                if route.base:
+                    hint = "delete it from the hub's cache, and pull again"
+                    message = f"{route.base.url} is not the model that {stream.url} was started from"
+                    raise DamagedError(message, detail=str(error), hint=hint) from None
                 if route.start is None:
                     raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
                 damaged = copies.pop(route.start).checkpoint
@@ -148,7 +162,7 @@ class Follower:
     def _travel(self, route: Route, base: Checkpoint, fetched: Fetched, downloads: Downloads) -> None:
         downloads.keep_only(stored for stored, _ in route.hops)
         with fetched.timing("download"):
-            if route.start is None and self._stage_as_it_arrives(route, downloads):
+            if route.starts_with_anchor and self._stage_as_it_arrives(route, downloads):
                 return
             chain = self._chain(route, downloads.fetch([stored for stored, _ in route.hops]))
         with fetched.timing("apply"):
@@ -190,8 +204,8 @@ def _ancestors(versions: list[Version], held: Receipt | None) -> list[str]:
 
 
 def _no_route(stream: Stream, target: Version, faults: list[DamagedError]) -> InputError | DamagedError:
-    if target.number < (first_kept := stream.horizons.first_kept()):
-        return PrunedError(f"version {target.number} of {stream.url} was pruned", detail=f"the oldest is {first_kept}")
+    if not (horizon := stream.horizons.current()).keeps(target.number):
+        return pruned_error(stream, target, horizon)
     return DamagedError(
         f"version {target.number} of {stream.url} cannot be rebuilt",
         detail=str(faults[0]) if faults else "a record before it is damaged, missing or not trusted",

@@ -144,7 +144,7 @@ class Publisher(Generic[T]):
         self, number: int, head: Version | None, target: T, step: int | None
     ) -> tuple[Version, PatchInfo | None] | None:
         """None if another writer has taken the number."""
-        is_patch = head is not None and head.number + 1 == number and self._base.fetch(head)
+        is_patch = (head.number if head else 0) + 1 == number and self._base.fetch(head)
         key = self._writer.new_key(number, "patch" if is_patch else "anchor")
         upload = self._base.upload(target, key, is_patch=is_patch)
         if head and step is None and is_patch and upload.info.files_digest == head.files:

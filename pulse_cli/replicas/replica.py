@@ -6,21 +6,12 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple, Protocol, Self
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.stream import Version
+from pulse_cli.formats.stream import Identity, Version
 from pulse_cli.pools import Workers
 
 NOTHING = Checkpoint("nothing")
-
-
-@dataclass(frozen=True)
-class Identity:
-    """Which version of which stream, or which round of which run."""
-
-    origin: str
-    number: int
-    id: str
-    step: int
 
 
 @dataclass(frozen=True)
@@ -66,6 +57,10 @@ class Copy(NamedTuple):
 
     fingerprint: Fingerprint
     checkpoint: Checkpoint
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, workers: Workers) -> "Copy":
+        return cls(checkpoint.expected or fingerprint_of(checkpoint, workers), checkpoint)
 
 
 class Replica(Protocol):

@@ -43,19 +43,31 @@ class BusyError(OutageError):
 
 
 class Stat(NamedTuple):
-    size: int
+    size: int  # -1 for a folder
     time: float | None = None  # of the last write, by the store's clock
     tag: str | None = None  # changes with the bytes
+
+
+FOLDER = Stat(-1)
 
 
 class Backend(ABC):
     """Keys are relative paths. Methods may be called from several threads, and never hang."""
 
-    is_remote = True
+    is_remote = can_list = True
 
     @abstractmethod
     def read(self, key: str, offset: int) -> Iterator[bytes]:
         """The bytes from `offset`, which is below the size, or 0. Raises MissingError."""
+
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        """Fewer bytes mean that the object has ended. Raises MissingError."""
+        data = bytearray()
+        for chunk in self.read(key, offset):
+            data += chunk[: size - len(data)]
+            if len(data) == size:
+                break
+        return bytes(data)
 
     @abstractmethod
     def stat(self, key: str) -> Stat:
@@ -74,8 +86,8 @@ class Backend(ABC):
         """May raise MissingError."""
 
     @abstractmethod
-    def list(self, folder: str) -> dict[str, int]:
-        """The names directly under a folder, with their sizes; a folder has size -1. May raise MissingError."""
+    def list(self, folder: str) -> dict[str, Stat]:
+        """The objects and folders directly under a folder. May raise MissingError."""
 
     def close(self) -> None:  # noqa: B027 - most have nothing to close
         """Drop any connection."""

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pulse_cli import disk, staging
 from pulse_cli.formats.errors import StoreError
-from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, Stat, TakenError, chunks_of
+from pulse_cli.stores.backend import FOLDER, Backend, MissingError, NotExclusiveError, Stat, TakenError, chunks_of
 
 _LARGEST_READ = 16 << 20
 
@@ -49,13 +49,14 @@ class FolderBackend(Backend):
         with _translated():
             disk.remove(self._root / key)
 
-    def list(self, folder: str) -> dict[str, int]:
-        sizes = {}
+    def list(self, folder: str) -> dict[str, Stat]:
+        found = {}
         with _translated():
             for path in (self._root / folder).iterdir():
                 with contextlib.suppress(FileNotFoundError):
-                    sizes[path.name] = -1 if path.is_dir() else path.stat().st_size
-        return sizes
+                    status = path.stat()
+                    found[path.name] = FOLDER if path.is_dir() else Stat(status.st_size, status.st_mtime)
+        return found
 
     @contextlib.contextmanager
     def _staged(self, key: str, data: bytes | Path) -> Iterator[Path]:

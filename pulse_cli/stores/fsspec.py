@@ -12,6 +12,7 @@ import fsspec
 
 from pulse_cli.formats.errors import OutageError, PulseError, StoreError
 from pulse_cli.stores.backend import (
+    FOLDER,
     Backend,
     DeniedError,
     MissingError,
@@ -78,6 +79,10 @@ class FsspecBackend(Backend):
             offset += length
             length = min(4 * length, _LONGEST_RANGE) if is_quick else max(length // 2, _SHORTEST_RANGE)
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        data: bytes = self._call("cat_file", key, size, start=offset, end=offset + size)
+        return data if len(data) <= size else data[offset : offset + size]
+
     def stat(self, key: str) -> Stat:
         self._forget(key)
         return stat_from(self._call("info", key))
@@ -98,11 +103,11 @@ class FsspecBackend(Backend):
     def delete(self, key: str) -> None:
         self._call("rm_file", key)
 
-    def list(self, folder: str) -> dict[str, int]:
+    def list(self, folder: str) -> dict[str, Stat]:
         self._forget(folder)
-        entries = self._call("ls", folder, detail=True)
-        sizes = {entry["name"]: -1 if entry["type"] == "directory" else int(entry["size"]) for entry in entries}
-        return {posixpath.basename(name.rstrip("/")): size for name, size in sizes.items()}
+        entries = {entry["name"].strip("/"): entry for entry in self._call("ls", folder, detail=True)}
+        entries.pop(self._path(folder).strip("/"), None)  # a file lists itself, and so does a folder's marker
+        return {posixpath.basename(name): stat_from(entry) for name, entry in entries.items()}
 
     def _forget(self, key: str) -> None:
         """Some keep their listings whatever they are told, as Hugging Face's does, and would hide new versions."""
@@ -126,6 +131,8 @@ class FsspecBackend(Backend):
 
 def stat_from(info: Mapping[str, Any]) -> Stat:
     """Each file system has its own name and type for the time."""
+    if info.get("type") == "directory":
+        return FOLDER
     changed = next((info[name] for name in ("mtime", "updated", "last_modified", "created") if info.get(name)), None)
     if isinstance(changed, str):
         changed = datetime.fromisoformat(changed)

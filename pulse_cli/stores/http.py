@@ -23,6 +23,8 @@ _ONLY_REDIRECTS = urllib3.Retry(
 
 
 class HttpBackend(Backend):
+    can_list = False
+
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         parts = urlsplit(url)
         self._root = _without_login(parts)._replace(path=parts.path.rstrip("/"))
@@ -57,7 +59,7 @@ class HttpBackend(Backend):
     def delete(self, key: str) -> None:
         _read_only()
 
-    def list(self, folder: str) -> dict[str, int]:
+    def list(self, folder: str) -> dict[str, Stat]:
         return {}
 
     def close(self) -> None:

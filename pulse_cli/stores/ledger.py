@@ -10,7 +10,6 @@ from typing import Generic, Protocol, TypeVar
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.records import Record, Sign, seal, unseal
-from pulse_cli.formats.stream import Horizon
 from pulse_cli.pools import all_of
 from pulse_cli.stores.store import Store
 
@@ -129,27 +128,6 @@ class Ledger(Generic[R]):
     def _hint(self) -> int | None:
         hint = (self._store.get(f"{self._folder}/latest") or b"")[:18].strip()
         return max(int(hint), self._first) if hint.isdigit() else None
-
-
-class Horizons:
-    """How far a stream or run has been pruned. A horizon is recorded before anything is deleted."""
-
-    def __init__(self, store: Store) -> None:
-        self._ledger = Ledger(store, "horizons", Horizon)
-
-    def first_kept(self) -> int:
-        self._ledger.forget()  # the store may have been restored from a backup
-        last = self._ledger.last()
-        return last.first_kept if last else 0
-
-    def advance(self, first_kept: int) -> None:
-        while True:
-            self._ledger.forget()
-            last = self._ledger.last()
-            if last and last.first_kept >= first_kept:
-                return
-            if self._ledger.append(Horizon(last.number + 1 if last else 1, first_kept)):
-                return
 
 
 def timestamp(seconds: float) -> str:

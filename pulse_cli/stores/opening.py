@@ -8,9 +8,9 @@ from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import Backend
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url, is_url, path_of, redacted, scrubbed, secrets_in
+from pulse_cli.stores.urls import StorageOptions, Url, is_url, path_of, redacted, scheme_of, scrubbed, secrets_in
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "ssh": "ssh", "sftp": "ssh"}
+_EXTRAS = {"s3": "s3", "gcs": "gcs", "ssh": "ssh", "hf": "hub"}
 
 
 def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store:
@@ -29,7 +29,7 @@ def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store
     try:
         return Store(_backend(scheme, text, options), redacted(text), secrets, single_writer=single_writer)
     except ImportError as error:
-        hint = f"pip install 'pulse-delta[{_EXTRAS[scheme]}]'" if scheme in _EXTRAS else str(error)
+        hint = f"pip install 'pulse-delta[{extra}]'" if (extra := _EXTRAS.get(scheme_of(text))) else str(error)
         raise InputError(f"{scheme}:// needs a package that is not installed", hint=hint) from None
     except Exception as error:
         kind = next((kind for kind in (OutageError, StoreError) if isinstance(error, kind)), InputError)
@@ -38,7 +38,7 @@ def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store
 
 
 def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
-    match _EXTRAS.get(scheme, scheme):
+    match scheme_of(url):
         case "s3":
             from pulse_cli.stores.s3 import S3Backend
 
@@ -48,7 +48,7 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
                 from pulse_cli.stores.ssh import SshBackend
 
             return SshBackend(url, options)
-        case "http" | "https":
+        case "http":
             from pulse_cli.stores.http import HttpBackend
 
             return HttpBackend(url, options)

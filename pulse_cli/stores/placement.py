@@ -5,12 +5,16 @@ from pathlib import Path
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import Url, is_url, path_of
+from pulse_cli.stores.urls import Url, path_of, redacted
 
 
 def check_apart(checkpoint: StrPath, url: Url) -> None:
-    if not is_url(url) and Path(url).resolve().is_relative_to(Path(checkpoint).resolve()):
-        raise InputError(f"the stream {url} would lie inside the checkpoint {checkpoint}")
+    if _resolved(url).is_relative_to(_resolved(checkpoint)):
+        raise InputError(f"the stream {redacted(str(url))} would lie inside the checkpoint {redacted(str(checkpoint))}")
+
+
+def _resolved(place: Url) -> Path:
+    return path.resolve() if (path := path_of(place)) else Path(place)
 
 
 def check_is_no_model(store: Store) -> None:

@@ -19,6 +19,7 @@ from fsspec.asyn import get_loop, sync
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import (
     CHUNK,
+    FOLDER,
     REQUESTS_AT_ONCE,
     Backend,
     DeniedError,
@@ -67,10 +68,18 @@ class S3Backend(Backend):
         finally:
             get_loop().call_soon_threadsafe(body.close)
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        body = self._call("get_object", key, Range=f"bytes={offset}-{offset + size - 1}")["Body"]
+        try:
+            with _translated():
+                data: bytes = sync(get_loop(), _read_all, body, timeout=timeout(size))
+        finally:
+            get_loop().call_soon_threadsafe(body.close)
+        return data if len(data) <= size else data[offset : offset + size]  # it ignores ranges
+
     def stat(self, key: str) -> Stat:
         head = self._call("head_object", key)
-        changed = head.get("LastModified")
-        return Stat(int(head["ContentLength"]), changed and changed.timestamp(), head.get("ETag"))
+        return _stat(int(head["ContentLength"]), head)
 
     def put(self, key: str, data: bytes | Path) -> None:
         if isinstance(data, bytes):
@@ -85,16 +94,16 @@ class S3Backend(Backend):
     def delete(self, key: str) -> None:
         self._call("delete_object", key)
 
-    def list(self, folder: str) -> dict[str, int]:
+    def list(self, folder: str) -> dict[str, Stat]:
         prefix = self._prefix + f"{folder}/".lstrip("/")
-        sizes: dict[str, int] = {}
+        found: dict[str, Stat] = {}
         more: dict[str, str] = {}
         while True:
             page = self._call("list_objects_v2", None, Prefix=prefix, Delimiter="/", **more)
-            sizes |= {entry["Prefix"][len(prefix) : -1]: -1 for entry in page.get("CommonPrefixes", [])}
-            sizes |= {entry["Key"][len(prefix) :]: entry["Size"] for entry in page.get("Contents", [])}
+            found |= {entry["Prefix"][len(prefix) : -1]: FOLDER for entry in page.get("CommonPrefixes", [])}
+            found |= {entry["Key"][len(prefix) :]: _stat(entry["Size"], entry) for entry in page.get("Contents", [])}
             if not page.get("IsTruncated"):
-                return sizes
+                return found
             more = {"ContinuationToken": page["NextContinuationToken"]}
 
     def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
@@ -104,6 +113,19 @@ class S3Backend(Backend):
         with self._client.use() as filesystem, _translated():
             arguments |= filesystem.req_kw  # who pays; older releases of s3fs leave it out
             return filesystem.call_s3(method, Bucket=self._bucket, timeout=seconds, **arguments)
+
+
+def _stat(size: int, fields: Mapping[str, Any]) -> Stat:
+    changed = fields.get("LastModified")
+    return Stat(size, changed.timestamp() if changed else None, fields.get("ETag", "").strip('"') or None)
+
+
+async def _read_all(body: Any) -> bytes:
+    """In one visit to the event loop."""
+    chunks = []
+    while chunk := await body.read(CHUNK):
+        chunks.append(chunk)
+    return b"".join(chunks)
 
 
 def _filesystem(options: Mapping[str, Any]) -> Any:

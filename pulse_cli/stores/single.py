@@ -12,16 +12,13 @@ from pulse_cli.formats.wording import option
 from pulse_cli.stores.backend import MissingError
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, redacted
+from pulse_cli.stores.urls import StorageOptions, redacted, split_off_name
 
 
 def _split(url: str) -> tuple[str, str]:
-    is_web = url.startswith(("http://", "https://"))
-    path, mark, query = url.partition("?") if is_web else (url, "", "")
-    folder, _, name = path.rpartition("/")
-    if not name or folder.endswith(":/"):
+    if (parts := split_off_name(url)) is None:
         raise InputError(f"{redacted(url)} names no file")
-    return f"{folder}/{mark}{query}", name
+    return parts
 
 
 def download(url: str, file: IO[bytes], storage_options: StorageOptions | None) -> None:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import unquote, urlsplit
 
 import asyncssh
@@ -20,7 +20,7 @@ from fsspec.asyn import get_loop, sync
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.staging import token
-from pulse_cli.stores.backend import Backend, MissingError, Stat, TakenError, chunks_of, size_of, timeout
+from pulse_cli.stores.backend import FOLDER, Backend, MissingError, Stat, TakenError, chunks_of, size_of, timeout
 from pulse_cli.stores.ssh_login import Way, hang_up, log_in
 
 T = TypeVar("T")
@@ -58,9 +58,21 @@ class SshBackend(Backend):
                 get_loop().call_soon_threadsafe(reading.close)
             offset, is_at_end = reading.offset, reading.is_at_end
 
+    def read_range(self, key: str, offset: int, size: int) -> bytes:
+        async def read(sftp: asyncssh.SFTPClient) -> bytes:
+            file = await sftp.open(self._path(key), "rb")
+            try:
+                data = b""
+                while len(data) < size and (more := await file.read(size - len(data), offset + len(data))):
+                    data += cast(bytes, more)
+                return data
+            finally:
+                _send(file.close())
+
+        return self._run(read, size)
+
     def stat(self, key: str) -> Stat:
-        found = self._run(lambda sftp: sftp.stat(self._path(key)))
-        return Stat(found.size or 0, found.mtime)
+        return _stat(self._run(lambda sftp: sftp.stat(self._path(key))))
 
     def put(self, key: str, data: bytes | Path) -> None:
         async def replace(sftp: asyncssh.SFTPClient) -> None:
@@ -84,10 +96,14 @@ class SshBackend(Backend):
     def delete(self, key: str) -> None:
         self._run(lambda sftp: sftp.remove(self._path(key)))
 
-    def list(self, folder: str) -> dict[str, int]:
-        entries = self._run(lambda sftp: sftp.readdir(self._path(folder)), _WINDOW)
-        sizes = {str(e.filename): -1 if stat.S_ISDIR(e.attrs.permissions or 0) else e.attrs.size or 0 for e in entries}
-        return {name: size for name, size in sizes.items() if name not in (".", "..")}
+    def list(self, folder: str) -> dict[str, Stat]:
+        async def listed(sftp: asyncssh.SFTPClient) -> dict[str, Stat]:
+            entries = [entry for entry in await sftp.readdir(path) if entry.filename not in (".", "..")]
+            found = await asyncio.gather(*(_followed(sftp, path, entry) for entry in entries))
+            return {str(entry.filename): _stat(attributes) for entry, attributes in zip(entries, found, strict=True)}
+
+        path = self._path(folder)
+        return self._run(listed, _WINDOW)
 
     def close(self) -> None:
         session, self._session = self._session, None
@@ -135,6 +151,18 @@ class SshBackend(Backend):
         except (asyncssh.Error, OSError) as error:
             self.close()
             raise OutageError(str(error) or "timed out") from None
+
+
+def _stat(attributes: asyncssh.SFTPAttrs) -> Stat:
+    return FOLDER if stat.S_ISDIR(attributes.permissions or 0) else Stat(attributes.size or 0, attributes.mtime)
+
+
+async def _followed(sftp: asyncssh.SFTPClient, folder: str, entry: asyncssh.SFTPName) -> asyncssh.SFTPAttrs:
+    """A pulled folder, and a snapshot in the hub's cache, are made of links."""
+    if stat.S_ISLNK(entry.attrs.permissions or 0):
+        with contextlib.suppress(asyncssh.SFTPNoSuchFile):  # a broken one fails when it is read
+            return await sftp.stat(posixpath.join(folder, str(entry.filename)))
+    return entry.attrs
 
 
 class _Session(NamedTuple):

@@ -74,6 +74,10 @@ class Store:
             if offset != end:
                 raise_if_stopped(f"it was reading {self.label(key)}")
 
+    def get_range(self, key: str, offset: int, size: int) -> bytes:
+        """Raises MissingError."""
+        return self._request(lambda: self._backend.read_range(self._prefix + key, offset, size), transfer_bytes=size)
+
     def stat(self, key: str) -> Stat | None:
         return self._request(_none_if_missing(lambda: self._backend.stat(self._prefix + key)))
 
@@ -115,10 +119,17 @@ class Store:
 
     def objects(self, folder: str) -> dict[str, int]:
         """The names and sizes of the objects directly under a folder."""
-        return {name: size for name, size in self._listing(folder).items() if size >= 0}
+        return {name: stat.size for name, stat in self.listing(folder).items() if stat.size >= 0}
 
     def folders(self) -> list[str]:
-        return [name for name, size in self._listing("").items() if size < 0]
+        return [name for name, stat in self.listing("").items() if stat.size < 0]
+
+    def listing(self, folder: str) -> dict[str, Stat]:
+        return self._request(_none_if_missing(lambda: self._backend.list((self._prefix + folder).rstrip("/")))) or {}
+
+    def check_can_list(self) -> None:
+        if not self._backend.can_list:
+            raise InputError(f"{self.url} cannot be listed", hint="use the folder or bucket behind it")
 
     def check_exclusive(self) -> None:
         """Some gateways ignore the condition of a create. On them racing writers would both win."""
@@ -145,9 +156,6 @@ class Store:
         if isinstance(error, StoreError):
             return StoreError(f"cannot use {self.url}", detail=cause, hint=error.hint)
         return type(error)(cause, hint=error.hint)
-
-    def _listing(self, folder: str) -> dict[str, int]:
-        return self._request(_none_if_missing(lambda: self._backend.list((self._prefix + folder).rstrip("/")))) or {}
 
     def _whole(self, key: str, most: int) -> bytes:
         chunks, size = [], 0

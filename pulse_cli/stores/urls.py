@@ -22,6 +22,19 @@ def is_url(location: object) -> bool:
     return isinstance(location, str) and _URL.match(location) is not None
 
 
+def scheme_of(url: str) -> str:
+    """One name for each kind of store."""
+    scheme = url.partition("://")[0].lower()
+    return {"s3a": "s3", "gs": "gcs", "sftp": "ssh", "https": "http"}.get(scheme, scheme)
+
+
+def split_off_name(url: str) -> tuple[str, str] | None:
+    """The URL of a file's folder, and the file's name. None if it cannot name a file."""
+    path, mark, query = url.partition("?") if scheme_of(url) == "http" else (url, "", "")
+    folder, _, name = path.rpartition("/")
+    return (f"{folder}/{mark}{query}", name) if name and not folder.endswith(":/") else None
+
+
 def path_of(url: Url) -> Path | None:
     """The local path that it is, or that a file:// URL names."""
     if not isinstance(url, str) or not is_url(url):

@@ -1,8 +1,8 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pulse_cli.formats.paths import is_bookkeeping
-from pulse_cli.formats.stream import NonFinite, Version
+from pulse_cli.formats.stream import Horizon, NonFinite, Tags, Version
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.store import Store
 from pulse_cli.streams.stream import Stream
@@ -13,7 +13,11 @@ _WIDEST_SEARCH = 1000
 
 @dataclass(frozen=True)
 class VersionInfo:
-    """`saved_bytes` is what a follower did not download, against a copy of the checkpoint."""
+    """`saved_bytes` is what a follower did not download, against a copy of the checkpoint.
+
+    A `rewind` is a version that has gone back, and it `restores` an earlier one if it is a rollback. What it has
+    gone back past is `abandoned`. `base` is the public model that the first patch applies to.
+    """
 
     version: int
     step: int
@@ -26,6 +30,11 @@ class VersionInfo:
     saved_bytes: int
     pruned: bool
     non_finite: NonFinite | None = None
+    tags: list[str] = field(default_factory=list)
+    rewind: bool = False
+    restores: int | None = None
+    abandoned: bool = False
+    base: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,12 +60,28 @@ def stream_log(stream: Stream, last: int | None) -> Log:
         if streams := list(_streams_under(stream.store, "", _DEEPEST_SEARCH)):
             return Log(stream.url, [], streams, 0)
         head = stream.require_head()
-    first, first_kept = max(head.number - (last or head.number), 0) + 1, stream.horizons.first_kept()
-    versions = [_described(stream, v, first_kept) for v in stream.versions.get_all(range(first, head.number + 1))]
+    records = stream.versions.get_all(range(max(head.number - (last or head.number), 0) + 1, head.number + 1))
+    horizon, tags, abandoned = stream.horizons.current(), stream.tags(), _abandoned(records)
+    versions = [_described(stream, v, horizon, tags, is_abandoned=v.number in abandoned) for v in records]
     return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
 
 
-def _described(stream: Stream, version: Version, first_kept: int) -> VersionInfo:
+def _abandoned(versions: list[Version]) -> set[int]:
+    """Those that are not on the way to the last one."""
+    abandoned, later = set(), versions[-1]
+    for version in reversed(versions[:-1]):
+        if later.restores:
+            leads_there = version.number <= later.restores
+        else:  # the same step may come again with more files
+            leads_there = version.step < later.step or version.weights == later.weights
+        if leads_there:
+            later = version
+        else:
+            abandoned.add(version.number)
+    return abandoned
+
+
+def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *, is_abandoned: bool) -> VersionInfo:
     anchor = stream.anchor_of(version)
     sent = version.patch or anchor
     return VersionInfo(
@@ -69,8 +94,13 @@ def _described(stream: Stream, version: Version, first_kept: int) -> VersionInfo
         anchor_bytes=anchor.size if anchor else None,
         density=version.changed / max(version.elements, 1),
         saved_bytes=version.size - (sent.size if sent else 0),
-        pruned=version.number < first_kept,
+        pruned=not horizon.keeps(version.number),
         non_finite=version.non_finite,
+        tags=sorted(name for name, tag in tags.tags.items() if tag.id == version.id),
+        rewind=version.run_start == version.number > 1 and bool(version.changed or version.restores),
+        restores=version.restores,
+        abandoned=is_abandoned,
+        base=version.base.url if version.base else None,
     )
 
 

@@ -4,15 +4,16 @@ import contextlib
 import logging
 import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
-from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.formats.stream import StoredObject, Tags, Version
 from pulse_cli.pools import Pool, Progress, all_of, in_order
 from pulse_cli.stores.objects import is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
+from pulse_cli.streams.tags import with_pins
 from pulse_cli.waiting import NotYetError, poll
 
 log = logging.getLogger("pulse")
@@ -31,6 +32,7 @@ class MirrorResult:
     step: int
     copied_versions: int
     copied_bytes: int
+    tags_changed: bool = False
 
 
 def mirror(
@@ -61,7 +63,7 @@ def follow_mirror(
     """Mirror until `stop` is set, through outages, and yield whenever something was copied."""
     with opened_stream(url, storage_options, trust) as source, opened_stream(mirror_url, mirror_options) as copy:
         relay = _Relay(source, copy, progress)
-        yield from poll(lambda: result if (result := relay.sync()).copied_bytes else None, interval, stop)
+        yield from poll(relay.news, interval, stop)
 
 
 class _AheadError(ConflictError, NotYetError):
@@ -72,14 +74,19 @@ class _Relay:
     def __init__(self, source: Stream, copy: Stream, progress: Progress | None) -> None:
         self._source, self._copy, self._progress = source, copy, progress
         self._known: int | None = None
+        self._tags: Tags | None = None  # as the mirror has them, with all that they need
         self._copied_sizes: list[int] = []
         self._lock = threading.Lock()
         self._done = self._total = 0  # bytes of the objects that this pass has begun
 
+    def news(self) -> MirrorResult | None:
+        result = self.sync()
+        return result if result.copied_bytes or result.tags_changed else None
+
     def sync(self) -> MirrorResult:
         self._copied_sizes, self._done, self._total = [], 0, 0
-        with contextlib.closing(Pool(1)) as pool:
-            mirrored = pool.submit(partial(self._copy.head, self._known))
+        with contextlib.closing(Pool(2)) as pool:
+            mirrored, tags = pool.submit(partial(self._copy.head, self._known)), pool.submit(self._source.tags)
             head, last = self._source.require_head(self._known), mirrored.result()
         shared = min(last.number, head.number) if last else 0
         if shared and self._source.versions.raw(shared) != self._copy.versions.raw(shared):
@@ -101,7 +108,8 @@ class _Relay:
                     raise
                 log.warning("%s; going on from version %d", error, first_kept)
         self._known = head.number
-        copied = head.number - shared, sum(self._copied_sizes)
+        tags_changed = self._copy_tags(tags.result(), head)
+        copied = head.number - shared, sum(self._copied_sizes), tags_changed
         return MirrorResult(self._source.url, self._copy.url, head.number, head.step, *copied)
 
     def _next_anchored(self, stuck: int, head: Version) -> int:
@@ -115,8 +123,7 @@ class _Relay:
 
         def copy_objects(number: int) -> Version:
             version = self._source.versions.get(number)
-            for stored in dict.fromkeys(filter(None, (version.patch, version.anchor))):
-                self._copy_object(stored)
+            self._copy_commit(version)
             if number < head or number == first_kept:  # otherwise followers need not wait for the anchor
                 self._add_anchor(version)
             return version
@@ -131,9 +138,44 @@ class _Relay:
         if first_kept > have + 1:
             # Pruned versions keep their records. Readers see nothing new until the lowest is there.
             self._copy.horizons.advance(first_kept)
+            self._tags = None
             all_of(self._copy_version, range(first_kept - 1, have + 1, -1), _RECORDS_AT_ONCE)
             self._copy_version(have + 1)
         self._copy.versions.hint(head)
+
+    def _copy_tags(self, tags: Tags, head: Version) -> bool:
+        """Whether the mirror's tags have changed. They come last, after all that they need."""
+        tagged = sorted({tag.version for tag in tags.tags.values()})
+        if not tags.number or tags == self._tags or max(tagged, default=0) > head.number:
+            return False
+        have = self._copy.tags().number
+        source, copy = self._source.tag_ledger, self._copy.tag_ledger
+        if have and source.raw(have) != copy.raw(have):
+            raise ConflictError(f"{self._copy.url} has tags of its own", hint="set tags on the source of a mirror")
+        if have < tags.number:
+            self._copy.horizons.change(lambda old: with_pins(old, tagged, tags.number))
+        for number in tagged:
+            if not self._copy.horizons.current().keeps(number):
+                self._bring_back(number)
+        for number in range(tags.number, have, -1):  # from the highest down, so that readers see only the last
+            self._copy_record(source.key(number), source.raw(number))
+        copy.hint(tags.number)
+        self._tags = tags
+        return have < tags.number
+
+    def _bring_back(self, number: int) -> None:
+        """A tagged version that the mirror has pruned, or has never had."""
+        oldest = self._source.horizons.current().oldest_towards(number)
+        for version in self._source.history(self._source.versions.get(number), oldest):
+            self._copy_commit(version)
+            self._add_anchor(version)
+            if self._source.anchor_of(version):
+                break
+        self._copy.horizons.change(lambda old: replace(old, spared=(*old.spared, (version.number, number))))
+
+    def _copy_commit(self, version: Version) -> None:
+        for stored in dict.fromkeys(filter(None, (version.patch, version.anchor))):
+            self._copy_object(stored)
 
     def _copy_version(self, number: int) -> None:
         self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))

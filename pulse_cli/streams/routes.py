@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.formats.stream import Horizon, PublicBase, StoredObject, Version
 
 LONGEST_CHAIN = 100
 _ANCHOR_SHARE = 0.68  # of a BF16 checkpoint's size
@@ -13,10 +13,18 @@ _OBJECT_NAME = re.compile(r"(\d{10})-(patch|anchor)-([0-9a-f]+)\.pulse.*")
 
 
 class Route(NamedTuple):
-    """Objects to apply in order, with the version that each gives, to local copy number `start` or to nothing."""
+    """Objects to apply in order, with the version that each gives, to local copy number `start`.
+
+    Without that, they apply to a public `base`, or to nothing.
+    """
 
     start: int | None
     hops: list[tuple[StoredObject, Version]]
+    base: PublicBase | None = None
+
+    @property
+    def starts_with_anchor(self) -> bool:
+        return self.start is None and self.base is None
 
     @property
     def cost(self) -> int:
@@ -42,6 +50,12 @@ def cheapest_route(
             return Route(start, hops[::-1])
         if start is not None and patch:  # the weights are there, and the patch tells how to file them
             return Route(start, [(patch, version)])
+
+        if version.base and patch:
+            digests = version.base.weights
+            start = _place(held, lambda copy: copy.weights in digests)  # noqa: B023
+            if start is not None or best is None:
+                return Route(start, [(patch, version), *hops[::-1]], version.base if start is None else None)
 
         anchor = anchor_of(version)
         if anchor and anchor.key not in broken and (best is None or spent + anchor.size < best.cost):
@@ -78,7 +92,7 @@ def contested(names: Iterable[str]) -> set[int]:
     return {number for (number, _), found in tokens.items() if len(found) > 1}
 
 
-def doomed(names: Iterable[str], first_kept: int, winners: Mapping[tuple[int, str], str]) -> list[str]:
+def doomed(names: Iterable[str], horizon: Horizon, winners: Mapping[tuple[int, str], str]) -> list[str]:
     """The objects before the horizon, and those that lost to the key that a record names.
 
     Any other object may belong to a push that is still under way.
@@ -88,6 +102,6 @@ def doomed(names: Iterable[str], first_kept: int, winners: Mapping[tuple[int, st
         number, kind = int(match[1]), match[2]
         winner = winners.get((number, kind))
         has_lost = winner is not None and (winner != object_key(number, kind, match[3]) or ".tmp-" in match[0])
-        if number < first_kept or has_lost:
+        if not horizon.keeps(number) or has_lost:
             keys.append(f"objects/{match[0]}")
     return sorted(keys)

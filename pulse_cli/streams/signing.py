@@ -73,14 +73,18 @@ class Trust:
 
 class Signer:
     def __init__(self, path: StrPath) -> None:
-        data = _read(path, "the signing key's file")
+        is_inline = isinstance(path, str) and path.lstrip().startswith("-----BEGIN")  # as from a secret's variable
+        data = os.fsencode(path).strip() if is_inline else _read(path, "the signing key's file")
         load = serialization.load_ssh_private_key if b"OPENSSH" in data else serialization.load_pem_private_key
         try:
             key = load(data, None)
         except _UNUSABLE:
             key = None
         if not isinstance(key, Ed25519PrivateKey):
-            raise InputError(f"{path} is not an unencrypted Ed25519 private key", hint="`pulse keygen` makes one")
+            raise InputError(
+                f"{'the signing key' if is_inline else path} is not an unencrypted Ed25519 private key",
+                hint="`pulse keygen` makes one",
+            )
         self._key, self.trust, self.public_key = key, Trust([key.public_key()]), _text_of(key.public_key())
 
     def __call__(self, message: bytes) -> str:

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
-from pulse_cli.formats.stream import RUN_KEY, Anchor, StoredObject, Version
-from pulse_cli.stores.ledger import Horizons, Ledger
+from pulse_cli.formats.stream import RUN_KEY, Anchor, Horizon, StoredObject, Tags, Version
+from pulse_cli.formats.wording import some_of
+from pulse_cli.stores.horizons import Horizons
+from pulse_cli.stores.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.placement import check_is_no_model
 from pulse_cli.stores.store import Store
@@ -18,6 +20,15 @@ from pulse_cli.waiting import NotYetError
 Keys = StrPath | Iterable[StrPath]
 
 _LARGEST_BATCH = 64
+
+
+class PrunedError(InputError):
+    """A version is older than all that the stream keeps."""
+
+
+def pruned_error(stream: "Stream", version: Version, horizon: Horizon) -> PrunedError:
+    detail = f"the oldest is {horizon.first_kept}"
+    return PrunedError(f"version {version.number} of {stream.url} was pruned", detail=detail)
 
 
 def listed_keys(keys: Keys) -> list[StrPath]:
@@ -34,6 +45,8 @@ class Stream:
         self.store, self.url = store, store.url
         self.versions = Ledger(store, "versions", Version, check)
         self.anchors = Ledger(store, "anchors", Anchor, check)
+        self.tag_ledger = Ledger(store, "tags", Tags, check)
+        self._last_tags = 0
         self.horizons = Horizons(store)
 
     def forget(self) -> None:
@@ -68,12 +81,22 @@ class Stream:
         check_is_no_model(self.store)
 
     def select(
-        self, *, step: int | None = None, number: int | None = None, known: int | None = None, is_waiting: bool = False
+        self,
+        *,
+        step: int | None = None,
+        number: int | None = None,
+        tag: str | None = None,
+        known: int | None = None,
+        is_waiting: bool = False,
     ) -> Version:
         """Who `is_waiting` for a step past the head wants the coming one, and not one that a rewind gave up."""
         if step is not None and number is not None:
             raise InputError("give a step or a version, not both")
+        if tag is not None and (step is not None or number is not None):
+            raise InputError("a tag cannot go with a step or a version")
         head = self.require_head(known)
+        if tag is not None:
+            return self.tagged(tag, head)[0]
         if number is not None:
             if not 1 <= number <= head.number:
                 kind = NotYetError if number > head.number else InputError
@@ -82,6 +105,27 @@ class Stream:
         if is_waiting and step is not None and step > head.step:
             raise NotYetError(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
         return head if step is None else self._with_step(head, step)
+
+    def tags(self) -> Tags:
+        """As they are now. A poll takes two requests side by side."""
+        ledger = self.tag_ledger
+        ledger.forget()
+        self._last_tags = number = (
+            ledger.last_since(self._last_tags) if self._last_tags else ledger.last_by_hint()
+        ) or 0
+        return ledger.get(number) if number else Tags("", 0, {})
+
+    def tagged(self, name: str, head: Version) -> tuple[Version, float]:
+        """The version with this tag, and when the tag was put there."""
+        tags = self.tags().tags
+        if (tag := tags.get(name)) is None:
+            known = f"its tags are {some_of(sorted(tags))}" if tags else None
+            raise NotYetError(f"{self.url} has no tag {name}", detail=known, hint="`pulse tag` sets one")
+        version = self.versions.find(tag.version)
+        if version is None or (version.stream, version.id) != (head.stream, tag.id):
+            detail = "the store may have been restored from a backup"
+            raise DamagedError(f"{self.url} lacks the version of the tag {name}", detail=detail, hint="set it again")
+        return version, tag.time
 
     def _with_step(self, head: Version, step: int) -> Version:
         """The latest version with this step. Steps rise between rewinds, so each such stretch is bisected."""

@@ -1,7 +1,8 @@
 """Writes a stream's objects and records: an object first, and then the record that commits it."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,7 +11,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import InputError, NonFiniteError, SetupError
 from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import Anchor, Lane, NonFinite, StoredObject, Version
+from pulse_cli.formats.stream import Anchor, Lane, NonFinite, PublicBase, StoredObject, Tags, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import Encoded, encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch, added_up
@@ -18,8 +19,9 @@ from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Workers
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
+from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.routes import is_anchor_due, object_key
-from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.stream import Keys, Stream, listed_keys, opened_stream
 
 if TYPE_CHECKING:
     from pulse_cli.streams.signing import Signer
@@ -31,6 +33,8 @@ class Upload(NamedTuple):
     non_finite: NonFinite | None
     digests: list[bytes]  # of the target's segments
     lanes: tuple[Lane, ...] = ()
+    base: PublicBase | None = None
+    restores: int | None = None
 
 
 def joined_upload(key: str, lanes: Mapping[str, Upload], whole: Fingerprint) -> Upload:
@@ -114,7 +118,7 @@ class StreamWriter:
             is_new_key = self._signer and not self._signer.trust.accepts(self._record_of(head), self.stream.url)
             is_owed = head.anchor_due and not is_head_anchored
             is_due = bool(is_new_key) or is_owed or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
-        continues = head is not None and step > head.step and head.number + 1 == number
+        continues = head is not None and step > head.step and head.number + 1 == number and not upload.restores
         return Version(
             stream=head.stream if head else token(),
             number=number,
@@ -128,18 +132,24 @@ class StreamWriter:
             size=info.target_bytes,
             elements=info.elements,
             changed=info.changed,
-            patch=stored if number > 1 else None,  # a patch from nothing applies to any base
+            patch=stored if number > 1 or upload.base else None,  # a patch from nothing applies to any base
             anchor=None if info.base_digest else stored,
             anchor_due=is_due,
             chain_length=length,
             chain_bytes=size,
             non_finite=upload.non_finite,
             lanes=upload.lanes,
+            base=upload.base,
+            restores=upload.restores,
+            last_rollback=number if upload.restores else head.last_rollback if head else 0,
         )
 
     def commit(self, version: Version) -> bool:
         """Whether it won its number."""
         return self.stream.versions.append(version, self._signer)
+
+    def commit_tags(self, tags: Tags) -> bool:
+        return self.stream.tag_ledger.append(tags, self._signer)
 
     def commit_anchor(self, version: Version, stored: StoredObject) -> StoredObject | None:
         """Gives the anchor that won."""
@@ -150,3 +160,17 @@ class StreamWriter:
 
     def _record_of(self, version: Version) -> bytes:
         return self.stream.versions.raw(version.number) or b""
+
+
+@contextlib.contextmanager
+def opened_writer(
+    url: Url, storage_options: StorageOptions | None, sign_key: StrPath | None, trust: Keys
+) -> Iterator[StreamWriter]:
+    """For a writer that signs what it has read from the stream, and so must first check who wrote that."""
+    keys = listed_keys(trust)
+    if sign_key is not None:
+        from pulse_cli.streams import signing
+
+        keys.append(signing.Signer(sign_key).public_key)
+    with opened_stream(url, storage_options, keys) as stream:
+        yield StreamWriter(stream, None, sign_key)

@@ -1,50 +1,27 @@
 import contextlib
-import logging
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.folders.hook_runner import HookRunner
-from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook
-from pulse_cli.folders.in_place import InPlaceFolder
+from pulse_cli.checkpoints.saves import open_seed
+from pulse_cli.folders.checks import Check
+from pulse_cli.folders.hooks import CommandHook, Hook
 from pulse_cli.folders.pulled_folder import PulledFolder
-from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.formats.stream import NonFinite
+from pulse_cli.formats.errors import PulseError
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.follower import Fetched, Follower
-from pulse_cli.stores.urls import StorageOptions, Url, is_url
-from pulse_cli.streams.stream import Keys, Stream, opened_stream
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.stream import Keys, opened_stream
+from pulse_cli.sync.puller import Plan, Puller, PullResult
+from pulse_cli.sync.reporter import Reporter
+from pulse_cli.sync.status import status
 from pulse_cli.waiting import patience, poll, wait_for
 
-log = logging.getLogger("pulse")
-
 _HOOK_ATTEMPTS = 3
-
-
-@dataclass(frozen=True)
-class PullResult:
-    """`anchor` is the version whose anchor the route started from. `seconds` has an entry for each phase.
-
-    `non_finite` is that of the last version on the route that brought NaN or infinity.
-    `engines` has an entry for each server that was updated.
-    """
-
-    url: str
-    dest: str
-    version: int
-    step: int
-    digest: str
-    updated: bool
-    anchor: int | None
-    patches: int
-    downloaded_bytes: int
-    seconds: dict[str, float]
-    hook_errors: list[str]
-    non_finite: NonFinite | None = None
-    engines: list[EngineUpdate] = field(default_factory=list)
 
 
 def pull(
@@ -65,16 +42,26 @@ def pull(
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    tag: str | None = None,
+    check: str | None = None,
+    report: str | None = None,
 ) -> PullResult:
     """Bring the folder `dest` to a version of a stream, by default the latest.
 
     `wait` is how many seconds the stream, step or version may take to appear, and other processes to
     let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
+    `check` is a command that must accept the version first, and `report` the name that `workers` lists it under.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
-    with patience(wait), opened_stream(url, storage_options, trust) as stream:
-        puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
-        fetched = wait_for(lambda: puller.update(step, version, is_waiting=wait is not None), wait)
+    workers = Workers(threads, progress)
+    with patience(wait), opened_stream(url, storage_options, trust) as stream, contextlib.ExitStack() as stack:
+        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
+        checking = None if check is None else Check(check, hook_timeout, stream.url)
+        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place))
+        if report is not None:
+            stack.callback(Reporter(stream.store, report, puller, tag).send_once)
+        update = partial(puller.update, step, version, is_waiting=wait is not None)
+        fetched = puller.monitor.attempt(partial(wait_for, update, wait))
         result = puller.conclude(fetched, _HOOK_ATTEMPTS)
     if result.hook_errors:
         raise PulseError(
@@ -100,15 +87,26 @@ def follow(
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    tag: str | None = None,
+    check: str | None = None,
+    report: str | None = None,
+    metrics: str | None = None,
 ) -> Iterator[PullResult]:
-    """Keep `dest` at the head of a stream until `stop` is set, through outages and failing hooks.
+    """Keep `dest` at the head of a stream, or at a `tag`, until `stop` is set. It outlives outages and failing hooks.
 
     It yields the version that it starts with, and each one after that.
+    `metrics` is an address, such as 127.0.0.1:9400, at which it serves /metrics, /healthz and /readyz.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
-    with opened_stream(url, storage_options, trust) as stream:
-        puller = _Puller(stream, dest, Workers(threads, progress), hooks, seed, in_place)
-        yield from poll(puller.follow_once, interval, stop, puller.tend_hooks)
+    workers = Workers(threads, progress)
+    with opened_stream(url, storage_options, trust) as stream, contextlib.ExitStack() as stack:
+        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
+        checking = None if check is None else Check(check, hook_timeout, stream.url)
+        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place))
+        stack.enter_context(puller.monitor.serving(metrics, lambda: status(url, dest, local=True).reason))
+        if report is not None:
+            stack.enter_context(Reporter(stream.store, report, puller, tag).running(interval))
+        yield from poll(partial(puller.monitor.attempt, puller.follow_once), interval, stop, puller.tend_hooks)
 
 
 @contextlib.contextmanager
@@ -134,86 +132,5 @@ def _hooks(
     return [*hooks, CommandHook(on_update, timeout)] if on_update else hooks
 
 
-class _Puller:
-    def __init__(
-        self, stream: Stream, dest: StrPath, workers: Workers, hooks: list[Hook], seed: StrPath | None, in_place: bool
-    ) -> None:
-        if is_url(dest):
-            raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
-        if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
-            raise InputError(f"{dest} is the stream itself")
-        folder = InPlaceFolder if in_place else PulledFolder
-        is_sparse = any(hook.takes_changes for hook in hooks)
-        self._destination = folder(dest, workers, keep_previous=not in_place, seed=seed, records_changes=is_sparse)
-        self._stream = stream
-        self._destination.distrust()  # anything may have happened to it since the last process
-        self._follower = Follower(stream, self._destination, workers)
-        self._hooks = HookRunner(hooks, self._destination, stream.url)
-        self._reported: str | None = None
-        self._is_registered = False
-        self._hooks.finish_interrupted()
-
-    def tend_hooks(self) -> None:
-        """A restarted server need not wait for the store."""
-        if self._is_registered and self._destination.receipt():
-            with contextlib.suppress(PulseError, OSError):  # the next poll reports it
-                self._hooks.run_due()
-            _log_updates(self._hooks.take_reports())
-
-    def follow_once(self) -> PullResult | None:
-        try:
-            fetched = self.update()
-        except PulseError:
-            self.tend_hooks()
-            raise
-        result = self.conclude(fetched, 1)
-        is_news = fetched.is_news or self._reported != fetched.version.id
-        self._reported, self._destination.seed = fetched.version.id, None
-        if not is_news:
-            _log_updates(result.engines)
-        return result if is_news else None
-
-    def update(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
-        if not self._destination.own.exists():
-            self._is_registered = False
-            self._stream.select(step=step, number=number)  # leave no folder behind for a mistyped URL
-        with self._destination.locked():
-            if not self._is_registered or self._hooks.is_lost():
-                self._hooks.register()
-                self._is_registered = True
-            fetched = self._follower.stage(step, number, is_waiting=is_waiting)
-            self._follower.commit(fetched)
-            return fetched
-
-    def conclude(self, done: Fetched, attempts: int) -> PullResult:
-        marked = next((version for version in [done.version, *reversed(done.passed)] if version.non_finite), None)
-        if marked and done.is_news:
-            log.warning("version %d, step %d, brought %s", marked.number, marked.step, marked.non_finite)
-        with done.timing("hooks"):
-            ran, errors = self._hooks.run_due()
-            for _ in range(attempts - 1):
-                if errors:
-                    self._hooks.pause()
-                    ran, errors = self._hooks.run_due()
-        if not ran:
-            del done.seconds["hooks"]
-        return PullResult(
-            url=self._stream.url,
-            dest=str(self._destination.path),
-            version=done.version.number,
-            step=done.version.step,
-            digest=done.version.weights,
-            updated=done.is_news,
-            anchor=done.anchor,
-            patches=done.patches,
-            downloaded_bytes=done.downloaded_bytes,
-            seconds={phase: round(seconds, 4) for phase, seconds in done.seconds.items()},
-            hook_errors=errors,
-            non_finite=marked.non_finite if marked else None,
-            engines=self._hooks.take_reports(),
-        )
-
-
-def _log_updates(updates: list[EngineUpdate]) -> None:
-    for update in updates:
-        log.info("%s", update)
+def _seed_at(seed: StrPath | None, locate: Locator) -> Callable[[], Checkpoint] | None:
+    return None if seed is None else lambda: open_seed(locate(seed))

@@ -11,6 +11,7 @@ from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.publisher import Publisher, PushResult
+from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
@@ -35,18 +36,21 @@ def push(
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    base: str | None = None,
 ) -> PushResult:
     """Publish a checkpoint as the next version of a stream, which the first push creates.
 
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
     New NaN or infinity is a warning, and with `refuse_nan` an InputError.
+    With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     """
     workers = Workers(threads, progress)
     reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     check_apart(checkpoint, url)
-    target, left_out = reading.open(checkpoint)
-    with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan) as publisher:
-        return replace(publisher.publish(target, step, rewind).result(), left_out=left_out)
+    with Locator(storage_options, workers.threads, beside=url) as locate:
+        target, left_out = reading.open(locate(checkpoint))
+        with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base) as publisher:
+            return replace(publisher.publish(target, step, rewind).result(), left_out=left_out)
 
 
 @contextlib.contextmanager
@@ -57,10 +61,11 @@ def opened_publisher(
     sign_key: StrPath | None,
     workers: Workers,
     refuse_nan: bool = False,
+    base: str | None = None,
 ) -> Iterator[Publisher[Checkpoint]]:
     """Its base is a copy in the cache, since trainers delete and overwrite theirs."""
     with opened_stream(url, storage_options) as stream:
         writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
         copy = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False)
-        with Publisher(writer, ReplicaBase(writer, copy, workers), workers) as publisher:
+        with Publisher(writer, ReplicaBase(writer, copy, workers, base), workers) as publisher:
             yield publisher

@@ -1,12 +1,12 @@
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 from pulse_cli import staging
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
-from pulse_cli.formats.stream import StoredObject, Version
+from pulse_cli.formats.stream import Horizon, StoredObject, Version
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Workers
@@ -15,26 +15,37 @@ from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
 from pulse_cli.stores.results import StoreCheck, raise_problems
 from pulse_cli.streams.objects import patch_in
+from pulse_cli.streams.public_bases import open_base
 from pulse_cli.streams.stream import Stream
 
 
 def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
     """Every kept record and object is read and hashed. `deep` also decodes them, in a temporary folder."""
-    head, first_kept = stream.require_head(), max(stream.horizons.first_kept(), 1)
-    problems: list[tuple[int, str]] = []
+    head, horizon = stream.require_head(), stream.horizons.current()
+    kept = [number for number in range(horizon.oldest_kept, head.number + 1) if horizon.keeps(number)]
+    problems = list(_problems_of_tags(stream, head, horizon))
     with staging.workspace(Path(tempfile.gettempdir())) as folder:
         check = _Rebuilder(stream, folder, workers).check if deep else partial(_hash, stream)
         parent: Version | None = None  # the version before, if it can be rebuilt
-        for number in range(first_kept, head.number + 1):
-            if (number - first_kept) % 64 == 0:
-                stream.versions.prefetch(range(number, min(number + 64, head.number + 1)))
+        for place, number in enumerate(kept):
+            if place % 64 == 0:
+                stream.versions.prefetch(kept[place : place + 64])
             parent, found = _check_version(stream, number, parent, check)
-            problems += [(number, problem) for problem in found]
+            problems += [f"version {number}: {problem}" for problem in found]
 
-    if (now_kept := max(stream.horizons.first_kept(), 1)) != first_kept and problems:
+    if (now := stream.horizons.current()) != horizon and problems:
         return verify_stream(stream, deep, workers)  # a prune ran meanwhile
-    raise_problems(stream.url, [f"version {number}: {problem}" for number, problem in problems])
-    return StoreCheck("stream", stream.url, now_kept, head.number, deep)
+    raise_problems(stream.url, problems)
+    return StoreCheck("stream", stream.url, max(now.first_kept, 1), head.number, deep)
+
+
+def _problems_of_tags(stream: Stream, head: Version, horizon: Horizon) -> Iterator[str]:
+    try:
+        for name in stream.tags().tags:
+            if not horizon.keeps(stream.tagged(name, head)[0].number):
+                yield f"the version of the tag {name} was pruned"
+    except DamagedError as error:
+        yield str(error)
 
 
 Check = Callable[[StoredObject, Version, bool], None]
@@ -50,7 +61,7 @@ def _check_version(
     except DamagedError as error:
         return None, [str(error)]
     problems, is_reachable = [], False
-    follows = parent is not None and parent.id == version.parent
+    follows = bool(version.base) or (parent is not None and parent.id == version.parent)
     for stored in dict.fromkeys(filter(None, (version.patch, anchor))):
         try:
             check(stored, version, follows or stored == anchor)
@@ -76,5 +87,7 @@ class _Rebuilder:
         if is_applicable:
             with self._copy.locked():
                 base = self._copy.checkpoint() if patch.manifest.base else None
+                if version.base and patch.manifest.base:
+                    base = open_base(version.base)
                 rebuild(base or NOTHING, Chain.of(patch), self._copy, self._workers)
                 self._copy.commit(Receipt.of(version))

@@ -3,16 +3,18 @@
 import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.checkpoints.series import Save, Series
@@ -21,7 +23,9 @@ from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult
-from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import StorageOptions, Url, is_url, scheme_of
+from pulse_cli.sync.monitor import Monitor
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
 
@@ -51,33 +55,45 @@ def watch(
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
+    base: str | None = None,
+    metrics: str | None = None,
 ) -> Iterator[PushResult]:
     """Push each subfolder once it is whole and has not changed for `settle` seconds.
 
     Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
     are sent too. A restarted trainer's saves are pushed with `rewind`, and are otherwise warned of.
+    `base` is as for `push`, and `metrics` as for `follow`.
     """
     reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
     casting.check_cast(cast, reader.keep)
-    series = Series(Path(folder), reader, settle, step_pattern)
-    workers = Workers(threads, progress)
-    with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan) as publisher:
-        watcher = _Watcher(series, reader, publisher, rewind)
-        yield from poll(watcher.next_result, interval, stop)
+    if is_url(folder) and scheme_of(str(folder)) == "hf":
+        raise InputError("a model on the hub has no saves to watch")
+    workers, monitor = Workers(threads, progress), Monitor()
+    monitor.problem = "it has not reached the store yet"
+    with contextlib.ExitStack() as stack:
+        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
+        series = Series(locate(folder), reader, settle, step_pattern)
+        opening = opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base)
+        watcher = _Watcher(series, reader, stack.enter_context(opening), rewind, monitor)
+        stack.enter_context(monitor.serving(metrics, lambda: monitor.problem))
+        yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
         yield from (published.committed for published in watcher.unreported)
 
 
 class _Watcher:
     """Decides what each save is to the stream: its next step, more files for its head, a restart, or the past."""
 
-    def __init__(self, series: Series, reader: SaveReader, publisher: Publisher[Checkpoint], rewind: bool) -> None:
-        self._series, self._reader, self._rewind = series, reader, rewind
+    def __init__(
+        self, series: Series, reader: SaveReader, publisher: Publisher[Checkpoint], rewind: bool, monitor: Monitor
+    ) -> None:
+        self._series, self._reader, self._rewind, self._monitor = series, reader, rewind, monitor
         self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
         self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
-        self._judged: dict[Path, Save] = {}  # as each was when it was published, or passed over for good
+        self._judged: dict[Place, Save] = {}  # as each was when it was published, or passed over for good
         self._refused: set[Save] = set()  # for NaN, which takes a whole upload to find again
-        self._overtaken: set[Path] = set()  # still unfinished when a later step was published
+        self._given_up: set[Save] = set()  # with weights that a rollback has abandoned
+        self._overtaken: set[Place] = set()  # still unfinished when a later step was published
         self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
         self._under_way: Save | None = None  # a fault may have come after its commit
         self._last_number = 0  # of the head, as it was last seen or pushed
@@ -89,7 +105,10 @@ class _Watcher:
                 self.unreported.append(published)
             elif not self.unreported or not futures.wait([self.unreported[0].anchor], _ANCHOR_WAIT).done:
                 return None
-        return self.unreported.popleft().result_anyway()
+        result = self.unreported.popleft().result_anyway()
+        if result.pushed and self._monitor.metrics:
+            self._monitor.metrics.transferred((result.patch_bytes or 0) + (result.anchor_bytes or 0))
+        return result
 
     def _push_next(self) -> Published | None:
         head = self._stream.head()
@@ -99,8 +118,10 @@ class _Watcher:
         self._judged = {path: save for path, save in self._judged.items() if path in present}
         self._overtaken &= present
         self._refused.intersection_update(self._saves)
+        self._given_up.intersection_update(self._saves)
         settled = (save for save in self._saves if save.is_settled and save not in self._refused)
         due = [save for save in settled if self._is_news(save, head)]
+        self._measure_lag(head)
         if due and not head:
             self._stream.check_is_free()  # no other save would fare better
         for save in due:
@@ -110,6 +131,7 @@ class _Watcher:
                 raise
             except (InputError, ConflictError, FileNotFoundError) as error:
                 if isinstance(error, NonFiniteError):
+                    self._monitor.failed(error.kind)
                     self._refused.add(save)
                 if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
                     self._series.pass_over(save.path, error if isinstance(error, InputError) else str(error))
@@ -120,6 +142,14 @@ class _Watcher:
             if result:
                 return result
         return None
+
+    def _measure_lag(self, head: Version | None) -> None:
+        if metrics := self._monitor.metrics:
+            later = [save for save in self._saves if save.weights and (not head or save.step > head.step)]
+            waiting = [save.last_time for save in later if self._judged.get(save.path) != save]
+            metrics.saw(len(waiting), min(waiting, default=None))
+            if head:
+                metrics.holds(head.number, head.step)
 
     def _notice_restore(self, number: int) -> None:
         """A store that went back may have lost a rewind, or a late file, of a step that it still has."""
@@ -143,6 +173,9 @@ class _Watcher:
         return self._amend(save, head) if save.step == head.step else self._go_back(save, head)
 
     def _advance(self, save: Save, head: Version | None) -> Published | None:
+        if head and self._is_rolled_back(save, head):
+            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
+            return None
         if head and self._is_abandoned(save, head):
             self._series.pass_over(save.path, f"it was saved before {self._stream.url} was rewound")
             return None
@@ -197,6 +230,9 @@ class _Watcher:
         return None
 
     def _restart(self, save: Save, head: Version, target: Checkpoint, left_out: list[str]) -> Published | None:
+        if self._is_rolled_back(save, head):
+            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
+            return None
         if not self._rewind:
             reason = f"the trainer seems to have restarted, and {self._stream.url} stays at its old step {head.step}"
             self._series.pass_over(save.path, f"{reason}; {option('rewind', True)} follows a restart")
@@ -215,7 +251,10 @@ class _Watcher:
         if instead_of and self._stream.head() != instead_of:  # hashing takes a while
             raise ConflictError(f"another push to {self._stream.url} came first")
         self._under_way = save
+        start = time.monotonic()
         result, anchor = self._publisher.publish(target, save.step, may_go_back)
+        if result.pushed and self._monitor.metrics:
+            self._monitor.metrics.updated({"push": time.monotonic() - start})
         self._last_number = result.version
         self._remember(save, result.digest)
         return Published(replace(result, left_out=left_out), anchor)
@@ -244,6 +283,19 @@ class _Watcher:
                 return True
             given_up = self._stream.versions.get(head.run_start - 1)
             return save.step <= given_up.step and save.time < given_up.time  # rolled back by hand
+        return False
+
+    def _is_rolled_back(self, save: Save, head: Version) -> bool:
+        """By its time, or else by its weights, since a rollback's clock is that of another machine."""
+        if not head.last_rollback or not save.weights:
+            return False
+        with contextlib.suppress(DamagedError):
+            rollback, given_up = self._stream.versions.get_all([head.last_rollback, head.last_rollback - 1])
+            if save.time < rollback.time or save in self._given_up:
+                return True
+            if save.step <= given_up.step and self._was_published(save, self._open(save)[0]):
+                self._given_up.add(save)
+                return True
         return False
 
     def _was_published(self, save: Save, target: Checkpoint) -> bool:

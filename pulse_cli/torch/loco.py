@@ -16,7 +16,7 @@ from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, Pu
 from pulse_cli.formats.loco import Buffer, Round
 from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
-from pulse_cli.loco.buffers import opened_buffers
+from pulse_cli.loco.buffers import check_member, opened_buffers
 from pulse_cli.loco.cache import RunCache, opened_cache, shared_cache
 from pulse_cli.loco.courier import Courier, LateError
 from pulse_cli.loco.global_weights import cache_state, starting_weights
@@ -163,6 +163,7 @@ class LoCo:
         run = Run(self._store, self._trust)
         if run.id != self._buffers.run.id:
             raise ConflictError(f"{run.url} now holds another run")
+        check_member(run, self._trainer)
         self._buffers.run = run
         return run
 

@@ -3,25 +3,16 @@
 import torch
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
-from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.loco import Start
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats
-from pulse_cli.kernels.words import Bytes
 from pulse_cli.loco.gate import PageGate
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.trained import Trained
 from pulse_cli.torch.capture import WEIGHTS_FILE
 from pulse_cli.torch.tensors import Named, spec_of
-
-
-class _TensorContent:
-    def __init__(self, value: torch.Tensor) -> None:
-        self.flat, self.size = value.contiguous().view(-1), value.nbytes
-
-    def block(self, index: int, buffer: Bytes) -> Bytes:
-        return self.flat.view(torch.uint8)[index * BLOCK : (index + 1) * BLOCK].cpu().numpy()
+from pulse_cli.torch.views import TensorContent
 
 
 class TrainedInMemory(Trained):
@@ -32,7 +23,7 @@ class TrainedInMemory(Trained):
         for named in tensors:
             names = [name for name in named.names if name in model.specs] or named.names[:1]
             segments += [
-                Segment(spec_of(name, named.tensor.dtype, named.shape), _TensorContent(named.tensor)) for name in names
+                Segment(spec_of(name, named.tensor.dtype, named.shape), TensorContent(named.tensor)) for name in names
             ]
         for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
             torch.cuda.synchronize(device)  # other threads are about to read them
@@ -43,7 +34,7 @@ class TrainedInMemory(Trained):
         parts = []
         for piece in self.model.pages[number]:
             content = self.tensors[piece.name].content
-            assert isinstance(content, _TensorContent)
+            assert isinstance(content, TensorContent)
             parts.append(content.flat[piece.start : piece.start + piece.weights])
         if not all(part.is_cuda for part in parts):
             return super()._split(number, gate, start, trained, buffer)

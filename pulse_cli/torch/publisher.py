@@ -17,6 +17,7 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.pools import Workers
 from pulse_cli.replicas.publisher import PushResult
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.public_bases import check_is_public
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.torch.groups.sender import GroupSender
@@ -40,6 +41,7 @@ class Publisher:
 
     With `keep_going`, training never waits for the store or fails with it. The newest weights are
     published when it is back, and only `flush` and `close` raise if they cannot be.
+    With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     """
 
     def __init__(
@@ -59,18 +61,22 @@ class Publisher:
         group: dist.ProcessGroup | None = None,
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
+        base: str | None = None,
     ) -> None:
         check_cast(cast, as_globs(keep))
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
         if group is not None and rank != 0:
             raise InputError("give a rank or a group, not both", hint="in a group, every rank uploads")
+        if group is not None and base is not None:
+            raise InputError("a group cannot start from a base", detail="each of its lanes needs an anchor of its own")
+        check_is_public(base)
         check_lora(lora, cast)
         given, workers = read_side_files(files), Workers(threads)
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(opened_stream(url, storage_options))
             writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
-            settings = Settings(writer, workers, given, cast, as_globs(keep), lora, max_pending, keep_going)
+            settings = Settings(writer, workers, given, cast, as_globs(keep), lora, max_pending, keep_going, base)
             self._sender: Sender = LoneSender(settings, rank) if group is None else GroupSender(settings, group)
             self._resources = stack.pop_all()
         self._lock, self._is_closed = threading.Lock(), False

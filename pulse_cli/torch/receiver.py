@@ -1,6 +1,8 @@
 """What is behind a Subscriber without a group: one process fetches and holds the whole checkpoint."""
 
+import logging
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -11,7 +13,10 @@ from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.streams.stream import Stream
 from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.tensors import Weights
+from pulse_cli.torch.views import seeds_in
 from pulse_cli.waiting import wait_for
+
+log = logging.getLogger("pulse")
 
 
 class Choice(NamedTuple):
@@ -38,14 +43,18 @@ class Receiver(Protocol):
 
 
 class LoneReceiver:
-    def __init__(self, stream: Stream, workers: Workers) -> None:
+    def __init__(self, stream: Stream, workers: Workers, tag: str | None) -> None:
         self.replica = MemoryReplica("this subscriber", workers)
-        self._follower, self._loader = Follower(stream, self.replica, workers), Loader(workers.threads)
+        self._follower, self._loader = Follower(stream, self.replica, workers, tag), Loader(workers.threads)
 
     def receive(self, model: Weights | None, choice: Choice, needs_load: bool) -> Arrival:
         self.replica.fold()  # here, and not in the pause
         step, number, wait = choice
-        fetched = wait_for(lambda: self._follower.stage(step, number, is_waiting=wait is not None), wait, interval=0.5)
+        choose = partial(self._follower.select, step, number, is_waiting=wait is not None)
+        seeds = tuple if model is None or self.replica.receipt() else partial(seeds_in, model)
+        fetched = wait_for(partial(self._follower.stage, choose, seeds), wait, interval=0.5)
+        if seeds is not tuple and fetched.anchor:
+            log.info("the model holds no recent version of the stream, so it starts from an anchor")
         news, load = self.replica.staged, None
         if model is not None and (news or needs_load):
             load = self._loader.plan(model, news or self.replica.committed)

@@ -29,6 +29,7 @@ class Settings:
     lora: str
     max_pending: int
     keep_going: bool
+    base: str | None
 
     @property
     def path(self) -> str:
@@ -63,7 +64,7 @@ class LoneSender:
         self._settings, self._rank, self._capture = settings, rank, settings.new_capture()
         self._copy, self._files = HostCopy(settings.workers, settings.fp8_keep), dict[str, bytes]()
         self._described: object = None  # the layout that those files are for
-        base = ReplicaBase(settings.writer, self._copy.base, settings.workers)
+        base = ReplicaBase(settings.writer, self._copy.base, settings.workers, settings.base)
         self._publisher = Publisher(settings.writer, base, settings.workers)
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going)
         self.flush = self._outbox.flush

@@ -65,6 +65,7 @@ class Prepared:
 class Subscriber:
     """Keeps a model in memory at a stream's versions. It holds one copy of the checkpoint on the host.
 
+    With a `tag`, it follows that in place of the head. A model that already holds a version needs no anchor.
     With a `group`, all its ranks must make the same calls. Each downloads only its share, and keeps that and its
     own slices of the weights.
     """
@@ -74,6 +75,7 @@ class Subscriber:
         url: Url,
         *,
         trust: Keys = (),
+        tag: str | None = None,
         group: dist.ProcessGroup | None = None,
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
@@ -82,7 +84,9 @@ class Subscriber:
         stream = Stream(self._store, trust)
         self._receiver: Receiver
         self._receiver = (
-            LoneReceiver(stream, self._workers) if group is None else GroupReceiver(stream, self._workers, group)
+            LoneReceiver(stream, self._workers, tag)
+            if group is None
+            else GroupReceiver(stream, self._workers, group, tag)
         )
         self._prepared: Prepared | None = None
         self._loaded: object = None  # the storages that hold the replica's weights

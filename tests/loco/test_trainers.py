@@ -217,6 +217,7 @@ def test_a_dead_trainer_costs_one_deadline_and_is_waited_for_once_it_is_back(sig
     elif sign_of_life == "a late push":
         late(push)
     else:
+        shutil.rmtree("state/c")
         play("run", 3, "c")
         merge_of("run")
     assert merge_of("run").waiting_for == ["c"]
@@ -281,3 +282,68 @@ def test_the_log_shows_each_round():
     printed = pulse("log", "run").stdout
     assert "late from round 1" in printed
     assert "round 1 left out b" in printed
+
+
+def test_a_push_for_another_round_than_the_one_that_was_handed_out_is_refused(send):
+    start(send=send, quorum=1, deadline=0)
+    push = train("run", "b")
+    merge_of("run", "a")
+    with pytest.raises(ConflictError, match="start of round 1, and not of round 2"):
+        push(round=2)
+
+
+def test_other_weights_for_a_round_of_long_ago_are_refused(send):
+    start(send=send)
+    for _ in range(3):
+        merge_of("run")
+    assert not pulse_cli.loco_push("a1", "run", trainer="a", round=1, state="state").pushed
+    with pytest.raises(ConflictError, match="other weights for round 1"):
+        pulse_cli.loco_push("a3", "run", trainer="a", round=1, state="state")
+
+
+def test_checkpoints_that_come_again_or_too_late_are_warned_of(caplog):
+    start(quorum=1, deadline=0)
+    merge_of("run", "a")
+    assert pulse_cli.loco_merge("run", {"b": "a1"}, round=1).status == "already_merged"
+    assert "the checkpoint of b is not used" in caplog.text
+    pulse_cli.loco_push("a1", "run", trainer="a", round=2, state="state")
+    assert "the very weights of round 1" in caplog.text
+
+
+def test_a_late_shard_gives_no_lookahead_and_outlives_a_lost_state():
+    start(send=0.05, quorum=1, deadline=0)
+    push = train("run", "b")
+    merge_of("run", "a")
+    late(push)
+    assert pulse_cli.loco_pull("run", "start", trainer="b", state="state").lookahead == 0
+    shutil.rmtree("state/b")
+    assert train("run", "b", reset_buffer=True)().dropped_norm > 0
+    assert pulse_cli.loco_merge("run").late == {"b": [1]}
+
+
+def test_after_a_restore_to_the_middle_of_a_round_trainers_wait_and_the_stream_is_mended(send):
+    start(send=send)
+    train("run", "a")()
+    shutil.copytree("run", "backup")
+    train("run", "b")()
+    pulse_cli.loco_merge("run")
+    merge_of("run")
+    pulse_cli.loco_merge("run", publish="stream")
+    shutil.rmtree("run")
+    Path("backup").rename("run")
+    with pytest.raises(InputError, match=r"round 1 .* is not merged"):
+        train("run", "a")
+    merge_of("run", "b", size=2e-5)
+    merge_of("run")
+    assert pulse_cli.loco_merge("run", publish="stream").published == [2]
+    pulse_cli.loco_merge("run", publish="fresh")
+    assert pulse_cli.log("stream").versions[-1].digest == pulse_cli.log("fresh").versions[-1].digest
+
+
+def test_an_open_run_fails_if_all_diverge_and_names_the_guests_that_closing_it_drops(caplog):
+    start(trainers="a", open=True)
+    merge_of("run", "ag")
+    with pytest.raises(PulseError, match="diverged"):
+        merge_of("run", "ag", size=1e-2)
+    pulse_cli.loco_set("run", open=False)
+    assert "the buffer of g" in caplog.text

@@ -111,3 +111,13 @@ def test_a_running_trainer_follows_the_run_back(how):
         step(model, optimizer)
         assert loco.last_push.dropped_round == 2
         assert bits(model) != first
+
+
+def test_a_trainer_that_is_removed_is_told():
+    model, optimizer = small_trainer(0)
+    save_model(model, "model.safetensors")
+    pulse_cli.loco_init("model.safetensors", "run", trainers="a,b")
+    with LoCo(model, optimizer, "run", trainer="a", every=1, wait=5):
+        pulse_cli.loco_set("run", remove="a")
+        with pytest.raises(pulse_cli.InputError, match="has no trainer a"):
+            step(model, optimizer)

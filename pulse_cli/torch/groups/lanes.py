@@ -168,9 +168,9 @@ class GroupBase:
     def fingerprint(self, target: None) -> Fingerprint:
         return _fingerprint(list(self._on_all("hash").values()))
 
-    def fetch(self, version: Version) -> bool:
+    def fetch(self, version: Version | None) -> bool:
         """A version that one process wrote, or one of another model, has not these lanes."""
-        if not version.lanes:
+        if not version or not version.lanes:
             return False
         fetched = self._on_all("fetch", version)
         return all(fetched.values()) and len(fetched) == len(version.lanes)

@@ -14,10 +14,10 @@ from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated, element_type, folded
 from pulse_cli.pools import Workers, all_of
-from pulse_cli.replicas.follower import Fetched, Follower, PrunedError
+from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
-from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.stream import PrunedError, Stream
 from pulse_cli.torch.capture import with_captured
 from pulse_cli.torch.groups.bundles import Bundle
 from pulse_cli.torch.groups.slices import Slice, assembled, slice_of
@@ -41,11 +41,11 @@ _Order = list[tuple[Want, bool]]  # each with whether the rank that asks has tha
 class GroupReceiver:
     """Each rank keeps its lanes on the host, and its own slices, against which it mends drift."""
 
-    def __init__(self, stream: Stream, workers: Workers, group: dist.ProcessGroup) -> None:
+    def __init__(self, stream: Stream, workers: Workers, group: dist.ProcessGroup, tag: str | None) -> None:
         self._stream, self._workers, self._team = stream, workers, Team(group)
         self._steps, self._waits = Channel(self._team, 0, IN_STEP), Channel(self._team, 1, UNHURRIED)
         self.replica = MemoryReplica("this group of subscribers", workers)  # it holds only the receipt
-        self._follower, self._loader = Follower(stream, self.replica, workers), Loader(workers.threads)
+        self._follower, self._loader = Follower(stream, self.replica, workers, tag), Loader(workers.threads)
         self._lanes: dict[str, MemoryReplica] = {}
         self._slices, self._wants = NOTHING, list[Want]()
         self._catalogs = Standing[_Catalog](self._steps)

@@ -1,0 +1,166 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Context, Exit, Option
+
+import pulse_cli
+from pulse_cli.commands import options as o
+from pulse_cli.commands.output import reporting
+from pulse_cli.commands.text import duration, facts, size, table
+
+if TYPE_CHECKING:
+    from pulse_cli import Fleet, RollbackResult, Status, TagResult
+    from pulse_cli.sync.fleet import WorkerInfo
+
+
+def tag(
+    url: o.StreamUrl,
+    name: Annotated[str, Argument(metavar="NAME", help="The tag, such as stable.")],
+    step: o.Step = None,
+    version: o.Version = None,
+    delete: Annotated[bool, Option("--delete", help="Remove the tag.")] = False,
+    sign_key: o.SignKey = None,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Give a version a name that workers can follow.
+
+    Without --step or --version, the tag goes to the latest version. A tag that exists is moved.
+
+    \b
+    Example:
+      pulse tag s3://bucket/policy stable --step 40
+    """
+    flags = dict(locals())
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.tag(url, name, **o.keywords(pulse_cli.tag, flags))
+        output.result(result, lambda: [_tag_line(result)])
+
+
+def _tag_line(result: "TagResult") -> str:
+    now = f"is version {result.version}, step {result.step}" if result.version else "is deleted"
+    return f"{result.name} {now}" + (
+        f"; it was version {result.previous}" if result.previous and result.changed else ""
+    )
+
+
+def rollback(
+    url: o.StreamUrl,
+    step: o.Step = None,
+    version: o.Version = None,
+    tag: Annotated[str | None, Option(metavar="NAME", help="Choose the version with this tag.")] = None,
+    sign_key: o.SignKey = None,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    threads: o.Threads = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Make an earlier version the new head of a stream.
+
+    \b
+    Examples:
+      pulse rollback s3://bucket/policy --step 40
+      pulse rollback s3://bucket/policy --tag stable
+    """
+    flags = dict(locals())
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.rollback(url, progress=output.progress, **o.keywords(pulse_cli.rollback, flags))
+        output.result(result, lambda: [_rollback_line(result)])
+
+
+def _rollback_line(result: "RollbackResult") -> str:
+    what = f"rolled back to version {result.restored}, with a patch of {size(result.patch_bytes)}"
+    return f"version {result.version}, step {result.step}: {what if result.pushed else 'it is the head already'}"
+
+
+def status(
+    context: Context,
+    url: o.StreamUrl,
+    dest: o.Dest,
+    max_lag: Annotated[int, Option(min=0, metavar="N", help="How many versions behind still counts as ready.")] = 0,
+    tag: Annotated[str | None, Option(metavar="NAME", help="Compare with this tag, in place of the head.")] = None,
+    local: Annotated[bool, Option("--local", help="Ask no store: check only the disk, hooks and engines.")] = False,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Exit 0 if DEST and its hooks are up to date, and 1 if not.
+
+    \b
+    Examples:
+      pulse status s3://bucket/policy model --max-lag 2
+      pulse status s3://bucket/policy model --local
+    """
+    flags = dict(locals())
+    with reporting(as_json, quiet) as output:
+        if local:
+            o.warn_if_given(context, "with --local", "tag", "trust", "storage_option")
+        result = pulse_cli.status(url, dest, **o.keywords(pulse_cli.status, flags))
+        output.result(result, lambda: _status_lines(result, tag))
+        raise Exit(0 if result.ready else 1)
+
+
+def _status_lines(result: "Status", tag: str | None) -> list[str]:
+    pairs = [(tag or "stream", f"version {result.head}, step {result.head_step}")] if result.head else []
+    pairs.append(("on disk", f"version {result.version}, step {result.step}" if result.version else "nothing"))
+    if result.lag:
+        pairs.append(("lag", _lag(result.lag, result.lag_seconds)))
+    for hook in result.hooks:
+        pairs.append((hook.name, f"succeeded for version {hook.version}" if hook.version else "no success yet"))
+    return [*facts(*pairs), _verdict(result.reason)]
+
+
+def workers(
+    url: o.StreamUrl,
+    max_lag: Annotated[
+        int | None, Option(min=0, metavar="N", help="Exit 1 if a worker is more than N versions behind.")
+    ] = None,
+    wait: Annotated[
+        str | None, Option(metavar="DURATION", help="Wait this long for the workers to catch up, and then exit 7.")
+    ] = None,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """List the workers that pull with --report.
+
+    \b
+    Examples:
+      pulse workers s3://bucket/policy
+      pulse workers s3://bucket/policy --max-lag 1 --wait 5m
+    """
+    flags = dict(locals())
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.workers(url, **o.keywords(pulse_cli.workers, flags))
+        output.result(result, lambda: _fleet_lines(result, is_judged=max_lag is not None or wait is not None))
+        raise Exit(0 if result.ready else 1)
+
+
+def _fleet_lines(fleet: "Fleet", *, is_judged: bool) -> list[str]:
+    lines = [f"the head is version {fleet.head}, step {fleet.head_step}"]
+    if fleet.workers:
+        lines += table(("worker", "version", "step", "lag", "age", "engines", ""), list(map(_row, fleet.workers)))
+        lines += [f"{worker.name}: {worker.problem}" for worker in fleet.workers if worker.problem]
+    elif not is_judged:
+        lines.append("no worker reports; give each pull --report NAME")
+    return [*lines, _verdict(fleet.reason)] if is_judged else lines
+
+
+def _row(worker: "WorkerInfo") -> tuple[object, ...]:
+    engines = [f"{hook.name} {'failed' if hook.error else f'at {hook.version or 0}'}" for hook in worker.engines]
+    marks = [f"follows {worker.tag}" if worker.tag else "", "silent" if worker.silent else ""]
+    held = (worker.version, worker.step) if worker.version else ("-", "-")
+    lag, age = _lag(worker.lag, worker.lag_seconds), duration(worker.age)
+    return worker.name, *held, lag, age, ", ".join(engines) or "-", ", ".join(filter(None, marks))
+
+
+def _lag(versions: int | None, seconds: float | None) -> str:
+    return "unknown" if versions is None else f"{versions}, for {duration(seconds or 0)}" if versions else "0"
+
+
+def _verdict(reason: str | None) -> str:
+    return f"not ready: {reason}" if reason else "ready"

@@ -1,0 +1,128 @@
+"""Makes an earlier version the new head, by a patch that leads back to it."""
+
+import contextlib
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pulse_cli import staging
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.stream import Version, lane_key
+from pulse_cli.formats.wording import option
+from pulse_cli.kernels.words import DecodeError
+from pulse_cli.pools import Progress, Workers
+from pulse_cli.replicas.follower import Follower
+from pulse_cli.replicas.publisher import Publisher
+from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.stream import Keys
+from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload, opened_writer
+
+log = logging.getLogger("pulse")
+
+
+@dataclass(frozen=True)
+class RollbackResult:
+    """`version` is the new head, and has the files of version `restored`. Nothing is `pushed` if the head had them."""
+
+    url: str
+    version: int
+    step: int
+    digest: str
+    restored: int
+    pushed: bool
+    patch_bytes: int | None
+
+
+def rollback(
+    url: Url,
+    *,
+    step: int | None = None,
+    version: int | None = None,
+    tag: str | None = None,
+    sign_key: StrPath | None = None,
+    trust: Keys = (),
+    storage_options: StorageOptions | None = None,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> RollbackResult:
+    """Publish an earlier version again, with its own step, as the new head. It needs temporary room for two copies.
+
+    On a signed stream, it builds only on records that `sign_key` or a key in `trust` has signed.
+    """
+    if [step, version, tag].count(None) != 2:
+        raise InputError(f"give one of {option('step')}, {option('version')} and {option('tag')}")
+    workers = Workers(threads, progress)
+    with opened_writer(url, storage_options, sign_key, trust) as writer:
+        old = writer.stream.select(step=step, number=version, tag=tag)
+        with Publisher(writer, _Head(writer, workers), workers) as publisher:
+            done = publisher.publish(old, old.step, rewind=True).committed
+    patch_bytes = done.patch_bytes if done.pushed else None
+    return RollbackResult(done.url, done.version, done.step, done.digest, old.number, done.pushed, patch_bytes)
+
+
+class _Head:
+    """The publisher's base, where the target is an earlier version. Both are rebuilt from the stream, lane by lane."""
+
+    def __init__(self, writer: StreamWriter, workers: Workers) -> None:
+        self._writer, self._workers, self._is_usable = writer, workers, True
+
+    def locked(self) -> AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def receipt(self) -> None:
+        return None
+
+    def fingerprint(self, target: Version) -> Fingerprint:
+        return target.fingerprint
+
+    def fetch(self, version: Version | None) -> bool:
+        self._head = version
+        return version is not None and self._is_usable
+
+    def upload(self, target: Version, key: str, *, is_patch: bool) -> Upload:
+        """A group of ranks can follow the result, and go on from it, only if it has their lanes."""
+        head, names = self._head if is_patch else None, [lane.name for lane in target.lanes]
+        if not names or (head and names != [lane.name for lane in head.lanes]):
+            upload = self._between(head, target, key)
+        else:
+            lanes = {
+                name: self._between(head and head.lane(name), target.lane(name) or target, lane_key(key, name))
+                for name in names
+            }
+            upload = joined_upload(key, lanes, target.fingerprint)
+        return upload._replace(restores=target.number, non_finite=target.non_finite)
+
+    def keep(self, target: Version, version: Version) -> None:
+        """Nothing comes after it."""
+
+    def distrust(self, target: Version) -> None:
+        self._is_usable = False
+
+    def anchor_job(self, target: Version, version: Version, key: str) -> None:
+        """An anchor that is due is left to the next push, so that a rollback is quick."""
+
+    def _between(self, head: Version | None, target: Version, key: str) -> Upload:
+        with self._rebuilt(target, None) as old, contextlib.ExitStack() as stack:
+            try:
+                base = stack.enter_context(self._rebuilt(head, old)) if head else None
+            except DamagedError as error:
+                log.warning("%s; the rollback sends the whole checkpoint", error)
+                raise DecodeError(str(error)) from None
+            return self._writer.upload_version(base, old, key, self._workers)
+
+    @contextlib.contextmanager
+    def _rebuilt(self, version: Version, seed: Checkpoint | None) -> Iterator[Checkpoint]:
+        with staging.workspace(Path(tempfile.gettempdir())) as folder:
+            copy = PulledFolder(folder / "copy", self._workers, keep_previous=False)
+            follower = Follower(self._writer.stream, copy, self._workers)
+            with copy.locked():
+                follower.commit(follower.stage_version(version, lambda: [seed] if seed else []))
+            yield replace(copy.checkpoint() or NOTHING, expected=version.fingerprint)
