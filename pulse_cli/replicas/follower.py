@@ -121,7 +121,7 @@ class Follower:
 
     def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads, seeds: Seeds) -> Route:
         stream, target, first_kept = self._stream, fetched.version, 1
-        copies = [*self._replica.copies(), *(Copy.of(seed, self._workers) for seed in seeds())]
+        copies = [*self._replica.copies(), *(self._as_copy(seed, target) for seed in seeds())]
         broken: dict[str, DamagedError] = {}
 
         def anchor_of(version: Version) -> StoredObject | None:
@@ -158,6 +158,12 @@ class Follower:
                     raise DamagedError(f"the patches of {stream.url} do not fit together", detail=str(error)) from None
                 damaged = copies.pop(route.start).checkpoint
                 log.warning("%s is damaged or incomplete; looking for another route", damaged.label)
+
+    def _as_copy(self, seed: Checkpoint, target: Version) -> Copy:
+        copy = Copy.of(seed, self._workers)
+        if seed.is_tensors_only and copy.fingerprint.weights == target.weights:  # its files do not matter
+            return Copy(target.fingerprint, seed)
+        return copy
 
     def _travel(self, route: Route, base: Checkpoint, fetched: Fetched, downloads: Downloads) -> None:
         downloads.keep_only(stored for stored, _ in route.hops)

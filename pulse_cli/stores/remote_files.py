@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
 
 from pulse_cli.checkpoints.contents import InputFile
@@ -39,6 +40,7 @@ class StoreTree:
         return self._entries[folder]
 
     def open(self, path: RemotePath) -> InputFile:
+        path.stat()  # raises if it is missing
         folder, name = posixpath.split(path.key)
         return _RemoteFile(self._store, path, self._listing(folder)[name], self._ranges)
 
@@ -61,7 +63,7 @@ class _RemoteFile(InputFile):
         self.shown = self.path = path
         self.size, self.encoded_path = stat.size, None
         self._store, self._key, self._stat, self._ranges = store, path.key, stat, ranges
-        self._head, self._window = self.fetch(0, _WINDOW), (0, b"")
+        self.head, self._window = self.fetch(0, _WINDOW), (0, b"")
         self.ranges_asked_for: set[int] = set()
 
     def fetch(self, offset: int, size: int) -> bytes:
@@ -76,9 +78,9 @@ class _RemoteFile(InputFile):
         return data
 
     def read(self, offset: int, size: int) -> bytes:
-        head, (start, window) = self._head, self._window
+        head, (start, window) = self.head, self._window
         if offset <= len(head) < offset + size <= 8 * _RANGE:
-            head = self._head = head + self.fetch(len(head), max(offset + size - len(head), len(head)))
+            head = self.head = head + self.fetch(len(head), max(offset + size - len(head), len(head)))
         if offset + size <= len(head):
             return head[offset : offset + size]
         if not start <= offset <= start + len(window) - size:
@@ -86,12 +88,11 @@ class _RemoteFile(InputFile):
         return window[offset - start : offset - start + size]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if offset + len(buffer) <= len(self._head):
-            buffer[:] = self._head[offset : offset + len(buffer)]
+        if offset + len(buffer) <= len(self.head):
+            buffer[:] = self.head[offset : offset + len(buffer)]
             return
         while buffer:
-            number, start = divmod(offset, _RANGE)
-            if not (piece := memoryview(self._ranges.get(self, number))[start : start + len(buffer)]):
+            if not (piece := self._ranges.read(self, offset, len(buffer))):
                 raise self._changed()
             buffer[: len(piece)] = piece
             buffer, offset = buffer[len(piece) :], offset + len(piece)
@@ -107,19 +108,30 @@ def _is_same(now: Stat, listed: Stat) -> bool:
     return (now.size, int(now.time or 0)) == (listed.size, int(listed.time or 0))  # a listing may have finer times
 
 
+@dataclass
+class _Range:
+    data: Future[bytes]
+    unread: int  # bytes
+
+
 class _Ranges:
-    """The ranges that were last read of a tree's files, and those that follow them."""
+    """The ranges of a tree's files that are being read, and those that follow them.
+
+    Threads pass through a file at different places, so a range stays until all its bytes have been read.
+    """
 
     def __init__(self, threads: int) -> None:
         self._ahead = max(_RANGES_AHEAD // threads, 2)
-        self._most = threads * (self._ahead + 2)
-        self._held: OrderedDict[tuple[_RemoteFile, int], Future[bytes]] = OrderedDict()
+        self._most, self._most_spent = 2 * threads * (self._ahead + 1), 2 * threads
+        self._held: OrderedDict[tuple[_RemoteFile, int], _Range] = OrderedDict()
         self._pool, self._lock = Pool(_RANGES_AHEAD), threading.Lock()
 
     def close(self) -> None:
         self._pool.close()
 
-    def get(self, file: _RemoteFile, number: int) -> bytes:
+    def read(self, file: _RemoteFile, offset: int, size: int) -> memoryview:
+        """Up to the end of the range that holds the offset."""
+        number, start = divmod(offset, _RANGE)
         with self._lock:
             if (file, number) not in self._held:
                 if number in file.ranges_asked_for:  # another pass has begun
@@ -127,16 +139,26 @@ class _Ranges:
                 self._ask_for(file, number)
             self._held.move_to_end((file, number))
             wanted = self._held[file, number]
+            wanted.unread -= min(size, _RANGE - start)
             for later in range(number + 1, min(number + self._ahead, (file.size - 1) // _RANGE) + 1):
                 if later not in file.ranges_asked_for and (file, later) not in self._held:
                     self._ask_for(file, later)
-            while len(self._held) > self._most:
-                self._held.popitem(last=False)
+            self._make_room()
         try:
-            return wanted.result()
+            data = wanted.data.result()
         except TimedOutError:  # it was asked for by a pass that has ended
-            return file.fetch(number * _RANGE, _RANGE)
+            data = file.fetch(number * _RANGE, _RANGE)
+        return memoryview(data)[start : start + size]
 
     def _ask_for(self, file: _RemoteFile, number: int) -> None:
         file.ranges_asked_for.add(number)
-        self._held[file, number] = self._pool.submit(partial(file.fetch, number * _RANGE, _RANGE))
+        start = number * _RANGE
+        unread = min(start + _RANGE, file.size) - max(start, len(file.head))
+        self._held[file, number] = _Range(self._pool.submit(partial(file.fetch, start, _RANGE)), unread)
+
+    def _make_room(self) -> None:
+        spent = [place for place, held in self._held.items() if held.unread <= 0]
+        for place in spent[: -self._most_spent]:
+            del self._held[place]
+        while len(self._held) > self._most:
+            self._held.popitem(last=False)

@@ -77,7 +77,7 @@ def test_a_pulled_folder_is_read_through_its_links(ssh, steps):
 
 def test_each_byte_is_downloaded_about_once(s3, monkeypatch):
     url, sizes, get_range = uploaded(Simulation(width=2048).save(Path("large")), s3), [], Store.get_range
-    monkeypatch.setattr(remote_files, "_RANGE", 1 << 19)
+    monkeypatch.setattr(remote_files, "_RANGE", 1 << 20)
     monkeypatch.setattr(Store, "get_range", lambda *call: sizes.append(call[3]) or get_range(*call))
     size = pulse_cli.inspect(url, threads=2).bytes
     assert size <= sum(sizes) < 1.02 * size
