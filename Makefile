@@ -32,7 +32,7 @@ benchmark: .venv/ready .tools/llama/bin/llama-server
 .venv-floors/ready: $(SOURCES)
 	$(PYTHON) -m venv .venv-floors
 	.venv-floors/bin/pip install -q uv
-	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct -e '.[s3,gcs,ssh,plot]'
+	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct -e '.[s3,gcs,ssh,hub,metrics,plot]'
 	.venv-floors/bin/uv pip install -q --python .venv-floors pytest hypothesis gcp-storage-emulator
 	touch $@
 

@@ -13,6 +13,7 @@ NAMES = [
     "overheads",
     "streams",
     "round_trips",
+    "fleet",
     "engines",
     "in_memory",
     "ranks",

@@ -68,7 +68,7 @@ def _loco_counts(folder: Path, url: str, port: int, options: Options) -> list[in
 
 
 @contextlib.contextmanager
-def _own_home() -> Iterator[Path]:
+def own_home() -> Iterator[Path]:
     login = {"AWS_ACCESS_KEY_ID": "benchmark", "AWS_SECRET_ACCESS_KEY": "benchmark", "AWS_DEFAULT_REGION": "us-east-1"}
     login |= {"AWS_EC2_METADATA_DISABLED": "true", "PULSE_REAL_SERVERS": "1", "SSH_AUTH_SOCK": ""}
     with scratch(Path(tempfile.gettempdir())) as folder, mock.patch.dict(os.environ, login, HOME=str(folder)):
@@ -76,9 +76,9 @@ def _own_home() -> Iterator[Path]:
 
 
 def measure() -> str:
-    with _own_home() as home, s3_server(home / "minio") as port:
+    with own_home() as home, s3_server(home / "minio") as port:
         s3 = _counts(home, "s3://bucket", port, lambda port: {"endpoint_url": f"http://127.0.0.1:{port}"})
-    with _own_home() as home, ssh_server(home) as port:
+    with own_home() as home, ssh_server(home) as port:
         ssh = _counts(home, f"ssh://hub{home}/remote", port, lambda port: {"port": port})
     verbs = [
         "Push a patch",

@@ -1,12 +1,14 @@
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import typer
+import yaml
 
 import pulse_cli
 from examples.simulated import Simulation
@@ -14,7 +16,13 @@ from pulse_cli.commands.main import app
 from tests.support import runs
 from tests.support.files import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MODEL = "Qwen/Qwen3-0.6B"
+TRAIN = """train() {
+    python -c 'import sys; from tests.support.runs import *
+save(sys.argv[2], trained(load_file(sys.argv[1] + "/model.safetensors"), 0))' "$@"
+}
+"""
 
 
 def run(*command):
@@ -31,16 +39,53 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "(?:sh|python)")], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "(?:sh|python)")],
+    ids=lambda page: f"{page.parent.name}/{page.name}",
+)
 def test_the_commands_of_a_page_run(page, s3):
-    """Blocks marked `sh` and `python` run, in order. Those marked `bash` or `py` need more than a test has."""
+    """Blocks marked `sh` and `python` run, those of each language in order. Those marked `bash` or `py` need more than a test has."""
     simulation = Simulation()
     for step in (40, 41, 42):
         simulation.step().save(Path(f"ckpt/step-{step}"))
     for name, weights in {"initial": runs.initial(), "trained": runs.trained(runs.initial(), 0)}.items():
         runs.save(name, weights)
-    for language, program in (("sh", ["sh", "-ec"]), ("python", [sys.executable, "-c"])):
-        run(*program, "".join(blocks(page, language)).replace("s3://bucket", s3))
+    if MODEL in page.read_text():
+        save_small_language_model(Path(MODEL))
+    programs = {"sh": ["sh", "-ec", TRAIN], "python": [sys.executable, "-c", ""]}
+    for language in dict.fromkeys(re.findall(r"```(sh|python)\n", page.read_text())):
+        *program, preamble = programs[language]
+        run(*program, preamble + "".join(blocks(page, language)).replace("s3://bucket", s3))
+
+
+def save_small_language_model(folder):
+    """A folder of the model's name takes its place."""
+    from transformers import AutoTokenizer, Qwen3Config, Qwen3ForCausalLM
+
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 1, "num_key_value_heads": 1}
+    Qwen3ForCausalLM(Qwen3Config(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def test_the_deployments_pass_their_validators():
+    deploy = ROOT / "examples/deploy"
+    assert "Validated resource" in run("kubernetes-validate", "--strict", deploy / "sidecar.yaml")
+    if sys.platform == "linux":
+        assert not run("hadolint", deploy / "Dockerfile")
+    if not shutil.which("systemd-analyze") and not os.environ.get("PULSE_REAL_SERVERS"):
+        pytest.skip("systemd is not installed")
+    assert not run("sh", "-c", 'systemd-analyze verify "$0" 2>&1', deploy / "pulse-follow.service")
+
+
+def test_the_deployments_commands_are_valid():
+    pod = yaml.safe_load((ROOT / "examples/deploy/sidecar.yaml").read_text())["spec"]["template"]["spec"]
+    lines = [own["args"] for own in pod["initContainers"] + pod["containers"] if own["image"].startswith("pulse")]
+    unit = (ROOT / "examples/deploy/pulse-follow.service").read_text().replace("\\\n", "")
+    lines.append(shlex.split(re.search(r"ExecStart=\S+ pulse (.*)", unit)[1]))
+    for name, *words in lines:
+        assert typer.main.get_command(app).commands[name].make_context(name, words).params["tag"] == "stable"
 
 
 def test_every_documented_command_has_only_real_flags_and_every_flag_is_documented():

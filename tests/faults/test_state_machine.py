@@ -79,6 +79,24 @@ class Life(RuleBasedStateMachine):
             self.pushed[record], self.is_restored = (step, contents(folder)), False
         self.step = max(self.step, step)
 
+    @rule(at=st.integers(1, 6), nth=FAULTS)
+    def tag(self, at, nth):
+        self.attempt(lambda: pulse_cli.tag("stream", "stable", version=at), nth)
+
+    @rule(at=st.integers(1, 6), nth=FAULTS)
+    def roll_back(self, at, nth):
+        before = records("stream")
+        self.attempt(lambda: pulse_cli.rollback("stream", version=at), nth)
+        for record in (record for number, record in records("stream").items() if number not in before):
+            self.pushed[record], self.is_restored = self.pushed[before[at]], False
+            self.step = max(self.step, self.pushed[record][0])
+
+    @rule(url=URLS)
+    def a_tag_can_always_be_pulled(self, url):
+        if url not in self.damaged and self.head_of(url) and Path(url, "tags/0000000001.json").exists():
+            result = pulse_cli.pull(url, "tagged", tag="stable")
+            self.check_holds("tagged", url, result.version, result)
+
     @rule(url=URLS, keep_last=st.integers(1, 3), nth=FAULTS)
     def prune(self, url, keep_last, nth):
         self.attempt(lambda: pulse_cli.prune(url, keep_last=keep_last, grace=0), nth)

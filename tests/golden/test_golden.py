@@ -83,3 +83,15 @@ def test_a_run_of_format_2_is_read_and_continued(kernel, monkeypatch):
     assert runs.bits(runs.pulled("run")) == runs.bits(runs.load_file("round-6/model.safetensors"))
     assert pulse_cli.verify("signed", deep=True, trust="merge.pub").head == 1
     assert pulse_cli.loco_status("signed", trust="merge.pub").ready
+
+
+def test_tags_rollbacks_reports_and_public_bases_are_read():
+    shutil.copytree(Path(__file__).with_name("fleet-2"), ".", dirs_exist_ok=True)
+    pulse_cli.prune("stream", keep_last=1, grace=0, dry_run=True)
+    assert pulse_cli.verify("stream", deep=True, trust="key.pub").first_kept == 4
+    for tag, step in (("old", 2), ("stable", 4)):
+        pulse_cli.pull("stream", "dest", tag=tag, trust="key.pub")
+        assert contents("dest") == contents(f"step-{step}")
+    assert [version.step for version in pulse_cli.log("stream").versions if version.abandoned] == [5]
+    assert [(w.name, w.version, w.lag) for w in pulse_cli.workers("stream").workers] == [("worker", 2, 0)]
+    assert pulse_cli.log("from-the-hub").versions[0].base.startswith("hf://sentence-transformers/")

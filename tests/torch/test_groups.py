@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import pulse_cli
 from pulse_cli import DamagedError
+from pulse_cli.streams.stream import opened_stream
 from pulse_cli.torch import Publisher, Subscriber
 from tests.support.files import ROOT, contents, flip
 from tests.support.launcher import shared_launcher
@@ -40,6 +41,7 @@ def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_re
     expected.load_state_dict(trained(6).state_dict())
     assert [bool(version.anchor_bytes) for version in pulse_cli.log("moe").versions] == [True, False, False] * 2
     assert pulse_cli.verify("moe", deep=True, trust="key.pub").head == 6
+    head = pulse_cli.log("moe").versions[-1]
     assert 0 < pulse_cli.stats("moe").steps[-1].density < 0.02
 
     trained(1).bfloat16().save_pretrained("seed")
@@ -56,6 +58,12 @@ def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_re
     for refused in (lambda: pulse_cli.verify("mirror"), lambda: pulse_cli.pull("mirror", "victim")):
         with pytest.raises(DamagedError, match="lane-"):
             refused()
+
+    for number in (5, 6):
+        assert pulse_cli.rollback("moe", version=number, sign_key="key").patch_bytes < head.target_bytes / 10
+    assert pulse_cli.verify("moe", deep=True).head == 8
+    with opened_stream("moe", None) as stream:
+        assert stream.head().lanes == stream.versions.get(6).lanes  # so a group goes on with a patch
 
     trained(7).save_pretrained("saved")
     assert pulse_cli.push("saved", "moe", cast="bf16", sign_key="key").density < 0.02
