@@ -45,7 +45,7 @@ def blocks(page, language):
     ids=lambda page: f"{page.parent.name}/{page.name}",
 )
 def test_the_commands_of_a_page_run(page, s3):
-    """Blocks marked `sh` and `python` run, those of each language in order. Those marked `bash` or `py` need more than a test has."""
+    """Blocks marked `sh` and `python` run in order. Those marked `bash` or `py` need more than a test has."""
     simulation = Simulation()
     for step in (40, 41, 42):
         simulation.step().save(Path(f"ckpt/step-{step}"))
@@ -71,7 +71,7 @@ def save_small_language_model(folder):
 
 def test_the_deployments_pass_their_validators():
     deploy = ROOT / "examples/deploy"
-    assert "Validated resource" in run("kubernetes-validate", "--strict", deploy / "sidecar.yaml")
+    assert "passed for resource" in run("kubernetes-validate", "--strict", deploy / "sidecar.yaml")
     if sys.platform == "linux":
         assert not run("hadolint", deploy / "Dockerfile")
     if not shutil.which("systemd-analyze") and not os.environ.get("PULSE_REAL_SERVERS"):

@@ -18,6 +18,7 @@ def tag(
     step: o.Step = None,
     version: o.Version = None,
     delete: Annotated[bool, Option("--delete", help="Remove the tag.")] = False,
+    force: Annotated[bool, Option("--force", help="Drop the changes that untrusted keys have made.")] = False,
     sign_key: o.SignKey = None,
     trust: o.Trust = None,
     storage_option: o.Storage = None,
@@ -153,6 +154,7 @@ def _fleet_lines(fleet: "Fleet", *, is_judged: bool) -> list[str]:
 def _row(worker: "WorkerInfo") -> tuple[object, ...]:
     engines = [f"{hook.name} {'failed' if hook.error else f'at {hook.version or 0}'}" for hook in worker.engines]
     marks = [f"follows {worker.tag}" if worker.tag else "", "silent" if worker.silent else ""]
+    marks.append("rolled back" if worker.rolled_back else "")
     held = (worker.version, worker.step) if worker.version else ("-", "-")
     lag, age = _lag(worker.lag, worker.lag_seconds), duration(worker.age)
     return worker.name, *held, lag, age, ", ".join(engines) or "-", ", ".join(filter(None, marks))

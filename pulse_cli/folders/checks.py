@@ -4,7 +4,8 @@ from pulse_cli import disk
 from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.folders.hooks import CommandHook, Update
 from pulse_cli.folders.pulled_folder import PulledFolder, stamps_of
-from pulse_cli.formats.errors import PulseError
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.wording import option
 from pulse_cli.replicas.replica import Receipt
 
 
@@ -14,6 +15,8 @@ class RejectedError(PulseError):
 
 class Check:
     def __init__(self, command: str, timeout: float, url: str) -> None:
+        if not command.strip():  # as from a variable that is not set
+            raise InputError(f"{option('check')} is empty, and would accept anything")
         self._command, self._url = CommandHook(command, timeout, "check"), url
 
     def judge(self, destination: PulledFolder, receipt: Receipt) -> None:

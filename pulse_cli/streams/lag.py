@@ -36,6 +36,14 @@ class Goal:
                 return self.version.number - held.number
         return None
 
+    def has_rolled_back(self, held: Identity | None) -> bool:
+        """Then no lag is small enough."""
+        if not held or held.number >= self.version.last_rollback or self.lag_of(held) is None:
+            return False
+        with contextlib.suppress(DamagedError):
+            return self.stream.is_abandoned(self.stream.versions.get(held.number), self.version)
+        return True
+
     def behind_since(self, held: Identity | None) -> float | None:
         """When the first version that it lacks was published. None if it lacks none."""
         if held and held.id == self.version.id:

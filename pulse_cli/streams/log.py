@@ -5,6 +5,7 @@ from pulse_cli.formats.paths import is_bookkeeping
 from pulse_cli.formats.stream import Horizon, NonFinite, Tags, Version
 from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.store import Store
+from pulse_cli.streams.routes import abandoned_among
 from pulse_cli.streams.stream import Stream
 
 _DEEPEST_SEARCH = 3
@@ -61,24 +62,9 @@ def stream_log(stream: Stream, last: int | None) -> Log:
             return Log(stream.url, [], streams, 0)
         head = stream.require_head()
     records = stream.versions.get_all(range(max(head.number - (last or head.number), 0) + 1, head.number + 1))
-    horizon, tags, abandoned = stream.horizons.current(), stream.tags(), _abandoned(records)
+    horizon, tags, abandoned = stream.horizons.current(), stream.tags(), abandoned_among(records)
     versions = [_described(stream, v, horizon, tags, is_abandoned=v.number in abandoned) for v in records]
     return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
-
-
-def _abandoned(versions: list[Version]) -> set[int]:
-    """Those that are not on the way to the last one."""
-    abandoned, later = set(), versions[-1]
-    for version in reversed(versions[:-1]):
-        if later.restores:
-            leads_there = version.number <= later.restores
-        else:  # the same step may come again with more files
-            leads_there = version.step < later.step or version.weights == later.weights
-        if leads_there:
-            later = version
-        else:
-            abandoned.add(version.number)
-    return abandoned
 
 
 def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *, is_abandoned: bool) -> VersionInfo:

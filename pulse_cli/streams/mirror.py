@@ -86,8 +86,8 @@ class _Relay:
     def sync(self) -> MirrorResult:
         self._copied_sizes, self._done, self._total = [], 0, 0
         with contextlib.closing(Pool(2)) as pool:
-            mirrored, tags = pool.submit(partial(self._copy.head, self._known)), pool.submit(self._source.tags)
-            head, last = self._source.require_head(self._known), mirrored.result()
+            mirrored, tagging = pool.submit(partial(self._copy.head, self._known)), pool.submit(self._source.tags)
+            head, last, tags = self._source.require_head(self._known), mirrored.result(), tagging.result()
         shared = min(last.number, head.number) if last else 0
         if shared and self._source.versions.raw(shared) != self._copy.versions.raw(shared):
             raise self._diverged()
@@ -108,7 +108,7 @@ class _Relay:
                     raise
                 log.warning("%s; going on from version %d", error, first_kept)
         self._known = head.number
-        tags_changed = self._copy_tags(tags.result(), head)
+        tags_changed = self._copy_tags(tags, head)
         copied = head.number - shared, sum(self._copied_sizes), tags_changed
         return MirrorResult(self._source.url, self._copy.url, head.number, head.step, *copied)
 

@@ -80,6 +80,21 @@ def is_anchor_due(chain_length: int, chain_bytes: int, checkpoint_bytes: int, ev
     return chain_length >= LONGEST_CHAIN or chain_bytes >= _ANCHOR_SHARE * checkpoint_bytes
 
 
+def abandoned_among(versions: Sequence[Version]) -> set[int]:
+    """Those that are not on the way to the last one. They are in order, and include every rewind between them."""
+    abandoned, later = set(), versions[-1]
+    for version in reversed(versions[:-1]):
+        if later.restores:
+            leads_there = version.number <= later.restores
+        else:  # the same step may come again with more files
+            leads_there = version.step < later.step or version.weights == later.weights
+        if leads_there:
+            later = version
+        else:
+            abandoned.add(version.number)
+    return abandoned
+
+
 def object_key(number: int, kind: str, token: str) -> str:
     return f"objects/{number:010}-{kind}-{token}.pulse"
 

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.stream import RUN_KEY, Anchor, Horizon, StoredObject, Tags, Version
-from pulse_cli.formats.wording import some_of
+from pulse_cli.formats.wording import option, some_of
 from pulse_cli.stores.horizons import Horizons
 from pulse_cli.stores.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.placement import check_is_no_model
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.routes import abandoned_among
 from pulse_cli.waiting import NotYetError
 
 Keys = StrPath | Iterable[StrPath]
@@ -126,6 +127,23 @@ class Stream:
             detail = "the store may have been restored from a backup"
             raise DamagedError(f"{self.url} lacks the version of the tag {name}", detail=detail, hint="set it again")
         return version, tag.time
+
+    def is_abandoned(self, version: Version, head: Version) -> bool:
+        """Whether a rewind or a rollback has gone back past it."""
+        turns = [head]
+        while turns[-1].run_start > version.number:
+            start = self.versions.get(turns[-1].run_start)
+            turns += [start, self.versions.get(start.number - 1)]
+        ordered = {turn.number: turn for turn in [version, *reversed(turns)]}
+        return version.number in abandoned_among(list(ordered.values()))
+
+    def select_to_keep(self, *, step: int | None, number: int | None, tag: str | None = None) -> Version:
+        """For a tag or a rollback. A step may slip into what was abandoned, so only a number or a tag can name that."""
+        version = self.select(step=step, number=number, tag=tag)
+        if step is not None and self.is_abandoned(version, self.require_head(version.number)):
+            hint = f"`pulse log` shows the steps; {option('version', version.number)} chooses it all the same"
+            raise InputError(f"step {step} of {self.url} was abandoned by a rewind or a rollback", hint=hint)
+        return version
 
     def _with_step(self, head: Version, step: int) -> Version:
         """The latest version with this step. Steps rise between rewinds, so each such stretch is bisected."""

@@ -11,7 +11,7 @@ from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Horizon, Pin, Tag, Tags, Version, is_name
 from pulse_cli.formats.wording import option
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Keys, Stream, listed_keys, pruned_error
+from pulse_cli.streams.stream import Keys, Stream, pruned_error
 from pulse_cli.streams.writer import StreamWriter, opened_writer
 
 log = logging.getLogger("pulse")
@@ -38,6 +38,7 @@ def tag(
     step: int | None = None,
     version: int | None = None,
     delete: bool = False,
+    force: bool = False,
     sign_key: StrPath | None = None,
     trust: Keys = (),
     storage_options: StorageOptions | None = None,
@@ -45,6 +46,7 @@ def tag(
     """Give a name to a version of a stream, by default the latest. A tag that exists is moved.
 
     On a signed stream, it builds only on records that `sign_key` or a key in `trust` has signed.
+    `force` drops the changes to the tags that other keys have made.
     """
     check_name(name, "a tag")
     if delete and (step is not None or version is not None):
@@ -52,9 +54,9 @@ def tag(
     with opened_writer(url, storage_options, sign_key, trust) as writer:
         stream = writer.stream
         writer.check_may_follow(head := stream.require_head())
-        target = None if delete else stream.select(step=step, number=version)
+        target = None if delete else stream.select_to_keep(step=step, number=version)
         for _ in range(_RACES):
-            sound, last = _last_sound(stream, passes_over_strangers=bool(listed_keys(trust)))
+            sound, last = _last_sound(stream, force=force)
             before = sound.tags.get(name)
             is_done = (before and before.id) == (target and target.id) and sound.number == last
             if is_done or _append(writer, replace(sound, stream=head.stream, number=last), name, target):
@@ -95,7 +97,7 @@ def _append(writer: StreamWriter, old: Tags, name: str, target: Version | None) 
     return writer.commit_tags(Tags(old.stream, number, tags))
 
 
-def _last_sound(stream: Stream, *, passes_over_strangers: bool) -> tuple[Tags, int]:
+def _last_sound(stream: Stream, *, force: bool) -> tuple[Tags, int]:
     """With the number of the last record. What a stranger wrote must never get our signature."""
     ledger = stream.tag_ledger
     ledger.forget()
@@ -104,8 +106,8 @@ def _last_sound(stream: Stream, *, passes_over_strangers: bool) -> tuple[Tags, i
         try:
             return ledger.get(number), last
         except DamagedError as error:
-            if not passes_over_strangers and _is_intact(ledger.raw(number)):
-                error.hint = f"give every key whose tags count with {option('trust')}; other tags are then dropped"
+            if not force and _is_intact(ledger.raw(number)):
+                error.hint = f"give its key with {option('trust')}, or drop its changes with {option('force', True)}"
                 raise
             log.warning("%s; going on from the tags before it", error)
     return Tags("", 0, {}), last

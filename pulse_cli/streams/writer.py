@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import InputError, NonFiniteError, SetupError
+from pulse_cli.formats.errors import DamagedError, InputError, NonFiniteError, SetupError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Anchor, Lane, NonFinite, PublicBase, StoredObject, Tags, Version
 from pulse_cli.formats.wording import option
@@ -173,4 +173,10 @@ def opened_writer(
 
         keys.append(signing.Signer(sign_key).public_key)
     with opened_stream(url, storage_options, keys) as stream:
+        try:
+            stream.head()
+        except DamagedError as error:
+            if sign_key is not None:
+                error.hint = f"name the stream's key with {option('trust')}; an unsigned one takes no key"
+            raise
         yield StreamWriter(stream, None, sign_key)

@@ -23,7 +23,8 @@ class WorkerInfo:
     """`version` and `step` are what is on its disk. `age` is the seconds since its last report.
 
     `lag` is that of its disk or its slowest engine, behind the head or its `tag`. It is None if the worker has no
-    ancestor of that version. `engines` has an entry for each hook.
+    ancestor of that version. `engines` has an entry for each hook. It is `rolled_back` if a rollback has
+    abandoned what it serves.
     """
 
     name: str
@@ -33,6 +34,7 @@ class WorkerInfo:
     lag_seconds: float | None
     age: float
     silent: bool
+    rolled_back: bool
     tag: str | None
     engines: list[HookStatus]
     problem: str | None
@@ -108,6 +110,7 @@ def _described(heard: Heard, goal_for: Callable[[str | None], Goal | None]) -> W
         lag_seconds=goal.seconds_of(copies[lags.index(lag)]) if goal else None,
         age=age,
         silent=age > silence_after(report.heartbeat),
+        rolled_back=goal is not None and any(map(goal.has_rolled_back, copies)),
         tag=report.tag,
         engines=list(map(HookStatus.of, report.hooks)),
         problem=report.problem,
@@ -119,5 +122,7 @@ def _objection(found: list[WorkerInfo], max_lag: int) -> str | None:
         return "all workers are silent" if found else f"no worker reports; give each pull {option('report')}"
     if behind := [worker.name for worker in live if worker.lag is None or worker.lag > max_lag]:
         return f"not within {max_lag} versions: {some_of(behind)}"
+    if stale := [worker.name for worker in live if worker.rolled_back]:
+        return f"still on a version that was rolled back: {some_of(stale)}"
     failed = [worker.name for worker in live if any(engine.error for engine in worker.engines)]
     return f"a hook or an engine has failed: {some_of(failed)}" if failed else None

@@ -20,7 +20,7 @@ except ImportError:
     raise SetupError("metrics need a package that is not installed", hint=hint) from None
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
-_KINDS_OF_FAILURE = ("store", "damaged", "input", "failure", "hook", "check")
+_KINDS_OF_FAILURE = ("store", "damaged", "missing", "input", "failure", "hook", "check")
 
 Objection = Callable[[], str | None]
 """Why the service is not ready, or None."""

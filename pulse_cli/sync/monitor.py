@@ -33,8 +33,8 @@ class Monitor:
             result = work()
         except (PulseError, OSError) as error:
             self.problem = redacted(str(error))
-            if not isinstance(error, NotYetError):
-                self.failed(error.kind if isinstance(error, PulseError) else PulseError.kind)
+            kind = error.kind if isinstance(error, PulseError) else PulseError.kind
+            self.failed("missing" if isinstance(error, NotYetError) else kind)
             raise
         self.problem = None
         return result

@@ -15,7 +15,7 @@ from pulse_cli.folders.hooks import EngineUpdate, Hook
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.formats.stream import NonFinite, Version
+from pulse_cli.formats.stream import Identity, NonFinite, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Workers
 from pulse_cli.replicas.follower import Fetched, Follower
@@ -169,19 +169,19 @@ class Puller:
         )
 
     def _choose(self, step: int | None, number: int | None, is_waiting: bool) -> Version:
+        held = receipt.identity if (receipt := self.folder.receipt()) else None
+        if held and self.monitor.metrics:
+            self.monitor.metrics.holds(held.number, held.step)
         target = self._follower.select(step, number, is_waiting=is_waiting)
-        if self.monitor.metrics:
-            self._measure_lag(target)
+        self._measure_lag(held, target)
         if self._rejected and self._rejected[0] == target.id:
             raise _RejectedBeforeError
         self._rejected = None
         return target
 
-    def _measure_lag(self, target: Version) -> None:
-        assert self.monitor.metrics
-        held = receipt.identity if (receipt := self.folder.receipt()) else None
-        if held:
-            self.monitor.metrics.holds(held.number, held.step)
+    def _measure_lag(self, held: Identity | None, target: Version) -> None:
+        if not self.monitor.metrics:
+            return
         is_current = held and held.id == target.id
         goal = Goal(self._stream, target) if is_current else Goal.of(self._stream, target, self._plan.tag)
         lag = goal.lag_of(held)
@@ -198,6 +198,8 @@ class Puller:
             except RejectedError as error:
                 self._rejected = fetched.version.id, error
                 raise
+        elif self._plan.check and self._reported is None:
+            log.info("%s has version %d already, so it is not checked", self.folder.path, fetched.version.number)
 
     def _engine_updates(self) -> list[EngineUpdate]:
         updates = self._hooks.take_reports()

@@ -1,11 +1,14 @@
 import contextlib
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
+from pulse_cli.checkpoints.step_names import is_labelled
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.pools import Progress, Workers
@@ -16,6 +19,8 @@ from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
+
+log = logging.getLogger("pulse")
 
 
 def push(
@@ -49,8 +54,15 @@ def push(
     check_apart(checkpoint, url)
     with Locator(storage_options, workers.threads, beside=url) as locate:
         target, left_out = reading.open(locate(checkpoint))
+        _warn_if_a_series(target)
         with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base) as publisher:
             return replace(publisher.publish(target, step, rewind).result(), left_out=left_out)
+
+
+def _warn_if_a_series(checkpoint: Checkpoint) -> None:
+    folders = {path.rpartition("/")[0] for path in checkpoint.files if path.endswith(WEIGHT_SUFFIXES)}
+    if len(folders) > 1 and all(map(is_labelled, folders)):
+        log.warning("%s holds many saves, and is pushed as one checkpoint; did you mean to watch it?", checkpoint.label)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import DamagedError, InputError
+from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import Version, lane_key
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
@@ -22,7 +22,7 @@ from pulse_cli.replicas.follower import Follower
 from pulse_cli.replicas.publisher import Publisher
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Keys
+from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload, opened_writer
 
 log = logging.getLogger("pulse")
@@ -61,11 +61,20 @@ def rollback(
         raise InputError(f"give one of {option('step')}, {option('version')} and {option('tag')}")
     workers = Workers(threads, progress)
     with opened_writer(url, storage_options, sign_key, trust) as writer:
-        old = writer.stream.select(step=step, number=version, tag=tag)
+        old = writer.stream.select_to_keep(step=step, number=version, tag=tag)
         with Publisher(writer, _Head(writer, workers), workers) as publisher:
             done = publisher.publish(old, old.step, rewind=True).committed
+        _warn_of_tags(writer.stream)
     patch_bytes = done.patch_bytes if done.pushed else None
     return RollbackResult(done.url, done.version, done.step, done.digest, old.number, done.pushed, patch_bytes)
+
+
+def _warn_of_tags(stream: Stream) -> None:
+    with contextlib.suppress(PulseError):  # the rollback is done, whatever happens here
+        head = stream.require_head()
+        for name, tag in stream.tags().tags.items():
+            if stream.is_abandoned(stream.versions.get(tag.version), head):
+                log.warning("the tag %s still names the abandoned version %d; `pulse tag` moves it", name, tag.version)
 
 
 class _Head:

@@ -117,6 +117,8 @@ def _objection(
 def _behind(goal: Goal, what: str, held: Identity | None, max_lag: int) -> str | None:
     if (number := goal.number_of(held)) is None:
         return f"{what} has no version of this stream"
+    if goal.has_rolled_back(held):
+        return f"{what} has version {number}, which was rolled back"
     if (lag := goal.lag_of(held)) is not None:
         return f"{what} is {lag} versions behind" if lag > max_lag else None
     if goal.moved and number > goal.version.number:

@@ -290,10 +290,9 @@ class _Watcher:
         if not head.last_rollback or not save.weights:
             return False
         with contextlib.suppress(DamagedError):
-            rollback, given_up = self._stream.versions.get_all([head.last_rollback, head.last_rollback - 1])
-            if save.time < rollback.time or save in self._given_up:
+            if save.time < self._stream.versions.get(head.last_rollback).time or save in self._given_up:
                 return True
-            if save.step <= given_up.step and self._was_published(save, self._open(save)[0]):
+            if self._was_published(save, self._open(save)[0]):
                 self._given_up.add(save)
                 return True
         return False

@@ -95,6 +95,7 @@ def test_a_followers_metrics_and_readiness_outlast_the_store(steps):
     with running("pull", "stream", "dest", "--follow", "--interval", "50ms", "--metrics", f"127.0.0.1:{port}", *check):
         assert eventually(lambda: get(port, "healthz")).status == 200
         assert get(port, "readyz").status == 503
+        eventually(lambda: figures(port)["pulse_failures_total missing"])
         size = pulse_cli.push(steps[0], "stream").anchor_bytes
         eventually(lambda: figures(port)["pulse_updates_total"] == 1)
         found = figures(port)

@@ -2,6 +2,7 @@ import os
 import shutil
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,9 @@ import pytest
 import pulse_cli
 from examples.simulated import Simulation
 from pulse_cli import ConflictError, DamagedError, InputError, PulseError
+from pulse_cli.pools import Pool
 from pulse_cli.stores.ledger import Ledger
+from pulse_cli.streams import mirror
 from tests.support.cli import eventually, pulse, pulse_json
 from tests.support.files import contents, flip, only
 
@@ -101,12 +104,12 @@ def test_a_mirror_gets_the_tags_with_all_that_they_need(saves):
     pulse_cli.tag("stream", "stable", step=3)
     pulse_cli.tag("stream", "stable", step=5)
     prune()
-    for mirror in ("early", "late"):
-        assert pulse_cli.mirror("stream", mirror).tags_changed
-        assert not pulse_cli.mirror("stream", mirror).tags_changed
-        prune(mirror)
-        assert pulled(mirror, tag="stable") == contents(saves[5])
-        pulse_cli.verify(mirror, deep=True)
+    for copy in ("early", "late"):
+        assert pulse_cli.mirror("stream", copy).tags_changed
+        assert not pulse_cli.mirror("stream", copy).tags_changed
+        prune(copy)
+        assert pulled(copy, tag="stable") == contents(saves[5])
+        pulse_cli.verify(copy, deep=True)
     pulse_cli.tag("late", "own")
     pulse_cli.tag("stream", "other")
     with pytest.raises(ConflictError, match="tags of its own"):
@@ -127,8 +130,8 @@ def test_trust_covers_tags_and_rollbacks(steps):
     with pytest.raises(DamagedError, match="not signed by a trusted key"):
         pulled(tag="stable", trust=trust)
     with pytest.raises(DamagedError, match="not signed by a trusted key"):
-        pulse_cli.tag("stream", "other", sign_key="key")
-    pulse_cli.tag("stream", "other", sign_key="key", trust=trust)
+        pulse_cli.tag("stream", "other", sign_key="key", trust=trust)
+    pulse_cli.tag("stream", "other", sign_key="key", force=True)
     pulse_cli.rollback("stream", tag="stable", sign_key="key")
     assert pulled(trust=trust) == contents(steps[1])
 
@@ -166,7 +169,8 @@ def test_a_rollback_holds_against_a_watcher(saves, rewind, skew, caplog):
     """With a skew, the clock of the machine that rolls back is slow."""
     for save in saves.values():
         os.utime(save / "model.safetensors", (time.time() + skew,) * 2)
-    pulse_cli.rollback("stream", step=6)
+    for step in (8, 6):
+        pulse_cli.rollback("stream", step=step)
 
     def save_anew():
         eventually(lambda: "step-9: it is from before the rollback" in caplog.text)
@@ -176,7 +180,7 @@ def test_a_rollback_holds_against_a_watcher(saves, rewind, skew, caplog):
     pushes = pulse_cli.watch("ckpt", "stream", interval=0.02, settle=0.05, rewind=rewind)
     assert (next(pushes).step, pulled()) == (7, contents(saves[7]))
     pushes.close()
-    assert len(pulse_cli.log("stream").versions) == 11
+    assert len(pulse_cli.log("stream").versions) == 12
 
 
 def test_a_version_that_fails_the_check_is_never_visible(saves):
@@ -189,6 +193,8 @@ def test_a_version_that_fails_the_check_is_never_visible(saves):
     assert contents("dest/.pulse/current/.") == contents(saves[8]) == contents("dest")
     assert not Path("ran").exists()
     pulse("pull", "stream", "dest", "--check", "true", "--in-place", code=2)
+    pulse("pull", "stream", "dest", "--check", "", code=2)
+    assert "not checked" in pulse("pull", "stream", "dest", "--step", 8, "--check", "false").stderr
 
 
 def test_a_follower_checks_a_bad_version_once_and_waits_for_the_next(saves, caplog):
@@ -208,3 +214,30 @@ def test_a_seed_that_matches_nothing_is_reported(saves, caplog):
     assert not caplog.text
     pulse_cli.pull("stream", "b", seed=Simulation(width=64, seed=5).save(Path("stranger")))
     assert "the seed matches no version" in caplog.text
+
+
+def test_what_a_rollback_has_abandoned_is_neither_ready_nor_chosen_by_its_step(saves, caplog):
+    pulse_cli.tag("stream", "stable")
+    pulse_cli.pull("stream", "bad", report="bad")
+    pulse_cli.pull("stream", "good", step=6)
+    pulse_cli.rollback("stream", step=7)
+    assert "the tag stable still names the abandoned version 9" in caplog.text
+    pulse_cli.push(saves[1], "stream", step=20)
+    assert pulse_cli.status("stream", "good", max_lag=9).ready
+    assert "rolled back" in pulse_cli.status("stream", "bad", max_lag=9).reason
+    assert "rolled back" in pulse_cli.workers("stream", max_lag=9).reason
+    for verb in (partial(pulse_cli.tag, name="stable"), pulse_cli.rollback):
+        with pytest.raises(InputError, match="abandoned"):
+            verb("stream", step=8)
+        assert verb("stream", step=6).step == 6
+
+
+def test_a_mirror_reads_the_tags_however_late_its_thread_starts(saves, monkeypatch):
+    monkeypatch.setattr(mirror, "Pool", lambda _: Pool(1))
+    pulse_cli.tag("stream", "stable")
+    assert all(pulse_cli.mirror("stream", f"mirror-{number}").tags_changed for number in range(5))
+
+
+def test_a_folder_of_saves_that_is_pushed_as_one_is_warned_of(saves, caplog):
+    pulse_cli.push("ckpt", "other")
+    assert "did you mean to watch it" in caplog.text
