@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -16,6 +17,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore Ctrl-C
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile pulse anew
 
 # No test may find real credentials, or ask a cloud's metadata address for some.

@@ -31,7 +31,7 @@ LAYOUT = {
 def pulled(folder):
     with opened_stream("stream", None, ()) as stream, folder.locked():
         follower = Follower(stream, folder, Workers(2))
-        follower.commit(fetched := follower.stage())
+        follower.commit(fetched := follower.stage_version(follower.select(None, None, is_waiting=False)))
     return fetched.version.weights
 
 
