@@ -26,6 +26,7 @@ pytestmark = [
 
 
 in_pieces_only = pytest.mark.parametrize("stride", ["in pieces"], indirect=True)
+one_way_each = pytest.mark.parametrize("stride", ["whole, in turn", "in pieces"], indirect=True)
 
 
 @pytest.fixture(params=["whole", "in pieces"])
@@ -33,8 +34,9 @@ def stride(request):
     """A model in several blocks, parts and pages takes many operations, so each mode stops at its own sample."""
     if request.param == "whole":
         return 1
-    request.getfixturevalue("small_pieces")
-    return int(os.environ.get("PULSE_TEST_STRIDE", 24))
+    if is_in_pieces := request.param == "in pieces":
+        request.getfixturevalue("small_pieces")
+    return int(os.environ.get("PULSE_TEST_STRIDE", 24 if is_in_pieces else len(MODES)))
 
 
 @pytest.fixture(params=MODES)
@@ -294,6 +296,7 @@ def test_loco_pull(survive, rounds):
     )
 
 
+@one_way_each
 def test_loco_push(survive, rounds):
     def check_done():
         with observing():
@@ -335,6 +338,7 @@ def test_a_trainers_round_with_the_rounding_gate(survive, model):
     survive(lambda: play(2), lambda: pulse_cli.loco_merge("world/run", dry_run=True), check_done)
 
 
+@one_way_each
 def test_loco_merge(survive, rounds):
     def check_done():
         run_is_at(rounds[2])

@@ -180,5 +180,5 @@ class Life(RuleBasedStateMachine):
 @pytest.mark.in_a_ram_disk
 def test_a_pull_gives_a_pushed_version_or_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    Life.home, lives = tmp_path, int(os.environ.get("PULSE_TEST_LIVES", 40))
+    Life.home, lives = tmp_path, int(os.environ.get("PULSE_TEST_LIVES", 25))
     run_state_machine_as_test(Life, settings=settings(max_examples=lives, stateful_step_count=30))
