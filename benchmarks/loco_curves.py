@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from benchmarks import report
-from benchmarks.loco_arms import curve, diloco, sparse_loco, through_pulse
+from benchmarks.loco_arms import Arm, curve, diloco, sparse_loco, through_pulse
 from benchmarks.loco_tasks import Classifier, LanguageModel, Task
 
 SEEDS = (0, 1, 2)
-RECOMMENDED = "send 4%"
+SHARE, DEFAULT_RATE = 0.04, 0.7
+RECOMMENDED = f"send {SHARE:.0%}"
 ARMS = {
     "DiLoCo": diloco,
-    RECOMMENDED: through_pulse(send=0.04),
+    RECOMMENDED: through_pulse(send=SHARE),
     "send 1.8%": through_pulse(send=0.018),
     "the paper's gate": through_pulse(),
 }
 
+Seeds = Sequence[int]
 Curves = dict[str, np.ndarray]
 """By arm: seeds, rounds, and the columns of a point."""
 
@@ -29,24 +31,25 @@ def _loss_after_the_first_quarter(points: np.ndarray) -> float:
     return float(points[len(points) // 4 :, 0].mean())
 
 
-def _best_sparse_loco(kind: Callable[[int], Task], ratio: float, seeds: Sequence[int]) -> Curves:
-    """Its outer rate is doubled or halved on the first seed until both neighbours are worse."""
+def _tuned(kind: Callable[[int], Task], name: str, arm_at: Callable[[float], Arm], rate: float, seeds: Seeds) -> Curves:
+    """The outer rate is doubled or halved on the first seed until both neighbours are worse."""
 
     def run(rate: float, seed: int = 0) -> np.ndarray:
-        return curve(kind, f"SparseLoCo at {rate:g}", sparse_loco(rate, ratio), seed)
+        return curve(kind, name if rate == DEFAULT_RATE else f"{name} at {rate:g}", arm_at(rate), seed)
 
-    best, tried = 4.0, None
-    while tried != best:
-        tried = best
-        best = min((best, best / 2, best * 2), key=lambda rate: _loss_after_the_first_quarter(run(rate)))
-    return {f"SparseLoCo, outer rate {best:g}": np.array([run(best, seed) for seed in seeds])}
+    for factor in (2, 0.5):
+        while _loss_after_the_first_quarter(run(rate * factor)) < _loss_after_the_first_quarter(run(rate)):
+            rate *= factor
+    return {f"{name}, tuned to an outer rate of {rate:g}": np.array([run(rate, seed) for seed in seeds])}
 
 
-def curves_of(kind: Callable[[int], Task], seeds_by_arm: dict[str, Sequence[int]]) -> Curves:
+def curves_of(kind: Callable[[int], Task], seeds_by_arm: dict[str, Seeds]) -> Curves:
     curves = {
         name: np.array([curve(kind, name, ARMS[name], seed) for seed in seeds]) for name, seeds in seeds_by_arm.items()
     }
-    return curves | _best_sparse_loco(kind, _ratio(curves[RECOMMENDED]), seeds_by_arm[RECOMMENDED])
+    seeds, ratio = seeds_by_arm[RECOMMENDED], _ratio(curves[RECOMMENDED])
+    curves |= _tuned(kind, RECOMMENDED, lambda rate: through_pulse(send=SHARE, outer_lr=rate), DEFAULT_RATE, seeds)
+    return curves | _tuned(kind, "SparseLoCo", lambda rate: sparse_loco(rate, ratio), 8, seeds)
 
 
 def _table(title: str, curves: Curves) -> str:
