@@ -16,8 +16,9 @@ from pulse_cli.pools import Pool
 from pulse_cli.stores.backend import MissingError, Stat
 from pulse_cli.stores.store import Store
 
-_RANGE = 4 << 20
-_RANGES_AHEAD = 16  # for all threads together
+_RANGE = 8 << 20  # with half as much, a diff on MinIO takes a fifth longer
+_RANGES_AHEAD = 8  # for all threads together
+_SPENT_RANGES = 3  # kept for a block that is read twice
 _WINDOW = 1 << 16  # the least that is fetched for a header
 
 
@@ -79,7 +80,7 @@ class _RemoteFile(InputFile):
 
     def read(self, offset: int, size: int) -> bytes:
         head, (start, window) = self.head, self._window
-        if offset <= len(head) < offset + size <= 8 * _RANGE:
+        if offset <= len(head) < offset + size <= 4 * _RANGE:
             head = self.head = head + self.fetch(len(head), max(offset + size - len(head), len(head)))
         if offset + size <= len(head):
             return head[offset : offset + size]
@@ -121,8 +122,8 @@ class _Ranges:
     """
 
     def __init__(self, threads: int) -> None:
-        self._ahead = max(_RANGES_AHEAD // threads, 2)
-        self._most, self._most_spent = 2 * threads * (self._ahead + 1), 2 * threads
+        self._ahead = _RANGES_AHEAD // threads  # many threads keep the store busy without any
+        self._most = 2 * threads * (self._ahead + 1) + _SPENT_RANGES
         self._held: OrderedDict[tuple[_RemoteFile, int], _Range] = OrderedDict()
         self._pool, self._lock = Pool(_RANGES_AHEAD), threading.Lock()
 
@@ -158,7 +159,7 @@ class _Ranges:
 
     def _make_room(self) -> None:
         spent = [place for place, held in self._held.items() if held.unread <= 0]
-        for place in spent[: -self._most_spent]:
+        for place in spent[: -_SPENT_RANGES]:
             del self._held[place]
         while len(self._held) > self._most:
             self._held.popitem(last=False)

@@ -75,11 +75,12 @@ def test_a_pulled_folder_is_read_through_its_links(ssh, steps):
     assert pulse_cli.inspect(url) == pulse_cli.inspect(steps[0])
 
 
-def test_each_byte_is_downloaded_about_once(s3, monkeypatch):
+@pytest.mark.parametrize("threads", [2, 16])
+def test_each_byte_is_downloaded_about_once(s3, monkeypatch, threads):
     url, sizes, get_range = uploaded(Simulation(width=2048).save(Path("large")), s3), [], Store.get_range
     monkeypatch.setattr(remote_files, "_RANGE", 1 << 20)
     monkeypatch.setattr(Store, "get_range", lambda *call: sizes.append(call[3]) or get_range(*call))
-    size = pulse_cli.inspect(url, threads=2).bytes
+    size = pulse_cli.inspect(url, threads=threads).bytes
     assert size <= sum(sizes) < 1.02 * size
 
 
