@@ -77,6 +77,6 @@ def measure() -> str:
             axes.plot(rounds, losses.mean(0), label=f"{name}, {_ratio(own):.0f}x")
             axes.fill_between(rounds, losses.min(0), losses.max(0), alpha=0.15)
         axes.set(title=title, xlabel="round", ylabel="held-out loss")
-        axes.legend()
+        axes.legend(fontsize="x-small")
     tables = [_table(title, curves) for title, curves in tasks.items()]
     return "\n\n".join([*tables, report.picture(drawing, "loco", "Held-out loss by round")])
