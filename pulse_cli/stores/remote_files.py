@@ -159,7 +159,7 @@ class _Ranges:
 
     def _make_room(self) -> None:
         spent = [place for place, held in self._held.items() if held.unread <= 0]
-        for place in spent[: -_SPENT_RANGES]:
+        for place in spent[:-_SPENT_RANGES]:
             del self._held[place]
         while len(self._held) > self._most:
             self._held.popitem(last=False)
