@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import pulse_cli
 from examples.simulated import Simulation
 from tests.support.files import round_trip
-from tests.support.models import nudge, tiny_llama
+from tests.support.models import logits, nudge, tiny_llama
 
 
 @pytest.fixture
@@ -148,4 +148,4 @@ def test_transformers_loads_a_real_model_from_a_cast_patch():
     pulse_cli.apply("a", "patch", "out")
     loaded = AutoModelForCausalLM.from_pretrained("out")
     assert loaded.dtype == torch.bfloat16
-    assert torch.equal(loaded(tokens).logits, model.bfloat16()(tokens).logits)
+    assert logits(loaded) == logits(model.bfloat16())

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import torch
 
+TORCH_ALIGNMENT = 64
+
 
 def tiny_llama(seed=0, dtype=torch.float32, vocabulary=300):
     """A real architecture with tied embeddings, and random weights."""
@@ -44,8 +46,19 @@ def tiny_moe(seed=0, dtype=torch.float32):
 
 
 @torch.no_grad()
+def aligned_forward(model, **inputs):
+    """`from_pretrained` maps weights at their offsets in the file, and BLAS orders its sums by their alignment."""
+    held = dict(model.named_parameters()) | dict(model.named_buffers())
+    copies = {
+        name: value.clone().requires_grad_(value.requires_grad)  # matmul chooses its path by this flag too
+        for name, value in held.items()
+        if value.data_ptr() % TORCH_ALIGNMENT
+    }
+    return torch.func.functional_call(model.eval(), copies, kwargs=inputs)
+
+
 def logits(model):
-    return bits({"logits": model.eval()(input_ids=torch.arange(3, 35)[None]).logits})
+    return bits({"logits": aligned_forward(model, input_ids=torch.arange(3, 35)[None]).logits})
 
 
 def saved_bits(folder):

@@ -13,7 +13,7 @@ import pulse_cli
 from pulse_cli import InputError
 from pulse_cli.torch import Publisher, Subscriber
 from tests.support.families import FAMILIES, DoesNotBuild, scrambled, tiny
-from tests.support.models import bits, saved_bits, tiny_llama
+from tests.support.models import aligned_forward, bits, saved_bits, tiny_llama
 
 pytest.importorskip("transformers", "5.27")
 
@@ -36,12 +36,11 @@ FIXED = f"{NO_PLAIN_SLICES} {WITH_FP32_TENSORS} {OTHERS}".split()
 REST = [family for family in FAMILIES if family not in FIXED]
 
 
-@torch.no_grad()
 def logits(model):
     tokens = torch.arange(3, 11)[None]
     more = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
     torch.manual_seed(0)
-    values = model.eval()(input_ids=tokens, use_cache=False, **more).logits
+    values = aligned_forward(model, input_ids=tokens, use_cache=False, **more).logits
     assert values.isfinite().any()
     return bits({"logits": values})
 
@@ -116,6 +115,16 @@ def test_any_other_family_is_published_as_it_is_saved(family):
         check(trainer, has_logits=False)
         pytest.skip(f"its tensors pass, but it gives no logits: {str(error)[:100]}")
     check(trainer, has_logits=True)
+
+
+@pytest.mark.parametrize("family", ["inkling2_text", "jamba"])
+def test_the_compared_logits_depend_on_the_weights_and_not_on_their_addresses(family):
+    model = tiny(family)
+    moved = copy.deepcopy(model)
+    for weight in moved.parameters():
+        weight.data = torch.empty(weight.numel() + 1)[1:].view_as(weight).copy_(weight.data)
+    assert logits(moved) == logits(model)
+    assert logits(scrambled(moved, 0.02)) != logits(model)
 
 
 def llama_that_saves_its_norm(operation):
