@@ -12,7 +12,7 @@ test: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
-# The lowest versions that pyproject.toml allows, with the tests that need no torch.
+# The lowest versions that pyproject.toml allows. torch only makes the tests' files, so it stays at its pin.
 test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest tests/stores tests/streams tests/commands
 
@@ -34,6 +34,7 @@ benchmark: .venv/ready .tools/llama/bin/llama-server
 	.venv-floors/bin/pip install -q uv
 	.venv-floors/bin/uv pip install -q --python .venv-floors --resolution lowest-direct -e '.[s3,gcs,ssh,hub,metrics,plot]'
 	.venv-floors/bin/uv pip install -q --python .venv-floors pytest hypothesis gcp-storage-emulator
+	.venv-floors/bin/pip install -q $$(grep '^torch==' constraints.txt)
 	touch $@
 
 .venv-engines/ready: tests/real_engines/install.sh

@@ -4,7 +4,7 @@ import base64
 import re
 import uuid
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import fsspec
 import pytest
@@ -176,9 +176,12 @@ def test_a_reader_of_the_hub_sees_new_versions(web, steps):
         if "/resolve/main/" in path:
             first, last = map(int, re.findall(r"\d+", web.headers["Range"]))
             return Reply(206, Path("repo", path.partition("/main/")[2]).read_bytes()[first : last + 1])
-        if "/tree/main" not in path:
+        if "/paths-info/main" in path:  # older clients ask this before they read
+            files = Path("repo").glob(parse_qs(web.body.decode())["paths"][0])
+        elif "/tree/main" in path:
+            files = Path("repo", path.partition("/main")[2].lstrip("/")).glob("*")
+        else:
             return Reply(200, {"id": "team/model"})
-        files = Path("repo", path.partition("/main")[2].lstrip("/")).glob("*")
         entries = [
             {"type": "file", "path": str(file.relative_to("repo")), "size": file.stat().st_size, "oid": "0"}
             for file in files

@@ -29,7 +29,7 @@ class Traffic:
     def __init__(self):
         self.fault = lambda method, path: None
         self.requests = []
-        self.headers = {}  # of the last request
+        self.headers, self.body = {}, b""  # of the last request
         self.downloaded = 0
 
 
@@ -43,7 +43,7 @@ def proxy_to(port):
         def relay(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             traffic.requests.append((self.command, self.path, self.headers.get("Range")))
-            traffic.headers = self.headers
+            traffic.headers, traffic.body = self.headers, body
             fault, self.close_connection = traffic.fault(self.command, self.path), True
             if isinstance(fault, int):
                 return self.send_error(fault)
