@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from examples.simulated import Simulation
+from tests.support.dead_end import DEAD_END
 
 pytest_plugins = ["tests.support.servers"]
 
@@ -27,7 +28,7 @@ os.environ.update(
     AWS_ACCESS_KEY_ID="dummy-access",
     AWS_SECRET_ACCESS_KEY="dummy-secret-key",
     AWS_DEFAULT_REGION="us-east-1",
-    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_ENDPOINT_URL=f"http://{DEAD_END}",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",

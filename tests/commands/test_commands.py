@@ -14,6 +14,7 @@ from pulse_cli.commands import options
 from pulse_cli.commands.main import app
 from tests.support import runs
 from tests.support.cli import COMMAND, pulse, pulse_json
+from tests.support.dead_end import DEAD_END
 from tests.support.files import contents, flip
 
 NAMES = [command.callback.__name__.replace("_", "-") for command in app.registered_commands]
@@ -79,7 +80,7 @@ def test_exit_codes(steps):
     pulse("push", steps[0], "stream", "--step", 3)
     pulse("push", steps[1], "stream", "--step", 2, code=5)
     pulse("status", "stream", "dest", code=1)
-    pulse("log", "http://127.0.0.1:9/stream", code=6, env={"PULSE_STORE_RETRIES": "0"})
+    pulse("log", f"http://{DEAD_END}/stream", code=6, env={"PULSE_STORE_RETRIES": "0"})
     pulse("pull", "stream", "dest", "--step", 4, "--wait", "10ms", code=7)
 
 

@@ -11,6 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pulse_cli
 from tests.support.cli import eventually, pulse, pulse_json, running
+from tests.support.dead_end import DEAD_END
 from tests.support.files import contents, flip
 from tests.support.servers import free_port, http_server, static_files
 
@@ -135,7 +136,7 @@ def test_a_watchers_metrics_show_a_save_that_waits(steps):
 def test_four_flags_can_come_from_variables(s3, s3_port, steps):
     trust, other = pulse_cli.keygen("my key").public_key_file, pulse_cli.keygen("other").public_key
     options = f'endpoint_url=http://127.0.0.1:{s3_port} \'config_kwargs={{"user_agent_extra": "a b"}}\''
-    env = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "PULSE_STORE_RETRIES": "0", "PULSE_STORAGE_OPTION": options}
+    env = {"AWS_ENDPOINT_URL": f"http://{DEAD_END}", "PULSE_STORE_RETRIES": "0", "PULSE_STORAGE_OPTION": options}
     env |= {"PULSE_SIGN_KEY": Path("my key").read_text(), "PULSE_TRUST": f"'{trust}'", "PULSE_THREADS": "1"}
     env |= {"PULSE_STEP": "7", "PULSE_VERSION": "7", "PULSE_URL": "x"}  # as a hook has them
     assert pulse_json("push", steps[0], s3, env=env)["step"] == 0

@@ -13,6 +13,7 @@ import pulse_cli
 from examples.simulated import Simulation, save
 from pulse_cli import PulseError
 from tests.support.cli import eventually, pulse, pulse_json, running
+from tests.support.dead_end import DEAD_END
 from tests.support.engines import weights_in
 
 pytestmark = pytest.mark.in_a_ram_disk
@@ -265,12 +266,10 @@ def test_an_audit_passes_and_then_finds_drift(sparse, steps):
     assert (sparse.pull(audit_every=1).engines[0].how, status().ready) == ("full", True)
 
 
-@pytest.mark.parametrize(
-    "spec", ["vllm", "tgi=http://127.0.0.1:9", "vllm=127.0.0.1:9", "sglang=http://127.0.0.1:9?mode=x"]
-)
+@pytest.mark.parametrize("spec", ["vllm", "tgi=http://{}", "vllm={}", "sglang=http://{}?mode=x"])
 def test_a_malformed_engine_is_bad_input(spec):
     with pytest.raises(pulse_cli.InputError):
-        pulse_cli.pull("stream", "dest", engines=spec)
+        pulse_cli.pull("stream", "dest", engines=spec.format(DEAD_END))
 
 
 def test_a_server_that_has_lost_its_weights_is_not_ready_while_it_gets_them_back(engine, steps):

@@ -14,6 +14,7 @@ from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from tests.support import runs
 from tests.support.cli import pulse
+from tests.support.dead_end import DEAD_END
 from tests.support.files import contents
 
 in_every_store = pytest.mark.parametrize("place", ["s3", "ssh", "gcs"], indirect=True)
@@ -123,7 +124,7 @@ def test_what_cannot_work_is_refused_by_name(s3, steps):
     shard = f"{url}/model-00001-of-00002.safetensors"
     for cause, arguments in {
         "local path": ["apply", url, "1.pulse", "--in-place"],
-        "web server": ["push", "https://127.0.0.1:9/model", "stream"],
+        "web server": ["push", f"https://{DEAD_END}/model", "stream"],
         "inside the checkpoint": ["push", url, f"{url}/stream"],
         "one of the inputs": ["diff", url, steps[1], "-o", shard, "--force"],
         "on the hub": ["push", steps[0], "stream", "--base", url],

@@ -12,6 +12,7 @@ from pulse_cli.folders.cache import cache_folder, cache_root
 from pulse_cli.stores.opening import open_store
 from tests.support import runs
 from tests.support.cli import pulse, pulse_json
+from tests.support.dead_end import DEAD_END
 from tests.support.faults import run_with_fault
 from tests.support.files import ROOT, contents, only
 
@@ -96,9 +97,9 @@ def test_what_the_first_release_left_is_listed_and_evicted_and_strangers_are_not
 
 
 def test_no_credential_is_stored():
-    url = "https://token22:hunter22@127.0.0.1:9/policy?signature=secret22"
+    url = f"https://token22:hunter22@{DEAD_END}/policy?signature=secret22"
     (cache_folder("bases", open_store(url)) / "copy").write_text("weights")
-    assert only(pulse_cli.cache(url).entries).url == "https://127.0.0.1:9/policy"
+    assert only(pulse_cli.cache(url).entries).url == f"https://{DEAD_END}/policy"
     assert b"22:" not in (stored := only(cache_root().rglob("*.json")).read_bytes())
     assert b"hunter" not in stored
     assert b"secret" not in stored
