@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
-from pulse_cli.formats.records import since
 from pulse_cli.formats.stream import StoredObject, check_key
 
 TRAINER_DTYPES = {"fp32": "F32", "bf16": "BF16"}
@@ -37,11 +36,11 @@ class Settings:
     max_staleness: int
     snapshot_every: int
     outlier_factor: float = 16.0
-    send: float | None = since(2, None)  # with it, the rounding gate takes the place of the paper's
-    lookahead: float = since(2, 3.0)
-    is_open: bool = since(2, False)
-    removed: tuple[str, ...] = since(2, ())  # from an open run
-    keys: tuple[tuple[str, str], ...] = since(2, ())  # trainers, and their public keys
+    send: float | None = None  # with it, the rounding gate takes the place of the paper's
+    lookahead: float = 3.0
+    is_open: bool = False
+    removed: tuple[str, ...] = ()  # from an open run
+    keys: tuple[tuple[str, str], ...] = ()  # trainers, and their public keys
 
     def __post_init__(self) -> None:
         for name in [*self.trainers, *self.removed]:
@@ -91,7 +90,7 @@ class Delivery:
     sent: int
     buffer_norm: float
     norm: float | None = None  # of what is sent
-    until: int | None = since(2, None)  # the last round that may take it, if it decodes without its round's weights
+    until: int | None = None  # the last round that may take it, if it decodes without its round's weights
 
     def __post_init__(self) -> None:
         if not 1 <= self.round <= self.last_round <= self.round + LONGEST_STAY:
@@ -129,9 +128,9 @@ class Round:
     settings: int = 0  # the number of those in force
     sizes: tuple[Size, ...] = ()  # of the contributors' shards, as the merge measured them
     diverged: tuple[str, ...] = ()  # the keys of shards that no round will take
-    rewound_to: int | None = since(2, None)  # if this round is a rewind
-    rewound_at: int = since(2, 0)  # the last rewind up to here
-    page_hashes: StoredObject | None = since(2, None)  # of its snapshot, in a signed run
+    rewound_to: int | None = None  # if this round is a rewind
+    rewound_at: int = 0  # the last rewind up to here
+    page_hashes: StoredObject | None = None  # of its snapshot, in a signed run
 
     def __post_init__(self) -> None:
         check_key(self.id)
@@ -155,7 +154,7 @@ class Start:
     twins: list[list[str]]  # tensors that were equal at the start, and so may be tied
     settings: Settings
     round: Round
-    signer: str | None = since(2, None)  # the public key of the merge
+    signer: str | None = None  # the public key of the merge
 
     def __post_init__(self) -> None:
         if self.trainer_dtype not in TRAINER_DTYPES or self.round.number or not self.elements:
@@ -172,7 +171,7 @@ class Buffer:
     run: str
     trained: str  # the digest of the checkpoint that was gated
     delivery: Delivery
-    pending: tuple[Delivery, ...] = since(2, ())  # earlier ones, which a round may still take
+    pending: tuple[Delivery, ...] = ()  # earlier ones, which a round may still take
 
     def __post_init__(self) -> None:
         check_key(self.id)

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.paths import check_paths
-from pulse_cli.formats.records import since
 from pulse_cli.formats.wording import some_of
 
 PART_BYTES = 16 << 20
@@ -46,7 +45,7 @@ class StoredObject:
     key: str
     size: int
     sha256: str
-    lanes: tuple["StoredObject", ...] = since(2, ())
+    lanes: tuple["StoredObject", ...] = ()
 
     def __post_init__(self) -> None:
         check_key(self.key)
@@ -147,8 +146,8 @@ class Version:
     chain_length: int  # patches since the last anchor, this one included
     chain_bytes: int
     non_finite: NonFinite | None = None
-    lanes: tuple[Lane, ...] = since(2, ())
-    base: PublicBase | None = since(2, None)  # what the patch of version 1 applies to
+    lanes: tuple[Lane, ...] = ()
+    base: PublicBase | None = None  # what the patch of version 1 applies to
     restores: int | None = None  # the earlier version that a rollback has published again
     last_rollback: int = 0  # the last version up to here that is one
 
@@ -229,8 +228,8 @@ class Horizon:
     KIND: ClassVar[str] = "Horizon"
     number: int
     first_kept: int
-    spared: tuple[tuple[int, int], ...] = since(2, ())  # each from an anchor to a tagged version
-    pins: tuple[Pin, ...] = since(2, ())
+    spared: tuple[tuple[int, int], ...] = ()  # each from an anchor to a tagged version
+    pins: tuple[Pin, ...] = ()
 
     @property
     def oldest_kept(self) -> int:

@@ -7,7 +7,7 @@ Each is imported when it is first used, so that the command line starts quickly.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _PUBLIC = {
     "formats.errors": "PulseError InputError WrongBaseError DamagedError ConflictError StoreError TimedOutError",

@@ -29,7 +29,7 @@ class HookState:
     name: str
     succeeded: Identity | None
     error: str | None
-    is_running: bool  # if it stays so, a kill may have left the work half done; 0.1.0 needs it, so it has no default
+    is_running: bool  # if it stays so, a kill may have left the work half done
 
 
 def hook_states(destination: PulledFolder) -> list[HookState]:

@@ -1,4 +1,4 @@
-"""Formats can grow: old data opens, new data says so, and nothing new is written unless it is used."""
+"""Formats can grow: old data opens, and new data says so."""
 
 import io
 import json
@@ -10,16 +10,14 @@ import pytest
 import xxhash
 
 import pulse_cli
-from pulse_cli.formats import loco, records, stream
 from pulse_cli.formats.container import FIRST_PAYLOAD, ContainerWriter, read_table
 from pulse_cli.formats.errors import DamagedError, NewerFormatError
 from pulse_cli.formats.patch import PATCH, Patch
-from pulse_cli.formats.records import seal, since, unseal
+from pulse_cli.formats.records import FORMAT, seal, unseal
 from pulse_cli.formats.shard import SHARD, Shard
 from tests.support.cli import pulse
 
 GOLDEN = Path(__file__).parents[1] / "golden/1"
-KINDS = {kind.KIND: kind for module in (loco, stream) for kind in vars(module).values() if hasattr(kind, "KIND")}
 
 
 @dataclass(frozen=True)
@@ -56,14 +54,6 @@ def rewritten(kind, data, format=1, change=bytes):
     return out.getvalue()
 
 
-def test_released_records_are_written_with_the_same_bytes():
-    files = [file for name in ("stream", "run", "state") for file in (GOLDEN / name).rglob("*.json")]
-    for file in files:
-        content = json.loads(data := file.read_bytes())
-        assert seal(unseal(data, KINDS[content["kind"]], ""), lambda _, it=content: it["signature"]) == data
-    assert len(files) > 20
-
-
 def test_a_field_with_a_default_is_optional_and_unknown_to_nobody():
     assert seal(Typed(number=3)) == seal(Old(3))
     assert unseal(seal(Old(3)), Typed, "") == Typed(number=3)
@@ -71,25 +61,11 @@ def test_a_field_with_a_default_is_optional_and_unknown_to_nobody():
     assert (unseal(seal(grown), Old, ""), unseal(seal(grown), Typed, "")) == (Old(3), grown)
 
 
-def test_a_record_has_the_lowest_format_that_can_say_it(monkeypatch):
-    newest = records.NEWEST_FORMAT
-    with monkeypatch.context() as later_release:
-        later_release.setattr(records, "NEWEST_FORMAT", newest + 1)
-
-        @dataclass(frozen=True)
-        class Part:
-            lane: int | None = since(newest + 1, None)
-
-        @dataclass(frozen=True)
-        class Whole(Old):
-            parts: list[Part]
-
-        plain, novel = Whole(3, [Part()]), Whole(3, [Part(), Part(0)])
-        assert [json.loads(seal(record))["format"] for record in (plain, novel)] == [1, newest + 1]
-        assert [unseal(seal(record), Whole, "") for record in (plain, novel)] == [plain, novel]
-    assert unseal(seal(plain), Old, "") == Old(3)
+def test_a_record_of_a_later_release_is_refused_and_those_of_earlier_ones_open():
+    assert json.loads(seal(Old(3)))["format"] == FORMAT
+    assert {unseal(enveloped({"number": 3}, format), Old, "") for format in range(1, FORMAT + 1)} == {Old(3)}
     with pytest.raises(NewerFormatError):
-        unseal(seal(novel), Old, "")
+        unseal(enveloped({"number": 3}, FORMAT + 1), Old, "")
 
 
 @pytest.mark.parametrize(

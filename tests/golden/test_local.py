@@ -34,22 +34,6 @@ def test_a_pulled_folder_knows_its_version_and_that_its_hook_ran():
     assert Path("hook-runs").read_text().split() == ["1", "2"]
 
 
-def test_the_records_of_a_pulled_folder_keep_their_fields():
-    """So a worker can go back to the earlier release."""
-
-    def records(dest):
-        (hook,) = Path(dest, ".pulse/hooks").glob("*.json")
-        fields = {}
-        for file in (hook, Path(dest, ".pulse/current/.pulse-version.json")):
-            content = json.loads(file.read_bytes())
-            for name, value in content["record"].items():
-                fields[file.name, content["format"], content["kind"], name] = name == "stamps" or value
-        return fields.items()
-
-    pulse_cli.pull("stream", "new", version=1, on_update=HOOK)
-    assert records("new") >= records("pulled")
-
-
 def test_an_interrupted_apply_in_place_is_finished():
     with pytest.raises(pulse_cli.InputError, match="half updated"):
         pulse_cli.inspect("half-applied")
