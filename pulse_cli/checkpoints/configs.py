@@ -1,0 +1,30 @@
+"""The `config.json` of a model, which is read whole and so has a limit."""
+
+import json
+import posixpath
+from typing import Any
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.formats import limits
+from pulse_cli.formats.fields import MALFORMED, typed
+
+CONFIG = "config.json"
+
+
+def config_text(checkpoint: Checkpoint, folder: str = "") -> bytes:
+    """Empty if the folder has no config. Raises InputError if it is past the limit."""
+    path = posixpath.join(folder, CONFIG)
+    segments = checkpoint.files.get(path, [])
+    size = sum(segment.spec.size for segment in segments)
+    limits.require(size, limits.CONFIG_BYTES, f"the size of {checkpoint.shown(path)}")
+    return b"".join(read_all(segment.content) for segment in segments)
+
+
+def config_of(checkpoint: Checkpoint, folder: str = "") -> dict[str, Any]:
+    """Empty if the config is absent or malformed. Raises InputError if it is past the limit."""
+    text = config_text(checkpoint, folder)
+    try:
+        return typed(json.loads(text), dict)
+    except MALFORMED:
+        return {}
