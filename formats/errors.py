@@ -32,8 +32,8 @@ class SetupError(InputError):
     """The options cannot work, whatever the checkpoint. It ends a service that passes over bad checkpoints."""
 
 
-class NonFiniteError(InputError):
-    """Weights have new NaN or infinity, and the caller has asked not to publish such."""
+class RefusedError(InputError):
+    """A version holds what must not be handed on. A service passes over it, and goes on."""
 
 
 class NewerFormatError(InputError):
@@ -67,6 +67,10 @@ class ConflictError(PulseError):
 
     exit_code = 5
     kind = "conflict"
+
+
+class HeldError(ConflictError):
+    """A rollback holds the stream."""
 
 
 class StoreError(PulseError):

@@ -12,6 +12,7 @@ from pulse_cli.formats.wording import some_of
 
 PART_BYTES = 16 << 20
 RUN_KEY = "run.json"  # where it exists, the URL holds a LoCo run and no stream
+KEY_PREFIX = "ed25519:"  # of a public key as text
 
 
 def check_key(key: str) -> None:
@@ -133,7 +134,7 @@ class Version:
     id: str
     parent: str | None
     step: int
-    run_start: int  # steps rise from this version up to here; a rewind starts a new stretch
+    run_start: int  # steps never fall from this version up to here; a rewind starts a new stretch
     time: float
     weights: str
     files: str
@@ -150,6 +151,7 @@ class Version:
     base: PublicBase | None = None  # what the patch of version 1 applies to
     restores: int | None = None  # the earlier version that a rollback has published again
     last_rollback: int = 0  # the last version up to here that is one
+    names: str | None = None  # a digest of its tensors' names, which spares the next writer a look at them
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):
@@ -194,6 +196,44 @@ class Anchor:
     number: int
     version_id: str
     object: StoredObject
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Lifts the hold of the rollback that is the version of this number."""
+
+    KIND: ClassVar[str] = "Resume"
+
+    stream: str
+    number: int
+    version_id: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Handover:
+    """A change of the signing key. The old key signs the record, and so vouches for the new one.
+
+    `acceptance` is the new key's signature of `terms`, by which it vouches for the records so far.
+    """
+
+    KIND: ClassVar[str] = "Handover"
+
+    stream: str
+    number: int
+    old_key: str | None  # None if it was lost
+    new_key: str
+    last_version: int
+    last_tags: int
+    acceptance: str = ""
+
+    def __post_init__(self) -> None:
+        if not all(key.startswith(KEY_PREFIX) for key in (self.new_key, self.old_key or KEY_PREFIX)):
+            raise ValueError("a key is not valid")  # anything else would be taken for the name of a key's file
+
+    @property
+    def terms(self) -> bytes:
+        return f"handover {self.stream} {self.old_key} {self.last_version} {self.last_tags}".encode()
 
 
 @dataclass(frozen=True)
@@ -265,3 +305,4 @@ class Report:
     tag: str | None = None
     hooks: tuple[HookReport, ...] = ()
     problem: str | None = None
+    has_left: bool = False  # it was told to stop, so its silence means nothing

@@ -27,7 +27,8 @@ _PUBLIC = {
     "sync.watch": "watch",
     "sync.pull": "pull follow hold",
     "sync.puller": "PullResult",
-    "sync.rollback": "rollback RollbackResult",
+    "sync.rollback": "rollback RollbackResult resume ResumeResult",
+    "streams.rekey": "rekey RekeyResult",
     "sync.fleet": "workers Fleet",
     "streams.tags": "tag TagResult",
     "folders.hooks": "EngineUpdate",
@@ -83,13 +84,19 @@ if TYPE_CHECKING:
     from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
     from pulse_cli.streams.log import Log as Log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
+    from pulse_cli.streams.rekey import RekeyResult as RekeyResult, rekey as rekey
     from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
     from pulse_cli.streams.tags import TagResult as TagResult, tag as tag
     from pulse_cli.sync.fleet import Fleet as Fleet, workers as workers
     from pulse_cli.sync.pull import follow as follow, hold as hold, pull as pull
     from pulse_cli.sync.puller import PullResult as PullResult
     from pulse_cli.sync.push import push as push
-    from pulse_cli.sync.rollback import RollbackResult as RollbackResult, rollback as rollback
+    from pulse_cli.sync.rollback import (
+        ResumeResult as ResumeResult,
+        RollbackResult as RollbackResult,
+        resume as resume,
+        rollback as rollback,
+    )
     from pulse_cli.sync.status import Status as Status, status as status
     from pulse_cli.sync.watch import watch as watch
 else:

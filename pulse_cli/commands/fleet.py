@@ -5,7 +5,7 @@ from typer import Argument, Context, Exit, Option
 import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.output import reporting
-from pulse_cli.commands.text import duration, facts, size, table
+from pulse_cli.commands.text import HELD, duration, facts, size, table
 
 if TYPE_CHECKING:
     from pulse_cli import Fleet, RollbackResult, Status, TagResult
@@ -58,7 +58,9 @@ def rollback(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Make an earlier version the new head of a stream.
+    """Make an earlier version the new head of a stream, and hold it there.
+
+    Publishers get exit 5 until `pulse resume`, or until one pushes with --rewind.
 
     \b
     Examples:
@@ -73,7 +75,29 @@ def rollback(
 
 def _rollback_line(result: "RollbackResult") -> str:
     what = f"rolled back to version {result.restored}, with a patch of {size(result.patch_bytes)}"
-    return f"version {result.version}, step {result.step}: {what if result.pushed else 'it is the head already'}"
+    return (
+        f"version {result.version}, step {result.step}: {what if result.pushed else 'it is the head already'}; {HELD}"
+    )
+
+
+def resume(
+    url: o.StreamUrl,
+    sign_key: o.SignKey = None,
+    trust: o.Trust = None,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Lift the hold of a rollback, so that publishers go on.
+
+    \b
+    Example:
+      pulse resume s3://bucket/policy
+    """
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.resume(url, sign_key=sign_key, trust=trust or (), storage_options=o.storage(storage_option))
+        what = "publishers may go on" if result.resumed else "the stream was not held"
+        output.result(result, lambda: [f"version {result.version}, step {result.step}: {what}"])
 
 
 def status(
@@ -107,6 +131,8 @@ def status(
 def _status_lines(result: "Status", tag: str | None) -> list[str]:
     pairs = [(tag or "stream", f"version {result.head}, step {result.head_step}")] if result.head else []
     pairs.append(("on disk", f"version {result.version}, step {result.step}" if result.version else "nothing"))
+    if result.held:
+        pairs.append(("rollback", HELD))
     if result.lag:
         pairs.append(("lag", _lag(result.lag, result.lag_seconds)))
     for hook in result.hooks:

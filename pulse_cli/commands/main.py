@@ -20,11 +20,11 @@ from pulse_cli.formats.errors import InputError
 _JOBS = {
     "Make and apply patches": dict.fromkeys(["diff", "apply", "inspect", "verify"], "patches") | {"stats": "stats"},
     "Stream a model to workers": {"push": "sync", "pull": "sync", "mirror": "sync", "log": "streams"},
-    "Run a fleet": dict.fromkeys(["status", "workers", "tag", "rollback"], "fleet"),
+    "Run a fleet": dict.fromkeys(["status", "workers", "tag", "rollback", "resume"], "fleet"),
     "Train over slow links": dict.fromkeys(
         ["loco-init", "loco-pull", "loco-push", "loco-merge", "loco-status", "loco-set"], "loco"
     ),
-    "Keep house": {"prune": "streams", "cache": "cache", "keygen": "streams"},
+    "Keep house": {"prune": "streams", "cache": "cache", "keygen": "streams", "rekey": "streams"},
 }
 _HOMES = {name: module for commands in _JOBS.values() for name, module in commands.items()}
 

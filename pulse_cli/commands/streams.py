@@ -6,7 +6,7 @@ import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.loco_text import log_lines
 from pulse_cli.commands.output import reporting
-from pulse_cli.commands.text import facts, percent, plural, size, table
+from pulse_cli.commands.text import HELD, facts, percent, plural, size, table
 
 if TYPE_CHECKING:
     from pulse_cli import Log
@@ -51,6 +51,7 @@ def _log_lines(result: "Log") -> list[str]:
     ]
     heads = ("version", "step", "time", "patch", "anchor", "changed", "saved", "")
     marks = [f"version {v.version}, step {v.step}: {v.non_finite}" for v in result.versions if v.non_finite]
+    marks += [HELD] if result.held else []
     return [*table(heads, rows, left=0), *marks, f"{size(result.saved_bytes)} saved for each follower"]
 
 
@@ -117,3 +118,25 @@ def keygen(
             ("pull --trust", f"{keys.public_key_file}, or {keys.public_key}"),
         )
         output.result(keys, lambda: facts(*pairs))
+
+
+def rekey(
+    url: o.StreamUrl,
+    new_key: Annotated[str, Argument(metavar="NEW_KEY", help="The private key that signs from now on.")],
+    sign_key: Annotated[str | None, o.sign_key_flag("The private key that has signed so far.")] = None,
+    force: Annotated[bool, Option("--force", help="Do without a lost key. Its readers need the new one.")] = False,
+    storage_option: o.Storage = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Hand a signed stream over to a new key, and keep its readers.
+
+    \b
+    Example:
+      pulse rekey s3://bucket/policy new.key --sign-key old.key
+    """
+    with reporting(as_json, quiet) as output:
+        result = pulse_cli.rekey(
+            url, new_key, sign_key=sign_key, force=force, storage_options=o.storage(storage_option)
+        )
+        output.result(result, lambda: [f"{result.url} is signed by {result.public_key} from now on"])

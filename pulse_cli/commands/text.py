@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 
+HELD = "the stream is held until `pulse resume`"
+
 
 def printable(text: str) -> str:
     """Names come from files and stores, and must not steer the terminal."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, InputError, OutageError, PulseError, TimedOutError
+from pulse_cli.formats.errors import ConflictError, HeldError, InputError, OutageError, PulseError, TimedOutError
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
@@ -16,7 +16,7 @@ from pulse_cli.loco.merger import Merger, MergeResult, why_overdue
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.trained import open_trained
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.publisher import Publisher
+from pulse_cli.replicas.publisher import Publisher, Rewind
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
@@ -74,7 +74,8 @@ def loco_merge(
                 _next_to_publish(run, publisher.stream, before)
         published = []
         if publisher and not dry_run and wait is not None:  # what a crash left must not wait for the trainers
-            published += _publish(run, publisher, before)
+            with contextlib.suppress(HeldError):  # the round is merged all the same
+                published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
             locate = stack.enter_context(Locator(storage_options, workers.threads, url))
             merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude))
@@ -99,14 +100,27 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
         stream.check_is_free()
     elif latest.step > run.head().number and latest.step > (head := run.refresh_head().number):
         raise ConflictError(f"{stream.url} is at step {latest.step}, past round {head}", hint="publish to a new URL")
-    return max(latest.step + 1 if latest else first, run.first_kept, run.head().rewound_at)
+    step = latest.step if latest else first - 1
+    while latest and latest.restores:  # the rounds that a rollback has taken back stay out
+        latest = stream.versions.get(latest.number - 1)
+        step = max(step, latest.step)
+    return max(step + 1, run.first_kept, run.head().rewound_at)
 
 
 def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:
     published: list[int] = []
-    if (latest := publisher.stream.head()) and latest.step == run.head().number and latest.time < run.head().time:
+    if (
+        (latest := publisher.stream.head())
+        and latest.step == run.head().number
+        and latest.time < run.head().time
+        and not latest.restores
+    ):
         with opened_cache(run, publisher.workers) as cache:  # the run was restored, and has merged that round anew
-            if publisher.publish(global_weights(cache, run.head(), "BF16"), latest.step, rewind=True).result().pushed:
+            if (
+                publisher.publish(global_weights(cache, run.head(), "BF16"), latest.step, Rewind.RESTART)
+                .result()
+                .pushed
+            ):
                 published.append(latest.step)
     while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:

@@ -3,6 +3,7 @@
 import logging
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from functools import partial
 from typing import Generic, NamedTuple, Self, TypeVar
 
@@ -22,6 +23,19 @@ T = TypeVar("T")
 
 _RACES = 5
 _MOST_ANCHORS = 3  # under way at once, since each keeps a version of the base; later ones are owed
+
+
+class Rewind(IntEnum):
+    """On whose word a version may have a step that does not advance."""
+
+    NO = 0
+    RESTART = 1  # the trainer has gone back by itself, which lifts no hold
+    ON_PURPOSE = 2
+    ROLLBACK = 3
+
+    @classmethod
+    def asked(cls, is_asked: bool) -> "Rewind":
+        return cls.ON_PURPOSE if is_asked else cls.NO
 
 
 @dataclass(frozen=True)
@@ -77,7 +91,7 @@ class Publisher(Generic[T]):
     def __exit__(self, *failure: object) -> None:
         self._background.__exit__(*failure)
 
-    def publish(self, target: T, step: int | None, rewind: bool = False) -> Published:
+    def publish(self, target: T, step: int | None, rewind: Rewind = Rewind.NO) -> Published:
         """Returns once the version is committed. A service goes on to the next without waiting for the anchor."""
         if step is not None and not 0 <= step < 1 << 62:
             raise InputError(f"a step cannot be {step}")
@@ -91,37 +105,37 @@ class Publisher(Generic[T]):
                 self._base.distrust(target)  # it may be why the anchor is missing
             return Published(self._result(version, info), self._start_anchor(version, target))
 
-    def _add_version(self, target: T, step: int | None, rewind: bool) -> tuple[Version, PatchInfo | None]:
+    def _add_version(self, target: T, step: int | None, rewind: Rewind) -> tuple[Version, PatchInfo | None]:
         """The info is None if the head already was this checkpoint."""
         for _ in range(_RACES):
             head, number = self._head(rewind)
+            if head and rewind < Rewind.ON_PURPOSE:
+                self._writer.check_is_not_held(head)
+            # A hold begins and ends with a version, also where the weights stay the same.
+            is_needed = head is None or rewind is Rewind.ROLLBACK or self.stream.is_held(head)
             if head and step is not None and step <= head.step:
-                if step == head.step and self._is_repeat(target, head, rewind):
+                pushed = self._base.fingerprint(target) if step == head.step else None
+                if pushed == head.fingerprint and not is_needed:
+                    self._keep_repeated(target, head)
                     return head, None
-                if not rewind:
+                if not rewind and not (pushed and pushed.weights == head.weights):  # or only its files are mended
                     raise ConflictError(
                         f"step {step} does not advance {self.stream.url}, which is at step {head.step}",
                         hint=f"if the trainer restarted from an earlier step, add {option('rewind', True)}",
                     )
             if head:
                 self._writer.check_may_follow(head)
-            if outcome := self._race_for(number, head, target, step):
+            if outcome := self._race_for(number, head, target, step, is_needed or step is not None):
                 return outcome
         raise ConflictError(f"other pushes to {self.stream.url} keep coming first")
 
-    def _is_repeat(self, target: T, head: Version, rewind: bool) -> bool:
-        pushed, held = self._base.fingerprint(target), self._base.receipt()
-        if pushed.weights != head.weights or (rewind and pushed.files != head.files):
-            return False
-        if pushed.files != head.files:
-            hint = f"{option('rewind', True)} publishes them"
-            log.warning("step %d has these tensors already, but other files; %s", head.step, hint)
-        elif not held or held.fingerprint != pushed:  # it spares a restarted trainer the download
+    def _keep_repeated(self, target: T, head: Version) -> None:
+        """It spares a restarted trainer the download of its base."""
+        if not (held := self._base.receipt()) or held.fingerprint != head.fingerprint:
             self._base.keep(target, head)
-        return True
 
-    def _head(self, rewind: bool) -> tuple[Version | None, int]:
-        """The last sound version, and the next number. A rewind may pass over damaged records."""
+    def _head(self, rewind: Rewind) -> tuple[Version | None, int]:
+        """The last sound version, and the next number. A rewind on purpose may pass over damaged records."""
         stream, held = self.stream, self._base.receipt()
         if held:  # the URL is known to be right, so the probe need not wait
             asks = (lambda: stream.last_number(held.identity.number), stream.store.check_exclusive)
@@ -135,19 +149,19 @@ class Publisher(Generic[T]):
             try:
                 return stream.versions.get(number), last + 1
             except DamagedError as error:
-                if not rewind:
+                if rewind < Rewind.ON_PURPOSE:
                     error.hint = f"{option('rewind', True)} starts afresh after it"
                     raise
         return None, last + 1
 
     def _race_for(
-        self, number: int, head: Version | None, target: T, step: int | None
+        self, number: int, head: Version | None, target: T, step: int | None, is_needed: bool
     ) -> tuple[Version, PatchInfo | None] | None:
         """None if another writer has taken the number."""
         is_patch = (head.number if head else 0) + 1 == number and self._base.fetch(head)
         key = self._writer.new_key(number, "patch" if is_patch else "anchor")
         upload = self._base.upload(target, key, is_patch=is_patch)
-        if head and step is None and is_patch and upload.info.files_digest == head.files:
+        if head and not is_needed and is_patch and upload.info.files_digest == head.files:
             self._writer.discard(upload.stored)
             return head, None
         is_anchored = head is not None and self._is_anchored(head)

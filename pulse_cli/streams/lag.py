@@ -14,15 +14,16 @@ class Goal:
     """The version that a follower should have. `moved` is when its tag was put there."""
 
     stream: Stream
+    head: Version
     version: Version
     moved: float | None = None
 
     @classmethod
     def of(cls, stream: Stream, head: Version, tag: str | None) -> "Goal":
         if tag is None:
-            return cls(stream, head)
+            return cls(stream, head, head)
         version, moved = stream.tagged(tag, head)
-        return cls(stream, version, moved)
+        return cls(stream, head, version, moved)
 
     def number_of(self, held: Identity | None) -> int | None:
         return held.number if held and held.origin == self.version.stream else None
@@ -36,12 +37,12 @@ class Goal:
                 return self.version.number - held.number
         return None
 
-    def has_rolled_back(self, held: Identity | None) -> bool:
-        """Then no lag is small enough."""
-        if not held or held.number >= self.version.last_rollback or self.lag_of(held) is None:
+    def has_abandoned(self, held: Identity | None) -> bool:
+        """Then no lag is small enough, and no tag makes it right."""
+        if not held or held.number >= self.head.run_start or self.lag_of(held) is None:
             return False
         with contextlib.suppress(DamagedError):
-            return self.stream.is_abandoned(self.stream.versions.get(held.number), self.version)
+            return self.stream.is_abandoned(self.stream.versions.get(held.number), self.head)
         return True
 
     def behind_since(self, held: Identity | None) -> float | None:

@@ -48,12 +48,13 @@ class StreamInfo:
 
 @dataclass(frozen=True)
 class Log:
-    """The `versions` of a stream, oldest first; or the `streams` under a prefix."""
+    """The `versions` of a stream, oldest first; or the `streams` under a prefix. A rollback may have `held` it."""
 
     url: str
     versions: list[VersionInfo]
     streams: list[StreamInfo]
     saved_bytes: int
+    held: bool = False
 
 
 def stream_log(stream: Stream, last: int | None) -> Log:
@@ -64,7 +65,7 @@ def stream_log(stream: Stream, last: int | None) -> Log:
     records = stream.versions.get_all(range(max(head.number - (last or head.number), 0) + 1, head.number + 1))
     horizon, tags, abandoned = stream.horizons.current(), stream.tags(), abandoned_among(records)
     versions = [_described(stream, v, horizon, tags, is_abandoned=v.number in abandoned) for v in records]
-    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions))
+    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions), stream.is_held(head))
 
 
 def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *, is_abandoned: bool) -> VersionInfo:

@@ -14,8 +14,8 @@ from pulse_cli import disk, staging
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
+from pulse_cli.formats.stream import KEY_PREFIX
 
-_PREFIX = "ed25519:"
 _CONTEXT = b"pulse record\n"  # a key that also signs other things cannot be tricked into signing a record
 _UNUSABLE = (ValueError, TypeError, UnsupportedAlgorithm)
 
@@ -58,9 +58,12 @@ class Trust:
 
     def accepts(self, data: bytes, label: str) -> bool:
         sealed = open_envelope(data, label)
+        return self.has_signed(sealed.message, sealed.signature or "")
+
+    def has_signed(self, message: bytes, signature: str) -> bool:
         for key in self._keys:
             try:
-                key.verify(base64.b64decode(sealed.signature or ""), _CONTEXT + self._scope + sealed.message)
+                key.verify(base64.b64decode(signature), _CONTEXT + self._scope + message)
             except (InvalidSignature, ValueError):
                 continue
             return True
@@ -97,16 +100,16 @@ def public_key_text(given: StrPath) -> str:
 
 
 def _text_of(key: Ed25519PublicKey) -> str:
-    return _PREFIX + base64.b64encode(key.public_bytes_raw()).decode()
+    return KEY_PREFIX + base64.b64encode(key.public_bytes_raw()).decode()
 
 
 def _public_key(given: StrPath) -> Ed25519PublicKey:
-    is_inline = isinstance(given, str) and given.startswith(_PREFIX)
+    is_inline = isinstance(given, str) and given.startswith(KEY_PREFIX)
     data = os.fsencode(given) if is_inline else _read(given, "a trusted key's file")
     key: object = None
     try:
-        if data.startswith(_PREFIX.encode()):
-            key = Ed25519PublicKey.from_public_bytes(base64.b64decode(data[len(_PREFIX) :]))
+        if data.startswith(KEY_PREFIX.encode()):
+            key = Ed25519PublicKey.from_public_bytes(base64.b64decode(data[len(KEY_PREFIX) :]))
         else:
             key = (serialization.load_ssh_public_key if data[:4] == b"ssh-" else serialization.load_pem_public_key)(
                 data

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
-from pulse_cli.formats.stream import RUN_KEY, Anchor, Horizon, StoredObject, Tags, Version
+from pulse_cli.formats.stream import RUN_KEY, Anchor, Handover, Horizon, Resume, StoredObject, Tags, Version
 from pulse_cli.formats.wording import option, some_of
 from pulse_cli.stores.horizons import Horizons
 from pulse_cli.stores.ledger import Ledger
@@ -38,14 +38,17 @@ def listed_keys(keys: Keys) -> list[StrPath]:
 
 class Stream:
     def __init__(self, store: Store, trust: Keys = ()) -> None:
-        check = None
-        if keys := listed_keys(trust):
-            from pulse_cli.streams.signing import Trust
-
-            check = Trust.of(keys).check
         self.store, self.url = store, store.url
+        self.handovers = Ledger(store, "keys", Handover)
+        check, self.trusted_keys = None, list[str]()
+        if keys := listed_keys(trust):
+            from pulse_cli.streams.keyring import Keyring
+
+            keyring = Keyring(keys, self.handovers)
+            check, self.trusted_keys = keyring.check, keyring.given
         self.versions = Ledger(store, "versions", Version, check)
         self.anchors = Ledger(store, "anchors", Anchor, check)
+        self.resumes = Ledger(store, "resumes", Resume, check)
         self.tag_ledger = Ledger(store, "tags", Tags, check)
         self._last_tags = 0
         self.horizons = Horizons(store)
@@ -54,6 +57,8 @@ class Stream:
         """The stream may have been deleted, restored, or made anew."""
         self.versions.forget()
         self.anchors.forget()
+        self.resumes.forget()
+        self.handovers.forget()
 
     def last_number(self, known: int | None = None) -> int | None:
         """A reader that knows an earlier version needs two requests if nothing is new."""
@@ -128,6 +133,11 @@ class Stream:
             raise DamagedError(f"{self.url} lacks the version of the tag {name}", detail=detail, hint="set it again")
         return version, tag.time
 
+    def is_held(self, head: Version) -> bool:
+        """Whether the head is a rollback that nobody has resumed."""
+        resume = self.resumes.find(head.number) if head.restores else None
+        return bool(head.restores) and not (resume and resume.version_id == head.id)
+
     def is_abandoned(self, version: Version, head: Version) -> bool:
         """Whether a rewind or a rollback has gone back past it."""
         turns = [head]
@@ -146,13 +156,13 @@ class Stream:
         return version
 
     def _with_step(self, head: Version, step: int) -> Version:
-        """The latest version with this step. Steps rise between rewinds, so each such stretch is bisected."""
+        """The latest version with this step. Steps never fall between rewinds, so each such stretch is bisected."""
         last: Version | None = head
         while last:
             stretch = range(last.run_start, last.number + 1)
-            place = bisect.bisect_left(stretch, step, key=self._step_of)
-            if place < len(stretch) and (found := self.versions.get(stretch[place])).step == step:
-                return found
+            place = bisect.bisect_right(stretch, step, key=self._step_of) if step <= last.step else 0
+            if place and self._step_of(stretch[place - 1]) == step:
+                return self.versions.get(stretch[place - 1])
             last = self.versions.find(last.run_start - 1)
         kind = NotYetError if step > head.step else InputError
         raise kind(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
@@ -160,7 +170,7 @@ class Stream:
     def _step_of(self, number: int) -> int:
         try:
             return self.versions.get(number).step
-        except DamagedError:  # as all are that were signed before a change of key
+        except DamagedError:  # as are those of a key that is not trusted
             return -1
 
     def anchor_of(self, version: Version) -> StoredObject | None:

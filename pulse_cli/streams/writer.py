@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import DamagedError, InputError, NonFiniteError, SetupError
+from pulse_cli.formats.errors import DamagedError, HeldError, InputError, RefusedError, SetupError
 from pulse_cli.formats.records import open_envelope
-from pulse_cli.formats.stream import Anchor, Lane, NonFinite, PublicBase, StoredObject, Tags, Version
+from pulse_cli.formats.stream import Anchor, Lane, NonFinite, PublicBase, Resume, StoredObject, Tags, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import Encoded, encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch, added_up
@@ -72,8 +72,22 @@ class StreamWriter:
             self._signer = signing.Signer(sign_key)
 
     def check_may_follow(self, head: Version) -> None:
-        if not self._signer and open_envelope(self._record_of(head), self.stream.url).signature:
-            raise SetupError(f"{self.stream.url} is signed", hint=f"give the key with {option('sign_key')}")
+        """A record under another key than the stream's would strand the readers who trust that one."""
+        record, url = self._record_of(head), self.stream.url
+        if not open_envelope(record, url).signature:
+            return
+        if not self._signer:
+            raise SetupError(f"{url} is signed", hint=f"give the key with {option('sign_key')}")
+        handover = self.stream.handovers.last()
+        if not (handover.new_key == self._signer.public_key if handover else self._signer.trust.accepts(record, url)):
+            raise SetupError(f"{url} is signed by another key", hint="`pulse rekey` hands a stream over to a new key")
+
+    def check_is_not_held(self, head: Version) -> None:
+        if self.stream.is_held(head):
+            raise HeldError(
+                f"{self.stream.url} is held by a rollback to step {head.step}",
+                hint=f"`pulse resume` lifts the hold, and so does a push with {option('rewind', True)}",
+            )
 
     def new_key(self, number: int, kind: str) -> str:
         return object_key(number, kind, token())
@@ -84,7 +98,7 @@ class StreamWriter:
         if (found := search.result()) and self._refuse_nan:
             self.discard(stored)
             hint = f"nothing was published; without {option('refuse_nan', True)} this is only a warning"
-            raise NonFiniteError(f"{target.label} has {found}", hint=hint)
+            raise RefusedError(f"{target.label} has {found}", hint=hint)
         return Upload(stored, summarize(*encoded[:3]), found, encoded.digests)
 
     def upload_anchor(self, checkpoint: Checkpoint, key: str, workers: Workers) -> StoredObject:
@@ -118,7 +132,8 @@ class StreamWriter:
             is_new_key = self._signer and not self._signer.trust.accepts(self._record_of(head), self.stream.url)
             is_owed = head.anchor_due and not is_head_anchored
             is_due = bool(is_new_key) or is_owed or is_anchor_due(length, size, info.target_bytes, self._anchor_every)
-        continues = head is not None and step > head.step and head.number + 1 == number and not upload.restores
+        is_onward = head is not None and (step > head.step or (step, info.target_digest) == (head.step, head.weights))
+        continues = head is not None and is_onward and head.number + 1 == number and not upload.restores
         return Version(
             stream=head.stream if head else token(),
             number=number,
@@ -151,6 +166,9 @@ class StreamWriter:
     def commit_tags(self, tags: Tags) -> bool:
         return self.stream.tag_ledger.append(tags, self._signer)
 
+    def commit_resume(self, head: Version) -> None:
+        self.stream.resumes.create(Resume(head.stream, head.number, head.id, round(time.time(), 3)), self._signer)
+
     def commit_anchor(self, version: Version, stored: StoredObject) -> StoredObject | None:
         """Gives the anchor that won."""
         if self.stream.anchors.create(Anchor(version.stream, version.number, version.id, stored), self._signer):
@@ -177,6 +195,6 @@ def opened_writer(
             stream.head()
         except DamagedError as error:
             if sign_key is not None:
-                error.hint = f"name the stream's key with {option('trust')}; an unsigned one takes no key"
+                error.hint = f"`pulse rekey` changes a stream's key, and {option('trust')} names an earlier one"
             raise
         yield StreamWriter(stream, None, sign_key)

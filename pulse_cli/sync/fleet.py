@@ -110,7 +110,7 @@ def _described(heard: Heard, goal_for: Callable[[str | None], Goal | None]) -> W
         lag_seconds=goal.seconds_of(copies[lags.index(lag)]) if goal else None,
         age=age,
         silent=age > silence_after(report.heartbeat),
-        rolled_back=goal is not None and any(map(goal.has_rolled_back, copies)),
+        rolled_back=goal is not None and any(map(goal.has_abandoned, copies)),
         tag=report.tag,
         engines=list(map(HookStatus.of, report.hooks)),
         problem=report.problem,

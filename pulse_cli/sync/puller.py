@@ -183,7 +183,7 @@ class Puller:
         if not self.monitor.metrics:
             return
         is_current = held and held.id == target.id
-        goal = Goal(self._stream, target) if is_current else Goal.of(self._stream, target, self._plan.tag)
+        goal = Goal(self._stream, target, target) if is_current else Goal.of(self._stream, target, self._plan.tag)
         lag = goal.lag_of(held)
         self.monitor.metrics.saw(target.number if lag is None else lag, goal.behind_since(held))
 

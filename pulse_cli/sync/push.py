@@ -13,7 +13,7 @@ from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.bases import ReplicaBase
-from pulse_cli.replicas.publisher import Publisher, PushResult
+from pulse_cli.replicas.publisher import Publisher, PushResult, Rewind
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -56,7 +56,7 @@ def push(
         target, left_out = reading.open(locate(checkpoint))
         _warn_if_a_series(target)
         with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base) as publisher:
-            return replace(publisher.publish(target, step, rewind).result(), left_out=left_out)
+            return replace(publisher.publish(target, step, Rewind.asked(rewind)).result(), left_out=left_out)
 
 
 def _warn_if_a_series(checkpoint: Checkpoint) -> None:

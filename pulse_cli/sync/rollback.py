@@ -1,4 +1,4 @@
-"""Makes an earlier version the new head, by a patch that leads back to it."""
+"""Makes an earlier version the new head, by a patch that leads back to it, and holds the stream there."""
 
 import contextlib
 import logging
@@ -19,7 +19,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.follower import Follower
-from pulse_cli.replicas.publisher import Publisher
+from pulse_cli.replicas.publisher import Publisher, Rewind
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
@@ -30,7 +30,7 @@ log = logging.getLogger("pulse")
 
 @dataclass(frozen=True)
 class RollbackResult:
-    """`version` is the new head, and has the files of version `restored`. Nothing is `pushed` if the head had them."""
+    """`version` is the new head, and has the files of version `restored`. Nothing is `pushed` if it was held there."""
 
     url: str
     version: int
@@ -55,6 +55,7 @@ def rollback(
 ) -> RollbackResult:
     """Publish an earlier version again, with its own step, as the new head. It needs temporary room for two copies.
 
+    Publishers are then refused until `resume`, or until one rewinds on purpose.
     On a signed stream, it builds only on records that `sign_key` or a key in `trust` has signed.
     """
     if [step, version, tag].count(None) != 2:
@@ -62,11 +63,35 @@ def rollback(
     workers = Workers(threads, progress)
     with opened_writer(url, storage_options, sign_key, trust) as writer:
         old = writer.stream.select_to_keep(step=step, number=version, tag=tag)
+        head = writer.stream.require_head()
+        if (old.files, old.step) == (head.files, head.step) and writer.stream.is_held(head):
+            return RollbackResult(writer.stream.url, head.number, head.step, head.weights, old.number, False, None)
         with Publisher(writer, _Head(writer, workers), workers) as publisher:
-            done = publisher.publish(old, old.step, rewind=True).committed
+            done = publisher.publish(old, old.step, Rewind.ROLLBACK).committed
         _warn_of_tags(writer.stream)
-    patch_bytes = done.patch_bytes if done.pushed else None
-    return RollbackResult(done.url, done.version, done.step, done.digest, old.number, done.pushed, patch_bytes)
+    return RollbackResult(done.url, done.version, done.step, done.digest, old.number, True, done.patch_bytes)
+
+
+@dataclass(frozen=True)
+class ResumeResult:
+    """`version` and `step` are the head's. `resumed` is False if the stream was not held."""
+
+    url: str
+    version: int
+    step: int
+    resumed: bool
+
+
+def resume(
+    url: Url, *, sign_key: StrPath | None = None, trust: Keys = (), storage_options: StorageOptions | None = None
+) -> ResumeResult:
+    """Lift the hold of a rollback, so that publishers go on from the restored version."""
+    with opened_writer(url, storage_options, sign_key, trust) as writer:
+        head = writer.stream.require_head()
+        if is_held := writer.stream.is_held(head):
+            writer.check_may_follow(head)
+            writer.commit_resume(head)
+        return ResumeResult(writer.stream.url, head.number, head.step, is_held)
 
 
 def _warn_of_tags(stream: Stream) -> None:
@@ -74,7 +99,7 @@ def _warn_of_tags(stream: Stream) -> None:
         head = stream.require_head()
         for name, tag in stream.tags().tags.items():
             if stream.is_abandoned(stream.versions.get(tag.version), head):
-                log.warning("the tag %s still names the abandoned version %d; `pulse tag` moves it", name, tag.version)
+                log.warning("the workers of the tag %s are not ready until `pulse tag` moves it", name)
 
 
 class _Head:

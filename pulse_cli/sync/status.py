@@ -36,7 +36,8 @@ class Status:
     """`version` is what is on disk, and `reason` says why it is not ready.
 
     `head` is the latest version, or the tagged one. `lag` is None if that does not descend from what is on disk, and
-    `lag_seconds` counts from when the first missing version was published. A local status knows none of these.
+    `lag_seconds` counts from when the first missing version was published. `held` says that a rollback holds the stream.
+    A local status knows none of these.
     """
 
     url: str
@@ -50,6 +51,7 @@ class Status:
     lag: int | None
     hooks: list[HookStatus]
     lag_seconds: float | None = None
+    held: bool = False
 
 
 def status(
@@ -97,6 +99,7 @@ def status(
             lag=goal.lag_of(held),
             hooks=[HookStatus(state.name, goal.number_of(state.succeeded), state.error) for state in states],
             lag_seconds=goal.seconds_of(held),
+            held=stream.is_held(goal.head),
         )
 
 
@@ -117,8 +120,8 @@ def _objection(
 def _behind(goal: Goal, what: str, held: Identity | None, max_lag: int) -> str | None:
     if (number := goal.number_of(held)) is None:
         return f"{what} has no version of this stream"
-    if goal.has_rolled_back(held):
-        return f"{what} has version {number}, which was rolled back"
+    if goal.has_abandoned(held):
+        return f"{what} has version {number}, which a rollback or a rewind has abandoned"
     if (lag := goal.lag_of(held)) is not None:
         return f"{what} is {lag} versions behind" if lag > max_lag else None
     if goal.moved and number > goal.version.number:

@@ -18,11 +18,11 @@ from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.checkpoints.series import Save, Series
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, NonFiniteError, SetupError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, RefusedError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.publisher import Published, Publisher, PushResult
+from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url, is_url, scheme_of
 from pulse_cli.sync.monitor import Monitor
@@ -130,7 +130,7 @@ class _Watcher:
             except SetupError:
                 raise
             except (InputError, ConflictError, FileNotFoundError) as error:
-                if isinstance(error, NonFiniteError):
+                if isinstance(error, RefusedError):
                     self._monitor.failed(error.kind)
                     self._refused.add(save)
                 if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
@@ -252,7 +252,7 @@ class _Watcher:
             raise ConflictError(f"another push to {self._stream.url} came first")
         self._under_way = save
         start = time.monotonic()
-        result, anchor = self._publisher.publish(target, save.step, may_go_back)
+        result, anchor = self._publisher.publish(target, save.step, Rewind(may_go_back))
         if result.pushed and self._monitor.metrics:
             self._monitor.metrics.updated({"push": time.monotonic() - start})
         self._last_number = result.version

@@ -12,8 +12,8 @@ from typing import Any
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
-from pulse_cli.formats.errors import InputError
-from pulse_cli.replicas.publisher import PushResult
+from pulse_cli.formats.errors import HeldError, InputError, RefusedError
+from pulse_cli.replicas.publisher import PushResult, Rewind
 from pulse_cli.stores.urls import Url
 from pulse_cli.torch.publisher import Publisher
 from pulse_cli.torch.tensors import Weights
@@ -27,8 +27,8 @@ class PublishCallback(TrainerCallback):
     """Publishes the weights at the start, every `every` steps, and at the end, with config and tokenizer.
 
     `options` are those of `Publisher`, with `keep_going` on. A run that resumes from a checkpoint rewinds the
-    stream to its step; a run from step 0 does so only with `rewind`. The Trainer's logs get the figures of the
-    newest version that is in the store.
+    stream to its step; a run from step 0 does so only with `rewind`, and only that lifts the hold of a rollback.
+    The Trainer's logs get the figures of the newest version that is in the store, and tell of steps that are not.
     """
 
     def __init__(self, url: Url, every: int = 1, *, rewind: bool = False, **options: Any) -> None:
@@ -46,7 +46,8 @@ class PublishCallback(TrainerCallback):
         self._end_failed_run()
         self._publisher = self._unfinished.enter_context(Publisher(self._url, **options | self._options))
         self._reporter.start()
-        self._publish(model, state, rewind=self._rewind or state.global_step > 0)
+        restart = Rewind.RESTART if state.global_step > 0 else Rewind.NO
+        self._publish(model, state, max(restart, Rewind.asked(self._rewind)))
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self._every == 0:
@@ -55,7 +56,7 @@ class PublishCallback(TrainerCallback):
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        with self._unfinished:
+        with contextlib.suppress(HeldError), self._unfinished:  # a hold is the operator's will, and no failure
             self._reporter.stop()
             self._finish(kwargs["model"], state)
 
@@ -71,9 +72,9 @@ class PublishCallback(TrainerCallback):
             self._publish(model, state)
         self._publisher.flush()
 
-    def _publish(self, model: Weights, state: TrainerState, rewind: bool = False) -> None:
+    def _publish(self, model: Weights, state: TrainerState, rewind: Rewind = Rewind.NO) -> None:
         start = time.monotonic()
-        upload = self._publisher.publish(model, state.global_step, rewind=rewind)
+        upload = self._publisher._publish(model, state.global_step, rewind)
         self._published = state.global_step
         if upload is not None:
             upload.add_done_callback(partial(self._reporter.note, start, time.monotonic() - start))
@@ -90,6 +91,7 @@ class _Reporter(TrainerCallback):
     def start(self) -> None:
         self._handler, self._failure, self._logged_step = _calling_handler(), None, -1.0
         self._finished.clear()
+        self._refused, self._unpublished = 0, Figures()
         if self._handler is not None:  # a new list, since the handler is walking the old one
             self._handler.callbacks = [self, *self._others(self._handler)]
 
@@ -101,7 +103,14 @@ class _Reporter(TrainerCallback):
             raise self._failure
 
     def note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
-        if upload.exception() is None:
+        failure = upload.exception()
+        self._refused += isinstance(failure, RefusedError)
+        if isinstance(failure, RefusedError | HeldError) or self._unpublished:
+            self._unpublished = {
+                "pulse/refused_steps": self._refused,
+                "pulse/held": int(isinstance(failure, HeldError)),
+            }
+        if failure is None:
             pushed = upload.result()
             sizes = {"pulse/bytes": pushed.patch_bytes or pushed.anchor_bytes or 0, "pulse/density": pushed.density}
             times = {"pulse/seconds": time.monotonic() - start, "pulse/blocked_seconds": blocked}
@@ -127,10 +136,8 @@ class _Reporter(TrainerCallback):
         finished = [self._finished.popleft() for _ in range(len(self._finished))]
         # A version with an anchor may finish after later ones.
         newer = [figures for figures in finished if figures["pulse/step"] > self._logged_step]
-        if not newer:
-            return {}
-        newest = max(newer, key=lambda figures: figures["pulse/step"])
-        self._logged_step = newest["pulse/step"]
+        newest = max(newer, key=lambda figures: figures["pulse/step"], default=Figures()) | self._unpublished
+        self._logged_step = newest.get("pulse/step", self._logged_step)
         if state.log_history:  # the Trainer has copied its logs there already
             state.log_history[-1].update(newest)
         return newest

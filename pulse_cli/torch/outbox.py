@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from pulse_cli.replicas.publisher import Published, PushResult
+from pulse_cli.formats.errors import HeldError, RefusedError
+from pulse_cli.replicas.publisher import Published, PushResult, Rewind
 from pulse_cli.torch.capture import Captured, merged
 from pulse_cli.waiting import may_pass, pauses
 
@@ -25,7 +26,7 @@ class Parcel:
 
     captured: Captured | None
     step: int | None
-    rewind: bool
+    rewind: Rewind
     side_files: dict[str, bytes] | None = None
     futures: list[Future[PushResult]] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
@@ -39,7 +40,7 @@ def combined(parcels: Sequence[Parcel]) -> Parcel:
     return replace(
         parcels[-1],
         captured=functools.reduce(merged, captures) if captures else None,
-        rewind=any(parcel.rewind for parcel in parcels),
+        rewind=max(parcel.rewind for parcel in parcels),
         futures=[future for parcel in parcels for future in parcel.futures],
         since=parcels[0].since,
         oldest=parcels[0].oldest,
@@ -47,7 +48,7 @@ def combined(parcels: Sequence[Parcel]) -> Parcel:
 
 
 class Outbox:
-    """With `keep_going` nothing waits for room, and a fault that may pass is outlived.
+    """With `keep_going` nothing waits for room, a fault that may pass is outlived, and a refused step is passed over.
 
     `give_up` is told, on the sending thread, of the failure after which a parcel is not tried again.
     """
@@ -68,6 +69,7 @@ class Outbox:
         self._sending = self._unsettled = 0  # parcels before their commit, and before their anchor
         self._is_flushing = False
         self._owed: Parcel | None = None  # what a flush gave up on, until the next capture or flush
+        self._passed_over: tuple[BaseException, Rewind] | None = None  # the last parcel, if it was refused
 
     def make_room(self) -> None:
         """Raises the failure of an earlier upload."""
@@ -81,7 +83,7 @@ class Outbox:
         parcel.futures.append(future)
         with self._changed:
             if self._owed:
-                parcel.rewind |= self._owed.rewind
+                parcel.rewind = max(parcel.rewind, self._owed.rewind)
             if self._keep_going and self._is_backed_up():
                 parcel.oldest = self._waiting[0].oldest
                 self._waiting = deque([combined([*self._waiting, parcel])])
@@ -101,6 +103,8 @@ class Outbox:
             finally:
                 self._is_flushing = False
             self._raise_failure()
+            if self._passed_over:
+                raise self._passed_over[0]
 
     def close(self) -> None:
         with self._changed:
@@ -132,6 +136,8 @@ class Outbox:
                 return
             parcel = self._waiting.popleft()
             self._sending, self._unsettled = 1, self._unsettled + 1
+            if self._passed_over:  # a restart holds until a version has made it
+                parcel.rewind, self._passed_over = max(parcel.rewind, self._passed_over[1]), None
         gaps, complaint = pauses(_LONGEST_PAUSE), ""
         while True:
             is_last_attempt = False
@@ -174,7 +180,12 @@ class Outbox:
 
     def _settle(self, parcel: Parcel, outcome: PushResult | BaseException, *, was_sending: bool = False) -> None:
         with self._changed:
-            if isinstance(outcome, BaseException):
+            if self._keep_going and isinstance(outcome, RefusedError | HeldError):
+                log.warning(
+                    "step %s is not published, and training goes on: %s; %s", parcel.step, outcome, outcome.hint
+                )
+                self._passed_over = outcome, min(parcel.rewind, Rewind.RESTART)
+            elif isinstance(outcome, BaseException):
                 self._failures.append(outcome)
                 if self._keep_going and was_sending and may_pass(outcome) and not self._waiting:
                     self._owed = replace(parcel, captured=None, futures=[])

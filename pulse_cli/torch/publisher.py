@@ -15,7 +15,7 @@ from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.pools import Workers
-from pulse_cli.replicas.publisher import PushResult
+from pulse_cli.replicas.publisher import PushResult, Rewind
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.public_bases import check_is_public
 from pulse_cli.streams.stream import opened_stream
@@ -103,6 +103,9 @@ class Publisher:
         An earlier upload's failure is raised here, before anything is captured: call again to go on.
         Without a group, ranks that do not upload get None.
         """
+        return self._publish(weights, step, Rewind.asked(rewind))
+
+    def _publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
         if self._is_closed:
             raise InputError("this publisher is closed")
         with self._lock:

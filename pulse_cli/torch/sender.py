@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from pulse_cli.pools import Workers
 from pulse_cli.replicas.bases import ReplicaBase
-from pulse_cli.replicas.publisher import Published, Publisher, PushResult
+from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.torch.capture import WEIGHTS_FILE, Capture
 from pulse_cli.torch.host_copy import HostCopy
@@ -49,7 +49,7 @@ class Settings:
 
 
 class Sender(Protocol):
-    def publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult] | None: ...
+    def publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult] | None: ...
 
     def flush(self) -> None: ...
 
@@ -69,7 +69,7 @@ class LoneSender:
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going)
         self.flush = self._outbox.flush
 
-    def publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult] | None:
+    def publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
         if dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank:
             self._capture.assist(weights)
             return None

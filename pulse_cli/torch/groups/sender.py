@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch.distributed as dist
 
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.replicas.publisher import Published, Publisher, PushResult
+from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
 from pulse_cli.torch.groups.capture import GroupCapture
 from pulse_cli.torch.groups.lanes import GroupBase, OwnLanes
 from pulse_cli.torch.groups.plan import Duties, with_index
@@ -39,11 +39,11 @@ class GroupSender:
         self._lanes = OwnLanes(settings, anchors)
         self._role = (_Leader if self._team.is_leader else _Member)(settings, orders, self._lanes)
 
-    def publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult]:
+    def publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult]:
         with self._team.abandoned_on(KeyboardInterrupt):  # the others have gone on without this rank
             return self._publish(weights, step, rewind)
 
-    def _publish(self, weights: Weights, step: int | None, rewind: bool) -> Future[PushResult]:
+    def _publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult]:
         self._steps.meet("publish")
         try:
             self._waits.lead(self._role.make_room)
