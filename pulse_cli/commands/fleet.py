@@ -75,9 +75,8 @@ def rollback(
 
 def _rollback_line(result: "RollbackResult") -> str:
     what = f"rolled back to version {result.restored}, with a patch of {size(result.patch_bytes)}"
-    return (
-        f"version {result.version}, step {result.step}: {what if result.pushed else 'it is the head already'}; {HELD}"
-    )
+    what = what if result.pushed else "it is the head already"
+    return f"version {result.version}, step {result.step}: {what}; {HELD}"
 
 
 def resume(

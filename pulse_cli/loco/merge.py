@@ -109,18 +109,10 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
 
 def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:
     published: list[int] = []
-    if (
-        (latest := publisher.stream.head())
-        and latest.step == run.head().number
-        and latest.time < run.head().time
-        and not latest.restores
-    ):
+    latest, head = publisher.stream.head(), run.head()
+    if latest and latest.step == head.number and latest.time < head.time and not latest.restores:
         with opened_cache(run, publisher.workers) as cache:  # the run was restored, and has merged that round anew
-            if (
-                publisher.publish(global_weights(cache, run.head(), "BF16"), latest.step, Rewind.RESTART)
-                .result()
-                .pushed
-            ):
+            if publisher.publish(global_weights(cache, head, "BF16"), latest.step, Rewind.RESTART).result().pushed:
                 published.append(latest.step)
     while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:

@@ -54,7 +54,7 @@ class Log:
     versions: list[VersionInfo]
     streams: list[StreamInfo]
     saved_bytes: int
-    held: bool = False
+    held: bool = field(default=False, kw_only=True)
 
 
 def stream_log(stream: Stream, last: int | None) -> Log:
@@ -65,7 +65,7 @@ def stream_log(stream: Stream, last: int | None) -> Log:
     records = stream.versions.get_all(range(max(head.number - (last or head.number), 0) + 1, head.number + 1))
     horizon, tags, abandoned = stream.horizons.current(), stream.tags(), abandoned_among(records)
     versions = [_described(stream, v, horizon, tags, is_abandoned=v.number in abandoned) for v in records]
-    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions), stream.is_held(head))
+    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions), held=stream.is_held(head))
 
 
 def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *, is_abandoned: bool) -> VersionInfo:

@@ -36,8 +36,8 @@ class Status:
     """`version` is what is on disk, and `reason` says why it is not ready.
 
     `head` is the latest version, or the tagged one. `lag` is None if that does not descend from what is on disk, and
-    `lag_seconds` counts from when the first missing version was published. `held` says that a rollback holds the stream.
-    A local status knows none of these.
+    `lag_seconds` counts from when the first missing version was published. `held` says that a rollback holds
+    the stream. A local status knows none of these.
     """
 
     url: str

@@ -105,11 +105,9 @@ class _Reporter(TrainerCallback):
     def note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
         failure = upload.exception()
         self._refused += isinstance(failure, RefusedError)
-        if isinstance(failure, RefusedError | HeldError) or self._unpublished:
-            self._unpublished = {
-                "pulse/refused_steps": self._refused,
-                "pulse/held": int(isinstance(failure, HeldError)),
-            }
+        is_held = isinstance(failure, HeldError)
+        if self._refused or is_held or self._unpublished:
+            self._unpublished = {"pulse/refused_steps": self._refused, "pulse/held": int(is_held)}
         if failure is None:
             pushed = upload.result()
             sizes = {"pulse/bytes": pushed.patch_bytes or pushed.anchor_bytes or 0, "pulse/density": pushed.density}

@@ -181,9 +181,7 @@ class Outbox:
     def _settle(self, parcel: Parcel, outcome: PushResult | BaseException, *, was_sending: bool = False) -> None:
         with self._changed:
             if self._keep_going and isinstance(outcome, RefusedError | HeldError):
-                log.warning(
-                    "step %s is not published, and training goes on: %s; %s", parcel.step, outcome, outcome.hint
-                )
+                log.warning("training goes on without publishing step %s: %s; %s", parcel.step, outcome, outcome.hint)
                 self._passed_over = outcome, min(parcel.rewind, Rewind.RESTART)
             elif isinstance(outcome, BaseException):
                 self._failures.append(outcome)
