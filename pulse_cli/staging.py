@@ -122,7 +122,7 @@ def replace_output(staged: Path, out: Path) -> None:
             hint = "move it away, or choose another output"
             raise InputError(f"{old / repository} cannot be kept, since its folder would become a file", hint=hint)
         disk.ensure_folder(folders[0])
-        _duplicate(old / repository, staged / repository)
+        duplicate(old / repository, staged / repository)
         disk.sync(folders[0])
     publish(staged, out, aside=aside)
     drop_aside()
@@ -137,13 +137,14 @@ def _repositories_in(top: Path) -> list[Path]:
     return found
 
 
-def _duplicate(source: Path, copy: Path) -> None:
+def duplicate(source: Path, copy: Path) -> None:
+    """By hard links, where the file system has them."""
     if source.is_symlink():
         disk.symlink(str(source.readlink()), copy)
     elif source.is_dir():
         disk.make_folder(copy)
         for child in source.iterdir():
-            _duplicate(child, copy / child.name)
+            duplicate(child, copy / child.name)
         shutil.copymode(source, copy)
         disk.sync(copy)
     else:

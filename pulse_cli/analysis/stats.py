@@ -20,7 +20,7 @@ from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.locating import Locator
-from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.stores.urls import StorageOptions, local_output
 from pulse_cli.streams.stream import Keys, opened_stream
 
 log = logging.getLogger("pulse")
@@ -50,7 +50,7 @@ def stats(
     if plot is not None:
         from pulse_cli.analysis import plotting  # first, since matplotlib may be missing
 
-        plotting.check_path(Path(plot))
+        plotting.check_path(local_output(plot))
     if len(paths) > 1:
         reading = SaveReader(
             cast,

@@ -68,7 +68,9 @@ class Client:
         try:
             with urllib3.PoolManager(retries=False) as pool:
                 limits = urllib3.Timeout(connect=_CONNECTING, read=timeout)
-                response = pool.request(method, self._root + route, json=body, headers=headers, timeout=limits)
+                response = pool.request(
+                    method, self._root + route, json=body, headers=headers, timeout=limits, redirect=False
+                )
         except (urllib3.exceptions.HTTPError, ValueError) as error:
             raise RequestError(route, None, scrubbed(str(error), secrets)) from None
         text = response.data.decode(errors="replace")

@@ -11,7 +11,9 @@ from pulse_cli.checkpoints.saves import open_seed
 from pulse_cli.folders.pulled_folder import NEXT, PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.records import seal
+from pulse_cli.formats.wording import option
 from pulse_cli.patches.in_place import Editor, resumed_journal
+from pulse_cli.patches.losses import check_is_no_save, found_at
 from pulse_cli.replicas.replica import Copy, Receipt
 
 
@@ -33,12 +35,15 @@ class InPlaceFolder(PulledFolder):
         self._unstage()
         if self._users_copy and checkpoint.inputs == self._users_copy.inputs and self._version_folder() is None:
             self.links.check_no_other_model(checkpoint.files)
+            hint = f"pull into a new folder, with this one as {option('seed')}"
+            check_is_no_save(found_at(self.path), checkpoint, hint)
             self._adopt(_adoptable(self._users_copy, checkpoint))
         folder, base = self._version_folder(), self.checkpoint()
         if not folder or not base:
             super().stage(checkpoint)
             return
         self._make_room(checkpoint)
+        self._keep_edits(folder)
         journal = self._staging.enter_context(resumed_journal(folder, self._workers))
         recorder = self._start_recording(base, checkpoint)
         editor = Editor(journal, base, base.files, self._workers, recorder.see if recorder else None)

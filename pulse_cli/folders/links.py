@@ -9,6 +9,7 @@ from pulse_cli import disk, staging
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
+from pulse_cli.patches.displacing import displaced_in
 
 log = logging.getLogger("pulse")
 
@@ -57,7 +58,7 @@ class Links:
         wrong = [path for path in paths if not self.is_ours(path)]
         for path in wrong:
             if obstacle := self.obstacle(path):
-                aside = self._root / ".pulse" / "displaced" / staging.token() / obstacle.name
+                aside = displaced_in(self._root) / staging.token() / obstacle.name
                 disk.ensure_folder(aside.parent)
                 disk.rename(obstacle, aside)
                 disk.sync(aside.parent)

@@ -23,6 +23,7 @@ from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.checkpoints.reading import StrPath, open_files
 from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.folders.changes import Recorder
+from pulse_cli.folders.edits import files_in, keep_edits
 from pulse_cli.folders.links import Links
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, InputError
@@ -32,6 +33,7 @@ from pulse_cli.formats.stream import Identity, Version
 from pulse_cli.patches.in_place import JOURNAL, resumed_journal
 from pulse_cli.pools import Workers
 from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
+from pulse_cli.stores.urls import local_output
 from pulse_cli.waiting import NotYetError
 
 log = logging.getLogger("pulse")
@@ -49,18 +51,26 @@ class PulledFolder:
     """The replica on disk.
 
     With `records_changes`, each commit leaves what it has changed in the file `changes`.
+    Without `keeps_edits`, the folder is pulse's own, and any change to its files is damage.
     """
 
     def __init__(
-        self, path: StrPath, workers: Workers, *, keep_previous: bool = True, records_changes: bool = False
+        self,
+        path: StrPath,
+        workers: Workers,
+        *,
+        keep_previous: bool = True,
+        records_changes: bool = False,
+        keeps_edits: bool = True,
     ) -> None:
-        self.path, self.label = Path(path), str(Path(path))
+        self.path, self.label = local_output(path), str(Path(path))
         if not os.fspath(path) or (self.path.exists() and not self.path.is_dir()):
             raise InputError(f"{os.fspath(path)!r} is not a folder")
         self.own = self.path / ".pulse"
         self._versions, self._current = self.own / "versions", self.own / "current"
         self.links, self._workers, self._keep_previous = Links(self.path), workers, keep_previous
         self.changes, self._records_changes = self.own / "changes", records_changes
+        self._keeps_edits = keeps_edits
         self._recorder: Recorder | None = None
         self._staging = contextlib.ExitStack()
         self._staged: _Staged | None = None
@@ -169,6 +179,7 @@ class PulledFolder:
         if staged := self._staged:
             if staged.fingerprint != receipt.fingerprint:
                 raise MismatchError("the files changed between two passes")
+            self._keep_edits(self._version_folder())
             self._publish_changes(receipt)
             _keep_time_if_equal(self._current / _CONFIG, staged.folder / _CONFIG)
             stamped = replace(receipt, stamps=stamps_of(staged.folder, staged.paths))
@@ -258,7 +269,12 @@ class PulledFolder:
     def _sweep(self) -> None:
         for folder in self._versions.iterdir():
             if folder != self._version_folder():
+                self._keep_edits(folder)
                 staging.remove_if_unused(folder)
+
+    def _keep_edits(self, folder: Path | None) -> None:
+        if self._keeps_edits and folder and (receipt := _read(folder / _RECEIPT)):
+            keep_edits(folder, stamps_of(folder, list(files_in(folder))), receipt, self.path, self._workers)
 
 
 def is_as_pulled(version_folder: Path) -> bool:

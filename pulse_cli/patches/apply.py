@@ -13,12 +13,13 @@ from pulse_cli.checkpoints.writing import write_checkpoint
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.chain import Chain
-from pulse_cli.patches.in_place import Editor, resumed_journal
+from pulse_cli.patches.in_place import OwnFilesEditor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, patch_opener
+from pulse_cli.patches.losses import check_is_no_save, check_keeps_masters, found_at
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.stores.locating import Locator
-from pulse_cli.stores.urls import StorageOptions, is_url
+from pulse_cli.stores.urls import StorageOptions, is_url, local_output
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def apply(
         raise InputError(f"give either {option('out')} or {option('in_place', True)}")
     if is_url(base if out is None else out):
         raise InputError("the result must go to a local path", hint=f"give one with {option('out')}")
+    out_path = None if out is None else local_output(out)
     workers = Workers(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
 
@@ -67,14 +69,14 @@ def apply(
             journal = stack.enter_context(resumed_journal(Path(base), workers))
         locate = stack.enter_context(Locator(storage_options, workers.threads, next(filter(is_url, locations), None)))
         old = open_checkpoint(locate(base), selection, allow_missing=allow_missing)
-        if out is not None:
-            staging.check_output(Path(out), [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
+        if out_path:
+            staging.check_output(out_path, [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
         chain = Chain([stack.enter_context(patch_opener(location, storage_options)) for location in locations])
         sink: staging.Sink[Checkpoint, None]
-        if out is None:
-            sink = Editor(journal, old, chain.removed, workers)  # which is complete before anything is staged
+        if out_path is None:
+            sink = OwnFilesEditor(journal, old, chain.removed, workers)  # which is complete before anything is staged
         else:
-            sink = _Output(Path(out), stack, force, workers)
+            sink = _Output(out_path, stack, force, workers)
         needed = rebuild(old, chain, sink, workers)
         manifest = chain.open(len(chain) - 1).manifest
         sink.commit()
@@ -93,6 +95,10 @@ class _Output:
         return self._stack.enter_context(staging.workspace(self._out.parent)) / "out"
 
     def stage(self, target: Checkpoint, /) -> None:
+        if self._out.exists() and not self._out.is_symlink():
+            old, hint = found_at(self._out), "choose another output, or delete this one first"
+            check_keeps_masters(old, target, hint)
+            check_is_no_save(old, target, hint)
         write_checkpoint(target, self._staged, self._workers)
 
     def commit(self) -> None:

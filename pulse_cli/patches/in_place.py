@@ -21,7 +21,9 @@ from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.paths import SINGLE_FILE
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
+from pulse_cli.patches.displacing import keep_aside
 from pulse_cli.patches.journal import Journal, is_editable
+from pulse_cli.patches.losses import check_keeps_masters, proven_files
 from pulse_cli.pools import Workers
 
 JOURNAL = ".pulse-journal"
@@ -141,6 +143,25 @@ class Editor:
                 )
         if file.is_dir() and not all(p.relative_to(self._root).as_posix() in gone for p in file.iterdir()):
             raise InputError(f"cannot update in place: the folder {file} is in the way", hint=f"use {option('out')}")
+
+
+class OwnFilesEditor(Editor):
+    """For the user's own files, which no stream can bring back."""
+
+    def stage(self, target: Checkpoint, /) -> None:
+        check_keeps_masters(self._base, target, f"write the result to a new folder with {option('out')}")
+        self._proven = proven_files(self._base, target)
+        super().stage(target)
+
+    def commit(self) -> None:
+        doomed = [self._root / path for path in self._plan.replaced + self._plan.removed if path not in self._proven]
+        top = self._journal.folder.parent
+        files = {file.relative_to(top).as_posix(): file for file in doomed if file.is_file() and not file.is_symlink()}
+        keep_aside(files, top, "may not be what the patch was made from")
+        super().commit()
+
+    def _can_edit(self, path: str) -> bool:
+        return path in self._proven and super()._can_edit(path)
 
 
 def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:

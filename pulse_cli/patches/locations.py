@@ -1,6 +1,7 @@
 """Where a patch is read from and written to: a path, a URL, or an open binary file."""
 
 import contextlib
+import filecmp
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,8 @@ from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.formats.container import Write
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
-from pulse_cli.stores.urls import StorageOptions, Url, path_of, redacted
+from pulse_cli.formats.wording import option
+from pulse_cli.stores.urls import StorageOptions, Url, check_is_plain, path_of, redacted
 
 Location = str | os.PathLike[str] | BinaryIO
 
@@ -69,7 +71,7 @@ def patch_opener(location: Location, storage_options: StorageOptions | None = No
 def patch_output(
     location: Location, inputs: Iterable[Path], force: bool, storage_options: StorageOptions | None
 ) -> Iterator[Write]:
-    """A path or a URL gets the patch whole or not at all, and an older patch there is replaced."""
+    """A path or a URL gets the patch whole or not at all, and what else is there is replaced only by `force`."""
     path = local_path(location)
     if not isinstance(location, str | os.PathLike):
         yield location.write
@@ -85,11 +87,14 @@ def patch_output(
     else:
         if path.is_dir() or os.fspath(location).endswith("/"):
             raise InputError(f"{location} names a folder", hint="name the patch's file")
-        is_replaceable = path.is_file() and (looks_like_patch(path) or not path.stat().st_size)
-        staging.check_output(path, inputs, force=force or is_replaceable)
+        check_is_plain(location)
+        may_be_ours = path.is_file() and (looks_like_patch(path) or not path.stat().st_size)
+        staging.check_output(path, inputs, force=force or may_be_ours)
         with staging.workspace(path.parent) as folder:
             file = disk.Appender(folder / "patch")
             yield file.write
             file.flush()
+            if not force and path.is_file() and path.stat().st_size and not filecmp.cmp(file.path, path, shallow=False):
+                raise InputError(f"{path} holds another patch", hint=f"{option('force', True)} replaces it")
             disk.sync(file.path)
             staging.publish(file.path, path)

@@ -8,7 +8,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urljoin, urlsplit
 
 import urllib3
 
@@ -17,9 +17,8 @@ from pulse_cli.stores.backend import REQUESTS_AT_ONCE, Backend, Stat, error_for_
 
 _READ_SIZE = 1 << 18
 _AS_WRITTEN = "/%!$&'()*+,;=:@"  # the name of a patch comes from a URL, whose signature may cover its spelling
-_ONLY_REDIRECTS = urllib3.Retry(
-    total=None, connect=0, read=0, other=0, status=0, redirect=5, respect_retry_after_header=False
-)
+_MOST_REDIRECTS = 5
+_UNCACHED = {"Cache-Control": "no-cache"}  # a cached 404 would hide new versions
 
 
 class HttpBackend(Backend):
@@ -28,8 +27,7 @@ class HttpBackend(Backend):
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         parts = urlsplit(url)
         self._root = _without_login(parts)._replace(path=parts.path.rstrip("/"))
-        # A cached 404 would hide new versions.
-        self._headers = {"Cache-Control": "no-cache", **options.get("headers", {})}
+        self._headers = {**options.get("headers", {})}
         if login := _login(parts):
             self._headers |= urllib3.make_headers(basic_auth=login)
         proxy = urllib.request.getproxies().get(parts.scheme)
@@ -69,10 +67,7 @@ class HttpBackend(Backend):
     def _request(self, method: str, key: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
         url = self._root._replace(path=f"{self._root.path}/{quote(key, _AS_WRITTEN)}").geturl()
         try:
-            response = self._pool.request(
-                method, url, headers=self._headers | headers, retries=_ONLY_REDIRECTS, timeout=timeout(),
-                preload_content=False,
-            )  # fmt: skip
+            response = self._follow(method, url, headers)
             with contextlib.closing(response):
                 if response.status not in (200, 206):
                     response.drain_conn()
@@ -86,6 +81,28 @@ class HttpBackend(Backend):
             raise (StoreError if is_lasting else OutageError)(str(cause)) from None
         except (ValueError, TypeError):  # its text would quote the header, which may be a token
             raise InputError("the HTTP URL or a header is not valid") from None
+
+    def _follow(self, method: str, url: str, headers: dict[str, str]) -> urllib3.BaseHTTPResponse:
+        """Any header of the user's may be a credential, so none goes on once a redirect has left the origin."""
+        private = self._headers
+        for _ in range(_MOST_REDIRECTS + 1):
+            response = self._pool.request(
+                method, url, headers=_UNCACHED | private | headers, retries=False, redirect=False, timeout=timeout(),
+                preload_content=False,
+            )  # fmt: skip
+            if not (location := response.get_redirect_location()):
+                return response
+            response.drain_conn()
+            following = urljoin(url, location)
+            if _origin(following) != _origin(url):
+                private = {}
+            url = following
+        raise OutageError("too many redirects")
+
+
+def _origin(url: str) -> tuple[str | None, str | None, int]:
+    parts = urllib3.util.parse_url(url)  # the parser that decides where the request goes
+    return parts.scheme, parts.host, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _through(proxy: str) -> urllib3.PoolManager:

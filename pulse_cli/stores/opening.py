@@ -1,14 +1,22 @@
 """From a URL to a store. A back end's library is imported only when it is used."""
 
 import os
-import re
 import warnings
 
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import Backend
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url, is_url, path_of, redacted, scheme_of, scrubbed, secrets_in
+from pulse_cli.stores.urls import (
+    StorageOptions,
+    Url,
+    check_is_plain,
+    path_of,
+    redacted,
+    scheme_of,
+    scrubbed,
+    secrets_in,
+)
 
 _EXTRAS = {"s3": "s3", "gcs": "gcs", "ssh": "ssh", "hf": "hub"}
 
@@ -19,11 +27,11 @@ def open_store(url: Url, storage_options: StorageOptions | None = None) -> Store
     if not text:
         raise InputError("the URL is empty")
     if path := path_of(text):
-        if re.match(r"[a-z][a-z0-9]+:/|[\w.-]+@[\w.-]+:", text) and not is_url(text):
-            raise InputError("this is neither a URL nor a plain path", hint="a URL starts as s3:// or ssh:// does")
+        check_is_plain(text)
         if path.is_file():
             raise InputError(f"{path} is a file, where a folder or a URL is needed")
-        return Store(FolderBackend(path.absolute()), str(path), single_writer=single_writer)
+        label = f"./{path}" if ":" in str(path).partition("/")[0] else str(path)  # so that it opens again
+        return Store(FolderBackend(path.absolute()), label, single_writer=single_writer)
 
     scheme, secrets = text.partition("://")[0].lower(), secrets_in(text, options)
     try:

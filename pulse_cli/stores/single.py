@@ -38,13 +38,26 @@ def _holds_no_patch(store: Store, name: str) -> bool:
     return bool(start) and not PATCH.is_start(start[: len(PATCH.magic)])
 
 
+def _holds_other_bytes(store: Store, name: str, file: IO[bytes]) -> bool:
+    file.seek(0)
+    try:
+        if any(chunk != file.read(len(chunk)) for chunk in store.chunks(name)):
+            return True
+    except MissingError:
+        return False
+    return file.tell() > 0 and bool(file.read(1))
+
+
 @contextlib.contextmanager
 def uploading(url: str, force: bool, storage_options: StorageOptions | None) -> Iterator[Callable[[bytes], object]]:
-    """What is written is uploaded at the end, unless the block raises. What is no patch needs `force`."""
+    """What is written is uploaded at the end, unless the block raises. Other bytes there need `force`."""
     folder, name = _split(url)
+    hint = f"{option('force', True)} replaces it"
     with open_store(folder, storage_options) as store, tempfile.NamedTemporaryFile(prefix="pulse-") as spool:
         if not force and _holds_no_patch(store, name):
-            raise InputError(f"{redacted(url)} exists, and is no patch", hint=f"{option('force', True)} replaces it")
+            raise InputError(f"{redacted(url)} exists, and is no patch", hint=hint)
         yield spool.write
         spool.flush()
+        if not force and _holds_other_bytes(store, name, spool):
+            raise InputError(f"{redacted(url)} holds another patch", hint=hint)
         store.put(name, Path(spool.name))

@@ -7,10 +7,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from pulse_cli.formats.errors import InputError
+
 Url = str | os.PathLike[str]
 StorageOptions = Mapping[str, Any]
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
+_SCHEMES = "s3a?|gc?s|https?|ssh|sftp|hf|az|abfss?"
+_MISTYPED_URL = re.compile(
+    rf"""(?!\.\.?/) (?:
+        (?![^/:]*(?<![\d.])\d\d:\d\d(?!\d)) [^/:]*:  # as in r2:bucket or host:folder, but not a time of day
+        | (?:{_SCHEMES})//  # the colon is missing
+        | .*/(?:{_SCHEMES}):/  # it was joined to a folder
+    )""",
+    re.VERBOSE | re.IGNORECASE,
+)
 _AFTER_SCHEME = re.compile(r"(\w+)://((?:(?!\w+://).)*)")
 # Up to the last @ of the host part; or, since a password may hold slashes, any @ after a colon that starts no port.
 _LOGIN = re.compile(r"([^/:\s]*)(?::([^/]*|(?!\d*[/\s]).*))?@")
@@ -40,6 +51,21 @@ def path_of(url: Url) -> Path | None:
     if not isinstance(url, str) or not is_url(url):
         return Path(url)
     return Path(unquote(url.removeprefix("file://"))) if url.startswith("file://") else None
+
+
+def check_is_plain(place: Url) -> None:
+    """Refuse a path that was meant as a URL, since writing there would look like an upload."""
+    if not is_url(place) and _MISTYPED_URL.match(os.fspath(place)):  # it is not quoted, as it may hold a password
+        hint = "a URL starts as s3:// or ssh:// does, and is given as text; start a local path like this with ./"
+        raise InputError("this is neither a URL nor a plain path", hint=hint)
+
+
+def local_output(place: Url) -> Path:
+    """For what can be written to this machine only."""
+    if is_url(place):
+        raise InputError(f"{redacted(os.fspath(place))} is a URL, where a local path is needed")
+    check_is_plain(place)
+    return Path(place)
 
 
 def redacted(url: str) -> str:

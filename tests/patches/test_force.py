@@ -59,7 +59,7 @@ def test_a_repository_goes_on(steps, has_links, monkeypatch):
 
 def test_a_single_file_cannot_replace_a_repository(steps, out):
     base, target, before = min(steps[0].glob("*.safetensors")), min(steps[1].glob("*.safetensors")), contents(out)
-    pulse_cli.diff(base, target, "patch")
+    pulse_cli.diff(base, target, "patch", force=True)
     with pytest.raises(pulse_cli.InputError, match="cannot be kept"):
         pulse_cli.apply(base, "patch", out, force=True)
     assert contents(out) == before
