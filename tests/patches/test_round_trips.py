@@ -144,7 +144,7 @@ def test_side_files_travel_and_a_large_unchanged_one_does_not(steps):
     (base / "tokenizer.json").unlink()
     with pytest.raises(pulse_cli.WrongBaseError, match=r"tokenizer\.json"):
         pulse_cli.apply(base, "patch", "out")
-    assert "tokenizer.json" not in pulse_cli.diff(base, target, "patch", exclude="token*").files
+    assert "tokenizer.json" not in pulse_cli.diff(base, target, "other", exclude="token*").files
 
 
 def test_a_cache_snapshot_of_links_gives_plain_files(steps):
@@ -166,12 +166,12 @@ def test_a_cast_patch_applies_to_the_view_and_to_the_masters():
     masters, view = simulation.save(Path("f0"), 2, "F32"), simulation.save(Path("h0"), 2)
     simulation.step().save(Path("f1"), 2, "F32")
     assert "cast='bf16'" in pulse_cli.diff(masters, "f1", "patch").notes[0]
-    pulse_cli.diff(masters, "f1", "patch", cast="bf16")
+    pulse_cli.diff(masters, "f1", "patch", cast="bf16", force=True)
     for base in (masters, view):
         pulse_cli.apply(base, "patch", "out", force=True)
         assert contents("out") == contents(simulation.save(Path("h1"), 2))
 
-    pulse_cli.diff(masters, "f1", "patch", cast="bf16", keep="layers.1.*")
+    pulse_cli.diff(masters, "f1", "patch", cast="bf16", keep="layers.1.*", force=True)
     pulse_cli.apply(masters, "patch", "out", force=True)
     assert [t.name for t in pulse_cli.inspect("out").tensors if t.dtype == "F32"] == ["layers.1.weight"]
 

@@ -143,14 +143,14 @@ def test_urls_are_shown_without_their_secrets(url, shown):
     assert redacted(url) == shown
 
 
-def test_a_patch_at_a_url_replaces_only_a_patch(s3, steps):
+def test_a_patch_at_a_url_replaces_nothing_else_without_force(s3, steps):
     with open_store(s3) as store:
         store.put("weights", b"precious")
     for url in (f"{s3}/weights", (steps[1] / "config.json").as_uri()):
         with pytest.raises(InputError):
             pulse_cli.diff(steps[0], steps[1], url)
     pulse_cli.diff(steps[0], steps[1], f"{s3}/weights", force=True)
-    assert pulse_cli.diff(steps[1], steps[2], f"{s3}/weights") == pulse_cli.inspect(f"{s3}/weights")
+    assert pulse_cli.diff(steps[0], steps[1], f"{s3}/weights") == pulse_cli.inspect(f"{s3}/weights")
 
 
 def test_writers_to_a_folder_spare_each_others_work_without_a_shared_lock(monkeypatch):
