@@ -2,6 +2,7 @@
 
 Whoever uses an entry locks its folder, its `.pulse` or one of its `.pulse/versions/*`. Eviction takes all these
 locks. It leaves the first two folders, since a process that waits for a deleted one would get a worthless lock.
+It also leaves every file that pulse has not written, and does not count them.
 """
 
 import contextlib
@@ -11,7 +12,6 @@ import os
 import re
 import shutil
 import stat
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from typing import ClassVar, NamedTuple
 import xxhash
 
 from pulse_cli import disk
+from pulse_cli.folders.links import Links
 from pulse_cli.formats.errors import PulseError, SetupError
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.stores.ledger import timestamp
@@ -32,6 +33,10 @@ log = logging.getLogger("pulse")
 _LABEL = ".pulse-cache.json"
 _UNLABELLED = re.compile(r"(bases|runs)/[0-9a-f]{16}")  # as release 0.1.0 left them
 _UNLABELLED_SIGNS = (".pulse", "downloads", "snapshots")
+_OWN_FILE = re.compile(
+    r"\.pulse/(?!displaced/).+|\.pulse-tmp-.+|round\.json|downloads/[0-9a-f]{64}\.\d+"
+    r"|snapshots/\d{10}-[0-9a-f]{16}-(weights|momentum)-\d+\.safetensors"
+)
 _SHARE_OF_DISK = 0.25
 _WITHOUT_DISK_SIZE = 100 * 10**9
 _LASTING = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
@@ -94,10 +99,9 @@ def cache(url: Url | None = None, *, clear: bool = False) -> CacheInfo:
 def cache_root() -> Path:
     if chosen := os.environ.get("PULSE_CACHE_DIR"):
         return Path(chosen).absolute()
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home raises for a user without a name
-    if sys.platform == "darwin":
-        return home / "Library/Caches/pulse"
-    return Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache") / "pulse"
+    import platformdirs
+
+    return platformdirs.user_cache_path("pulse")
 
 
 def cache_folder(purpose: str, store: Store, name: str | None = None) -> Path:
@@ -178,15 +182,27 @@ def _measured(folder: Path) -> _Found:
     for path, status in _statuses(folder):
         if stat.S_ISDIR(status.st_mode):
             used = max(used, status.st_mtime)
-        elif stat.S_ISREG(status.st_mode) and path.name != _LABEL:
+        elif stat.S_ISREG(status.st_mode) and _is_own_file(folder, path):
             size += status.st_size
     label = _label_of(folder)
     return _Found(folder, label.url if label else None, size, used)
 
 
+def _is_own_file(folder: Path, file: Path) -> bool:
+    name = file.relative_to(folder).as_posix()
+    return bool(_OWN_FILE.fullmatch(name)) or Links(folder).is_ours(name)
+
+
+def _files(folder: Path) -> list[Path]:
+    """All in an entry but its label, links included."""
+    files = [path for path, status in _statuses(folder) if not stat.S_ISDIR(status.st_mode)]
+    return [path for path in files if path != folder / _LABEL]
+
+
 def _statuses(top: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    for folder, _, files in os.walk(top):
-        for path in (Path(folder, name) for name in ("", *files)):
+    for folder, folders, files in os.walk(top):
+        links = [name for name in folders if os.path.islink(Path(folder, name))]  # noqa: PTH114 - it never raises
+        for path in (Path(folder, name) for name in ("", *files, *links)):
             with contextlib.suppress(OSError):  # its user may be replacing it
                 yield path, path.lstat()
 
@@ -234,16 +250,20 @@ def _empty(found: _Found) -> bool:
     with _locks_of(found) as locked:
         if not locked:
             return False
-        doomed = [path for path in found.folder.iterdir() if path.name not in (_LABEL, own.name)]
-        if own in locked:
-            doomed += [path for path in own.iterdir() if path.name != "versions"]
-            doomed += own.glob("versions/*")
-        for path in sorted(doomed, key=lambda path: path.is_dir() and not path.is_symlink()):
+        files = [path for path in _files(found.folder) if own not in path.parents and _is_own_file(found.folder, path)]
+        for path in sorted(files, key=lambda path: len(path.parts)):
             disk.remove(path)
+            disk.remove_empty_folders(path.parent, found.folder)
+        if own in locked:
+            doomed = [path for path in own.iterdir() if path.name not in ("versions", "displaced")]
+            doomed += own.glob("versions/*")
+            for path in sorted(doomed, key=lambda path: path.is_dir() and not path.is_symlink()):
+                disk.remove(path)
     return True
 
 
 def _remove_husk(found: _Found) -> None:
     with _locks_of(found) as locked:
-        if locked and _measured(found.folder) == found:
+        is_all_ours = found.url and all(_is_own_file(found.folder, path) for path in _files(found.folder))
+        if locked and is_all_ours and _measured(found.folder) == found:
             disk.remove(found.folder)

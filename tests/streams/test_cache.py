@@ -96,11 +96,40 @@ def test_what_the_first_release_left_is_listed_and_evicted_and_strangers_are_not
     assert all(file.exists() for file in strangers)
 
 
+@pytest.mark.parametrize("how", ["clear", "evict"])
+def test_the_files_of_others_stay_even_inside_an_entry(steps, monkeypatch, how):
+    pulse_cli.push(steps[0], "stream")
+    pulse_cli.loco_init(runs.save("model", runs.initial()), "run", trainers="a,b")
+    runs.pulled("run")
+    base, run = (Path(only(pulse_cli.cache(url).entries).path) for url in ("stream", "run"))
+    theirs = {base / "notes.txt", base / ".pulse/displaced/1/config.json", run / "snapshots/results.csv"}
+    theirs |= {cache_root() / f"runs/0123456789abcdef/{name}/results.csv" for name in ("snapshots", "downloads")}
+    for file in theirs:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("not pulse's")
+    if how == "clear":
+        pulse_cli.cache(clear=True)
+    else:
+        monkeypatch.setenv("PULSE_CACHE_SIZE", "0")
+    for _ in range(2):  # the second time, what was emptied is old enough to go
+        cache_folder("bases", open_store("other"))
+        age(cache_root(), 2 * 86400)
+    left = {path for path in cache_root().rglob("*") if not path.is_dir() and path.name != ".pulse-cache.json"}
+    assert left == theirs
+
+
+def test_the_cache_is_where_the_platform_keeps_caches(monkeypatch, tmp_path):
+    monkeypatch.delenv("PULSE_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    assert cache_root() in (tmp_path / ".cache/pulse", tmp_path / "Library/Caches/pulse")
+
+
 def test_no_credential_is_stored():
     url = f"https://token22:hunter22@{DEAD_END}/policy?signature=secret22"
-    (cache_folder("bases", open_store(url)) / "copy").write_text("weights")
+    (cache_folder("bases", open_store(url)) / "round.json").write_text("weights")
     assert only(pulse_cli.cache(url).entries).url == f"https://{DEAD_END}/policy"
-    assert b"22:" not in (stored := only(cache_root().rglob("*.json")).read_bytes())
+    assert b"22:" not in (stored := only(cache_root().rglob(".pulse-cache.json")).read_bytes())
     assert b"hunter" not in stored
     assert b"secret" not in stored
 
