@@ -12,10 +12,12 @@ from pulse_cli.formats.pages import PAGE, Piece, check_page, page_body, page_dig
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes, DecodeError
-from pulse_cli.stores.objects import discard
+from pulse_cli.stores.objects import DRAFT_SUFFIX, PART_SUFFIX, discard
 from pulse_cli.stores.store import Store
 
 _LARGEST_FILE = 8 * PAGE + (100 << 20)
+_KINDS = r"(?:(?:shard|template)\.pulse" + PART_SUFFIX + r"|hashes\.bin|[a-z]+-\d{5,7}\.safetensors)"
+_OWN_NAME = re.compile(r"(\d{10})-([0-9a-f]{16})-" + _KINDS + DRAFT_SUFFIX)
 
 
 class Page(NamedTuple):
@@ -28,8 +30,8 @@ class Page(NamedTuple):
 
 
 def owner_of(name: str) -> tuple[int, str] | None:
-    """The number and the id in the name or key of a page or a shard."""
-    match = re.match(r"(\d{10})-([0-9a-f]+)-", name.rpartition("/")[2])
+    """The number and the id in the name or key of a page or a shard. None for a name that pulse does not give."""
+    match = _OWN_NAME.fullmatch(name.rpartition("/")[2])
     return (int(match[1]), match[2]) if match else None
 
 

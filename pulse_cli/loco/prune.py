@@ -5,14 +5,17 @@ import re
 import time
 
 from pulse_cli.formats.errors import DamagedError
-from pulse_cli.formats.loco import Round
+from pulse_cli.formats.loco import Delivery, Round
+from pulse_cli.formats.records import unseal
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.page_files import owner_of
 from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.run import Run, delivery_key
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Workers, all_of
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
+from pulse_cli.stores.objects import DRAFT_SUFFIX
 from pulse_cli.stores.results import PruneResult, delete
 
 
@@ -34,16 +37,26 @@ def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneRes
         """What belongs to the open round may be under way. A trainer keeps its own copy of a late shard."""
         if key.startswith(spared):
             return False
-        if delivery := re.match(r"deliveries/(\d{10})-", key):
-            return int(delivery[1]) < first_kept
+        if delivery := re.fullmatch(r"deliveries/(\d{10})-.+\.json" + DRAFT_SUFFIX, key):
+            return int(delivery[1]) < first_kept and (not key.endswith(".json") or _is_delivery(run, key))
         owner = owner_of(key)
         return owner is not None and owner[0] <= head.number and owner not in owners
 
     sizes = {f"{folder}/{name}": size for folder, names in listings.items() for name, size in names.items()}
     if not dry_run and first_kept:
         run.horizons.advance(first_kept)
-    doomed = {key: size for key, size in sorted(sizes.items()) if is_doomed(key)}
+    keys = sorted(sizes)
+    verdicts = all_of(is_doomed, keys, REQUESTS_AT_ONCE)
+    doomed = {key: sizes[key] for key, goes in zip(keys, verdicts, strict=True) if goes}
     return delete(run.store, doomed, first_kept, head.number, dry_run)
+
+
+def _is_delivery(run: Run, key: str) -> bool:
+    """A trainer may have any name, so only the content tells its record from a file of the user's."""
+    with contextlib.suppress(DamagedError):
+        delivery = unseal(run.store.get(key) or b"", Delivery, run.store.label(key))
+        return key == delivery_key(delivery.round, delivery.trainer)
+    return False
 
 
 def _horizon(run: Run, head: Round, keep_last: int, grace: float) -> int:

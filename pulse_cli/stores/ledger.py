@@ -105,6 +105,17 @@ class Ledger(Generic[R]):
             return guess
         return None if guess == self._first else self.last_number()
 
+    def last_before_gap(self, last: int) -> int:
+        """For a copy that is written out of order, where doubling may leap a gap. Its hint never passes one."""
+        hinted = self._hint() or 0
+        if hinted > last:  # as after a restore from a backup
+            hinted = 0
+        for start in range(max(hinted + 1, self._first), last + 1, _READS_AT_ONCE):
+            numbers = range(start, min(start + _READS_AT_ONCE, last + 1))
+            if None in (records := all_of(self.raw, numbers, _READS_AT_ONCE)):
+                return start + records.index(None) - 1
+        return last
+
     def last(self) -> R | None:
         number = self.last_number()
         return None if number is None else self.get(number)

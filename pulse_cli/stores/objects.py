@@ -18,6 +18,10 @@ from pulse_cli.stores.store import Store
 
 TRANSFERS = 4
 
+# Patterns for the ends of pulse's own keys. A key with any other end is somebody else's, and is never deleted.
+PART_SUFFIX = r"(?:\.[1-9]\d{0,6})?"
+DRAFT_SUFFIX = r"(?:\.tmp-[0-9a-f]{16})?"  # of an upload over SSH that was cut off
+
 _MOST_UPLOADS = 32  # each holds a part, so this is 512 MiB
 _QUICK_SECONDS = 2.0
 
@@ -144,6 +148,11 @@ def read_through(store: Store, stored: StoredObject, visit: Callable[[str, bytes
     for member in stored.members:
         if combined_hash(islice(hashes, len(member.parts()))) != member.sha256:
             raise BrokenObjectError(store, member, "is damaged")
+
+
+def is_present(store: Store, stored: StoredObject) -> bool:
+    """Whether all its parts have their sizes. None is read."""
+    return all(store.size(key) == size for key, size in stored.parts())
 
 
 def is_sound(store: Store, stored: StoredObject) -> bool:

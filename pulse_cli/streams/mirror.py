@@ -6,12 +6,15 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
-from pulse_cli.formats.stream import StoredObject, Tags, Version
+from pulse_cli.formats.stream import Horizon, StoredObject, Tags, Version
 from pulse_cli.pools import Pool, Progress, all_of, in_order
-from pulse_cli.stores.objects import is_sound, read_through
+from pulse_cli.stores.ledger import Ledger, R
+from pulse_cli.stores.objects import is_present, is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.routes import anchor_places
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.streams.tags import with_pins
 from pulse_cli.waiting import NotYetError, poll
@@ -70,11 +73,20 @@ class _AheadError(ConflictError, NotYetError):
     """Somebody has pushed to the mirror; or, which a relay outlives, its source lags."""
 
 
+def _without(lost: list[int], horizon: Horizon) -> Horizon:
+    whole = [(first, last) for first, last in horizon.spared if not any(first <= number <= last for number in lost)]
+    return replace(horizon, spared=tuple(whole))
+
+
 class _Relay:
     def __init__(self, source: Stream, copy: Stream, progress: Progress | None) -> None:
         self._source, self._copy, self._progress = source, copy, progress
         self._known: int | None = None
         self._tags: Tags | None = None  # as the mirror has them, with all that they need
+        self._awaited: dict[int, Version] = {}  # versions at the mirror whose anchors may still come
+        self._handovers = 0  # that the mirror is known to have
+        self._has_spared = False
+        self._passes_since_tags = 0
         self._copied_sizes: list[int] = []
         self._lock = threading.Lock()
         self._done = self._total = 0  # bytes of the objects that this pass has begun
@@ -93,23 +105,29 @@ class _Relay:
             raise self._diverged()
         if not last:
             self._copy.check_is_free()
+            self._known, self._tags, self._handovers = None, None, 0  # it may have been deleted meanwhile
         elif last.number > head.number:
             raise _AheadError(f"{self._copy.url} is at version {last.number}, ahead of {self._source.url}")
-        else:
-            self._add_late_anchor(last)
-        have, first_kept = shared, self._source.horizons.first_kept() if shared < head.number else 0
+        self._copy_handovers()
+        have = shared if shared in (0, self._known) else self._copy.versions.last_before_gap(shared)
+        had, first_kept = have, self._source.horizons.first_kept() if have < head.number else 0
         while have < head.number:
             try:
                 self._extend(have, head.number, first_kept)
                 break
             except DamagedError as error:  # or pruned meanwhile, or signed by an older key
-                head, have = self._source.require_head(), self._copy.versions.last_number() or 0
+                head = self._source.require_head()
+                self._copy_handovers()
+                have = self._copy.versions.last_before_gap(self._copy.versions.last_number() or 0)
                 if (first_kept := self._next_anchored(max(have + 1, first_kept), head)) == 0:
                     raise
                 log.warning("%s; going on from version %d", error, first_kept)
+        self._copy_resumes(head)
+        self._await_anchors(head)
         self._known = head.number
         tags_changed = self._copy_tags(tags, head)
-        copied = head.number - shared, sum(self._copied_sizes), tags_changed
+        self._add_late_anchors()
+        copied = head.number - had, sum(self._copied_sizes), tags_changed
         return MirrorResult(self._source.url, self._copy.url, head.number, head.step, *copied)
 
     def _next_anchored(self, stuck: int, head: Version) -> int:
@@ -120,6 +138,8 @@ class _Relay:
     def _extend(self, have: int, head: int, first_kept: int) -> None:
         """Objects are copied side by side. Records follow in order, since readers count on there being no gaps."""
         numbers = range(max(have + 1, first_kept), head + 1)
+        if have and first_kept > have + 1:
+            self._copy.versions.hint(have)  # from there, a reader's search ends at the gap
 
         def copy_objects(number: int) -> Version:
             version = self._source.versions.get(number)
@@ -143,35 +163,82 @@ class _Relay:
             self._copy_version(have + 1)
         self._copy.versions.hint(head)
 
+    def _copy_handovers(self) -> None:
+        """After the source's head and tags were read, and before they are copied: readers need these to trust them."""
+        while self._copy_if_new(self._source.handovers, self._copy.handovers, self._handovers + 1):
+            self._copy.handovers.hint(self._handovers + 1)
+            self._handovers += 1
+
+    def _copy_resumes(self, head: Version) -> None:
+        """A resume comes while its rollback is the head, so a relay looks back only as far as its last head."""
+        rollback = head.last_rollback
+        try:
+            while rollback >= (self._known or 1):
+                if self._source.resumes.find(rollback):
+                    self._copy_if_new(self._source.resumes, self._copy.resumes, rollback)
+                rollback = self._copy.versions.get(rollback - 1).last_rollback
+        except DamagedError as error:  # or signed by a key that is not trusted
+            log.warning("%s; the mirror gets no resume up to version %d", error, rollback)
+
+    def _copy_if_new(self, source: Ledger[R], copy: Ledger[R], number: int) -> bool:
+        """Whether the source has the record."""
+        if (data := source.raw(number)) is not None and copy.raw(number) != data:
+            self._copy_record(source.key(number), data)
+            self._copied_sizes.append(len(data))
+        return data is not None
+
     def _copy_tags(self, tags: Tags, head: Version) -> bool:
         """Whether the mirror's tags have changed. They come last, after all that they need."""
         tagged = sorted({tag.version for tag in tags.tags.values()})
-        if not tags.number or tags == self._tags or max(tagged, default=0) > head.number:
+        if not tags.number or max(tagged, default=0) > head.number:
             return False
-        have = self._copy.tags().number
+        if tags == self._tags:
+            self._passes_since_tags += 1
+            # A prune that began earlier may still be deleting, so a relay looks again, ever more rarely.
+            if self._has_spared and self._passes_since_tags.bit_count() == 1:
+                self._keep(tagged)
+            return False
         source, copy = self._source.tag_ledger, self._copy.tag_ledger
-        if have and source.raw(have) != copy.raw(have):
+        last = self._copy.tags().number
+        if last and source.raw(last) != copy.raw(last):
             raise ConflictError(f"{self._copy.url} has tags of its own", hint="set tags on the source of a mirror")
+        have = copy.last_before_gap(last)
         if have < tags.number:
-            self._copy.horizons.change(lambda old: with_pins(old, tagged, tags.number))
-        for number in tagged:
-            if not self._copy.horizons.current().keeps(number):
-                self._bring_back(number)
+            self._copy.horizons.change(lambda old: with_pins(old, tagged, tags.number, written=have))
+        self._keep(tagged)
         for number in range(tags.number, have, -1):  # from the highest down, so that readers see only the last
             self._copy_record(source.key(number), source.raw(number))
         copy.hint(tags.number)
-        self._tags = tags
+        self._tags, self._passes_since_tags = tags, 0
         return have < tags.number
 
-    def _bring_back(self, number: int) -> None:
+    def _keep(self, tagged: list[int]) -> None:
+        """A prune of the mirror may have deleted a stretch that was brought back after it had decided."""
+        horizon = self._copy.horizons.current()
+        numbers = sorted({number for first, last in horizon.spared for number in range(first, last + 1)})
+        are_there = all_of(self._has_objects, numbers, _RECORDS_AT_ONCE)
+        if lost := [number for number, is_there in zip(numbers, are_there, strict=True) if not is_there]:
+            horizon = self._copy.horizons.change(partial(_without, lost))
+        for number in reversed(tagged):  # a later version's chain often holds the earlier ones
+            if not horizon.keeps(number):
+                horizon = self._bring_back(number)
+        self._has_spared = bool(horizon.spared)
+
+    def _has_objects(self, number: int) -> bool:
+        version = self._copy.versions.get(number)
+        named = filter(None, (version.patch, self._copy.anchor_of(version)))
+        return all(is_present(self._copy.store, stored) for stored in named)
+
+    def _bring_back(self, number: int) -> Horizon:
         """A tagged version that the mirror has pruned, or has never had."""
         oldest = self._source.horizons.current().oldest_towards(number)
         for version in self._source.history(self._source.versions.get(number), oldest):
             self._copy_commit(version)
-            self._add_anchor(version)
-            if self._source.anchor_of(version):
+            if version.anchor or self._add_anchor(version):
                 break
-        self._copy.horizons.change(lambda old: replace(old, spared=(*old.spared, (version.number, number))))
+            if version.anchor_due:
+                self._awaited[version.number] = version
+        return self._copy.horizons.change(lambda old: replace(old, spared=(*old.spared, (version.number, number))))
 
     def _copy_commit(self, version: Version) -> None:
         for stored in dict.fromkeys(filter(None, (version.patch, version.anchor))):
@@ -180,18 +247,36 @@ class _Relay:
     def _copy_version(self, number: int) -> None:
         self._copy_record(self._source.versions.key(number), self._source.versions.raw(number))
 
-    def _add_late_anchor(self, version: Version) -> None:
-        if (
-            version.anchor_due
-            and not self._copy.anchor_of(version)
-            and version.number >= self._source.horizons.first_kept()
-        ):
-            self._add_anchor(version)
+    def _await_anchors(self, head: Version) -> None:
+        """An anchor may come many versions after its own. A relay looks through each version once."""
+        if head.number == self._known:
+            return
+        horizon = self._copy.horizons.current()
+        for version in anchor_places(self._copy.versions.get, head.number, self._known or horizon.oldest_kept):
+            if version.anchor_due:
+                self._awaited[version.number] = version
+        kept = [version for number, version in self._awaited.items() if horizon.keeps(number)]
+        records = all_of(self._copy.anchors.raw, [version.number for version in kept], _RECORDS_AT_ONCE)
+        self._awaited = {version.number: version for version, record in zip(kept, records, strict=True) if not record}
 
-    def _add_anchor(self, version: Version) -> None:
-        if version.anchor_due and (anchor := self._source.anchor_of(version)):
-            self._copy_object(anchor)
-            self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
+    def _add_late_anchors(self) -> None:
+        numbers = list(self._awaited)
+        records = all_of(self._source.anchors.raw, numbers, _RECORDS_AT_ONCE)
+        for number in compress(numbers, records):
+            if self._source.horizons.current().keeps(number) and self._copy.horizons.current().keeps(number):
+                try:
+                    self._add_anchor(self._awaited[number])
+                except DamagedError as error:  # or pruned meanwhile; the patches lead there all the same
+                    log.warning("%s; the mirror goes without that anchor", error)
+            del self._awaited[number]
+
+    def _add_anchor(self, version: Version) -> bool:
+        """Whether the source had one to add."""
+        if not version.anchor_due or not (anchor := self._source.anchor_of(version)):
+            return False
+        self._copy_object(anchor)
+        self._copy_record(self._source.anchors.key(version.number), self._source.anchors.raw(version.number))
+        return True
 
     def _copy_object(self, stored: StoredObject) -> None:
         def put(key: str, data: bytes) -> None:

@@ -1,15 +1,18 @@
 """Decisions about a stream, as pure functions: the cheapest route, when to anchor, what to delete."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.stream import Horizon, PublicBase, StoredObject, Version
+from pulse_cli.stores.objects import DRAFT_SUFFIX, PART_SUFFIX
 
 LONGEST_CHAIN = 100
 _ANCHOR_SHARE = 0.68  # of a BF16 checkpoint's size
-_OBJECT_NAME = re.compile(r"(\d{10})-(patch|anchor)-([0-9a-f]+)\.pulse.*")
+_LANE_SUFFIX = r"(?:\.lane-(?:files|[0-9a-f]{16}))?"
+_OBJECT_NAME = re.compile(r"(\d{10})-(patch|anchor)-([0-9a-f]{16})\.pulse" + _LANE_SUFFIX + PART_SUFFIX + DRAFT_SUFFIX)
 
 
 class Route(NamedTuple):
@@ -78,6 +81,25 @@ def is_anchor_due(chain_length: int, chain_bytes: int, checkpoint_bytes: int, ev
     if every is not None:
         return 0 < every <= chain_length
     return chain_length >= LONGEST_CHAIN or chain_bytes >= _ANCHOR_SHARE * checkpoint_bytes
+
+
+def anchor_places(version_at: Callable[[int], Version], newest: int, oldest: int) -> Iterator[Version]:
+    """The versions that have an anchor or are due one, from the newest down. The chains between them are not read.
+
+    A version that follows a missing anchor is due one itself, so the chain of any other hides no such version.
+    """
+    number = newest
+    while number >= max(oldest, 1):
+        try:
+            version = version_at(number)
+        except DamagedError:
+            number -= 1
+            continue
+        if version.anchor or version.anchor_due:
+            yield version
+            number -= 1
+        else:
+            number -= max(version.chain_length, 1)
 
 
 def abandoned_among(versions: Sequence[Version]) -> set[int]:

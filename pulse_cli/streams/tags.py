@@ -74,10 +74,11 @@ def check_name(name: str, what: str) -> None:
         raise InputError(f"{name!r} cannot name {what}", hint="use up to 128 letters, digits, and . _ -")
 
 
-def with_pins(horizon: Horizon, versions: Collection[int], tags_number: int) -> Horizon:
-    """Prune keeps these versions until the table of that number is written."""
+def with_pins(horizon: Horizon, versions: Collection[int], tags_number: int, *, written: int) -> Horizon:
+    """Prune keeps these versions until the table of that number is written. The pins of `written` tables end."""
+    live = [pin for pin in horizon.pins if pin.tags_number > written]
     pins = [Pin(number, tags_number) for number in versions]
-    return replace(horizon, pins=tuple(dict.fromkeys([*horizon.pins, *pins])))
+    return replace(horizon, pins=tuple(dict.fromkeys([*live, *pins])))
 
 
 def _append(writer: StreamWriter, old: Tags, name: str, target: Version | None) -> bool:
@@ -90,8 +91,7 @@ def _append(writer: StreamWriter, old: Tags, name: str, target: Version | None) 
         def pinned(horizon: Horizon) -> Horizon:
             if not horizon.keeps(target.number):
                 raise pruned_error(writer.stream, target, horizon)
-            live = tuple(pin for pin in horizon.pins if pin.tags_number >= number)
-            return with_pins(replace(horizon, pins=live), [target.number], number)
+            return with_pins(horizon, [target.number], number, written=old.number)
 
         writer.stream.horizons.change(pinned)
     return writer.commit_tags(Tags(old.stream, number, tags))
