@@ -1,7 +1,6 @@
 """Brings one server to a version: check, prepare, pause, load, label, resume. In doubt, it stays paused."""
 
 import contextlib
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +16,6 @@ from pulse_cli.folders.hooks import EngineUpdate, Update, hook_file
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.wording import some_of
 from pulse_cli.waiting import raise_if_stopped
-
-log = logging.getLogger("pulse")
 
 _IN_DOUBT = "the server stays paused until a reload ends well"
 _WRECKED = "it stays paused with half its weights; restart the server"
@@ -81,7 +78,7 @@ class EngineHook:
 
     def _update(self, server: Server, condition: Condition, update: Update) -> EngineUpdate:
         notes = self._notes(update)
-        note = self._note_of_this_life(server, condition, notes)
+        note = self._note_of_this_life(server, condition, update)
         if not note.is_loading:
             note = replace(note, failures=condition.failures)
         _check_no_reload_failed(server, condition, note)
@@ -107,7 +104,8 @@ class EngineHook:
             raise _drifted(note.drift)
         return report
 
-    def _note_of_this_life(self, server: Server, condition: Condition, notes: Notes) -> Note:
+    def _note_of_this_life(self, server: Server, condition: Condition, update: Update) -> Note:
+        notes = self._notes(update)
         note = notes.read()
         has_lost_label = condition.label is not None and condition.label != UNKNOWN and not condition.label.isdecimal()
         if note and note.life == condition.life and not (condition.life is None and note.loaded and has_lost_label):
@@ -115,7 +113,10 @@ class EngineHook:
         started_with = server.start_folder()
         outline = outline_at_start(started_with, condition.started, is_restart=note is not None)
         if started_with and not outline:
-            log.warning("cannot read %s, so %s gets its first version unchecked", started_with, self.name)
+            raise PulseError(
+                f"cannot tell whether a version fits the running model, which was started on {started_with}",
+                detail=f"that cannot be read here, or has changed since; restart the server on {update.dest}",
+            )
         notes.write_outline(outline)
         notes.write(note := Note(condition.life))
         return note

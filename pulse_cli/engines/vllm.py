@@ -175,7 +175,7 @@ class SparseVllm(Vllm):
                 self._extension = self._life, True
                 return " ".join(sorted(set(map(str, digests))))
             except RequestError as error:
-                if "'pulse_digest'" not in str(error):  # someone else's extension, or an older pulse's
+                if "'pulse_digest'" not in str(error):  # someone else's extension
                     raise
         self._extension = self._life, False
         raise PulseError("the server lacks pulse's worker extension", detail=f"start it with {EXTENSION}")

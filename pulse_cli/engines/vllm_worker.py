@@ -34,10 +34,9 @@ class PulseWorker:
         load_all = partial(self.reload_weights, weights_path=weights_path)
         return _live_weights(self).commit_or_reload(load_all, Path(weights_path), digest)
 
-    def pulse_update(self: Any, weights_path: str, digest: str, changes_path: str = "", base_digest: str = "") -> str:
-        """A full reload. Followers of release 0.1.0 also pass changes, in a form that is no longer read."""
+    def pulse_update(self: Any, weights_path: str, digest: str) -> None:
+        """A full reload."""
         _live_weights(self).reload(partial(self.reload_weights, weights_path=weights_path), Path(weights_path), digest)
-        return "full"
 
 
 def _live_weights(worker: Any) -> LiveWeights:

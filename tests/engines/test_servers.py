@@ -100,6 +100,19 @@ def test_a_version_that_does_not_fit_is_refused_before_the_pause_until_a_restart
     assert (engine.serves("misfit"), status().ready) == (True, True)
 
 
+def test_a_server_whose_start_folder_cannot_be_read_is_refused_until_it_is_restarted_on_dest(start, kind, steps):
+    engine = start(kind, shutil.copytree(steps[0], "elsewhere"))
+    shutil.rmtree("elsewhere")
+    pulse_cli.push(steps[1], "stream")
+    for _ in range(2):
+        with pytest.raises(PulseError, match=r"started on .*elsewhere.*restart the server on .*dest"):
+            engine.pull()
+    assert (pauses(engine), engine.serves(steps[0]), status().ready) == (0, True, False)
+    engine.restart("dest")
+    engine.pull()
+    assert (engine.serves(steps[1]), status().ready) == (True, True)
+
+
 @pytest.mark.parametrize(("in_place", "versions_missed"), [(False, 0), (False, 2), (True, 0)])
 def test_a_server_that_was_started_on_dest_keeps_the_config_of_that_time(start, steps, in_place, versions_missed):
     pulse_cli.push(with_config(steps[0], rope_theta=7), "stream")
