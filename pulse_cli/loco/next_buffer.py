@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Size
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.shard import Coding, ShardWriter
@@ -46,6 +47,7 @@ class NextBuffer:
     ) -> None:
         self._buffers, self._number, self._settlement = buffers, number, settlement
         self._start, self._trained, self._settings = start, trained, buffers.run.settings()
+        self._last = last
         self._old = buffers.files_of(last.number, last.id, trained.model) if last and settlement.keeps_buffer else None
         self._from_bf16 = buffers.run.start.trainer_dtype == "bf16"
         self._buffer_page, self._visible = Scratch(), Scratch()
@@ -69,6 +71,10 @@ class NextBuffer:
                 shard = ShardWriter(writer.write, coding)
                 state.sweep("gate", partial(self._gate_page, gate, coding), take, with_velocity=False)
                 self._trained.check_after_gating()
+                digest = state_digest(page.trained_digest for page in pages)
+                sent = sum(page.weights_sent for page in pages)
+                if sent:
+                    self._check_is_new(digest, base)
                 shard.finish(base)
                 stored = writer.finish()
         except BaseException:
@@ -80,12 +86,11 @@ class NextBuffer:
             time=round(time.time(), 3),
             base=base,
             shard=stored,
-            sent=sum(page.weights_sent for page in pages),
+            sent=sent,
             buffer_norm=joined(page.kept for page in pages).norm,
             norm=joined(page.sent for page in pages).norm,
             until=until,
         )
-        digest = state_digest(page.trained_digest for page in pages)
         self._buffer = Buffer(self._number, id, self._buffers.run.id, digest, delivery, self._settlement.pending)
 
     def commit(self) -> Buffer | None:
@@ -95,6 +100,14 @@ class NextBuffer:
         self._files.discard()
         discard(self._buffers.store, part_keys(self._buffer.delivery.shard))
         return None
+
+    def _check_is_new(self, digest: str, base: str) -> None:
+        """An old checkpoint would undo the rounds since. From the same base, training may give the same weights."""
+        if (last := self._last) and last.trained == digest and last.delivery.base != base:
+            raise InputError(
+                f"trainer {self._buffers.trainer} has already pushed these very weights in round {last.delivery.round}",
+                hint="pull the last round, train from it, and push the new checkpoint",
+            )
 
     def _chosen_gate(self, state: GlobalState) -> Gate | Grid:
         """A grid takes a sweep of its own, which keeps only a histogram."""

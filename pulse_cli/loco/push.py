@@ -136,8 +136,6 @@ class Push:
             gating = NextBuffer(buffers, commit, last, settlement, start, trained)
             if (buffer := Routes(cache, start.base).fill(gating)) is None:
                 return None
-        if last and buffer.trained == last.trained and buffer.delivery.sent:
-            log.warning("these are the very weights of round %d; is the checkpoint an old one?", last.delivery.round)
         return buffer, replace(
             result_of(run, buffer.delivery, pushed=True),
             returned_round=settlement.returned.round if settlement.returned else None,

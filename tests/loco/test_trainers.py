@@ -301,13 +301,23 @@ def test_other_weights_for_a_round_of_long_ago_are_refused(send):
         pulse_cli.loco_push("a3", "run", trainer="a", round=1, state="state")
 
 
-def test_checkpoints_that_come_again_or_too_late_are_warned_of(caplog):
+def test_a_checkpoint_that_comes_too_late_is_warned_of(caplog):
     start(quorum=1, deadline=0)
     merge_of("run", "a")
     assert pulse_cli.loco_merge("run", {"b": "a1"}, round=1).status == "already_merged"
     assert "the checkpoint of b is not used" in caplog.text
-    pulse_cli.loco_push("a1", "run", trainer="a", round=2, state="state")
-    assert "the very weights of round 1" in caplog.text
+
+
+def test_last_rounds_checkpoint_is_refused_unless_the_run_is_back_at_its_start():
+    start(quorum=1, deadline=0)
+    merge_of("run", "a")
+    before = sorted(Path("state").rglob("*.*"))
+    with pytest.raises(InputError, match="these very weights in round 1"):
+        pulse_cli.loco_push("a1", "run", trainer="a", round=2, state="state")
+    assert sorted(Path("state").rglob("*.*")) == before
+    assert pulse_cli.loco_merge("run").status == "waiting"
+    pulse_cli.loco_set("run", rewind_to=0)
+    assert pulse_cli.loco_push("a1", "run", trainer="a", round=3, state="state").pushed
 
 
 def test_a_late_shard_gives_no_lookahead_and_outlives_a_lost_state():
