@@ -11,6 +11,7 @@ NAMES = [
     "cores",
     "processes",
     "overheads",
+    "gate",
     "streams",
     "round_trips",
     "fleet",

@@ -1,9 +1,7 @@
-"""What lies around the kernels: against a bare loop, on two threads, under the GIL, and against the first release."""
+"""What lies around the kernels: against a bare loop, on two threads, and under the GIL."""
 
 import contextlib
 import os
-import shutil
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -14,8 +12,7 @@ import numpy as np
 
 import pulse_cli
 from benchmarks import report
-from benchmarks.released import TREE, released_tree
-from benchmarks.timing import THREADS, assert_same, race, run, scratch
+from benchmarks.timing import race, scratch
 from benchmarks.workloads import enlarged
 from pulse_cli import disk
 from pulse_cli.formats.digests import block_digest
@@ -31,10 +28,6 @@ _WITHOUT_GIL = {
     os: ["pread", "pwrite", "posix_fadvise", "fsync", "unlink"],
     disk: ["reserve"],
 }
-
-
-def _pulse(tree: Path, *arguments: object) -> None:
-    run("env", "-C", tree, f"PYTHONPATH={tree}", sys.executable, "-m", "pulse_cli", *arguments, "--threads", THREADS)
 
 
 def _bare_loop(base: Path, target: Path, share: slice = slice(None)) -> None:
@@ -85,21 +78,6 @@ def _under_gil(base: Path, target: Path, folder: Path) -> list[list[str]]:
     return [[f"CPU time under the GIL, `{verb}`", _share_under_gil(call)] for verb, call in calls.items()]
 
 
-def _in_place(base: Path, target: Path, trees: dict[str, Path]) -> dict[str, float]:
-    with scratch(Path("/dev/shm")) as folder:
-        model, patches = shutil.copytree(base, folder / "model"), [folder / "back", folder / "forth"]
-        pulse_cli.diff(target, base, patches[0])
-        pulse_cli.diff(base, target, patches[1])
-
-        def update(tree: Path) -> None:
-            patches.reverse()
-            _pulse(tree, "apply", model, patches[0], "--in-place")
-
-        seconds = race({name: partial(update, tree) for name, tree in trees.items()}, _ROUNDS)
-        assert_same(base, model)
-    return seconds
-
-
 def _row(what: str, seconds: float, other: float) -> list[str]:
     return [what, f"**{seconds / other:.2f}x** ({seconds:.2f} s and {other:.2f} s)"]
 
@@ -107,24 +85,15 @@ def _row(what: str, seconds: float, other: float) -> list[str]:
 def measure(times: int = 10) -> str:
     base, target = (side.resolve() for side in enlarged(times))
     with scratch() as folder:
-        trees = {"now": TREE, "released": released_tree(folder)}
         diff = partial(pulse_cli.diff, base, target, folder / "patch")
         diff()  # which warms the page cache
         rivals = {"bare": partial(_bare_loop, base, target), "one": partial(diff, threads=1)}
         rivals |= {"two bare": partial(_two_bare_loops, base, target), "two": partial(diff, threads=2)}
         inside = race(rivals, _ROUNDS)
-        commands = {
-            n: partial(_pulse, tree, "diff", base, target, "-o", folder / f"{n}.pulse") for n, tree in trees.items()
-        }
-        whole = race(commands, _ROUNDS)
-        assert_same(folder / "now.pulse", folder / "released.pulse")
-        in_place = _in_place(base, target, trees)
         rows = [
             _row("`pulse_cli.diff` on one thread, against the bare loop", inside["one"], inside["bare"]),
             _row("The gain of two threads", inside["one"], inside["two"]),
             _row("The gain of two threads, for the bare loop", inside["bare"], inside["two bare"]),
-            _row("`pulse diff`, against the first release", whole["now"], whole["released"]),
-            _row("`apply --in-place` in a RAM disk, against the first release", in_place["now"], in_place["released"]),
             *_under_gil(base, target, folder),
         ]
     return report.table(["what", "result"], rows)

@@ -13,31 +13,29 @@ from statistics import median
 
 import pulse_cli
 from benchmarks import report
-from benchmarks.released import RELEASE, TREE, released_tree
-from benchmarks.timing import run, scratch
+from benchmarks.timing import TREE, run, scratch
 from benchmarks.workloads import RUNS, checkpoint
 from tests.real_engines.real_vllm import ENVIRONMENT, RealVllm
 
 _RUN = "lr-6e-6"
-_RACED = 5  # the last updates, which the release makes too
+_TIMED = 5  # the last updates
 _INTERVAL = 0.02
-_TARGETS = {
-    "Logprobs after a sparse update, against a full reload": "all",
-    "The sparse pause, against the full one": "0.25x",
-    f"From a committed version to a serving engine, against {RELEASE}'s `vllm-sparse`": "0.5x",
-    f"The same, against {RELEASE}'s `vllm`": "0.5x",
-}
+_ROWS = [
+    "Logprobs after a sparse update, against a full reload",
+    "The sparse pause, against the full one",
+    "From a committed version to a serving engine",
+]
 _PULSE = [sys.executable, "-m", "pulse_cli"]
 
 
 class _Follower:
-    """A publisher and a follower, both from one source tree."""
+    """A publisher and a follower, each a process of its own."""
 
-    def __init__(self, tree: Path, folder: Path, server: RealVllm, kind: str) -> None:
+    def __init__(self, folder: Path, server: RealVllm) -> None:
         folder.mkdir()
         self.stream, self._server, self._version = folder / "stream", server, 0
-        self._pulse = ["env", "-C", folder, f"PYTHONPATH={tree}", *_PULSE]
-        self._options = ["--follow", "--json", "--interval", str(_INTERVAL), "--engine", f"{kind}={server.url}"]
+        self._pulse = ["env", "-C", folder, f"PYTHONPATH={TREE}", *_PULSE]
+        self._options = ["--follow", "--json", "--interval", str(_INTERVAL), "--engine", server.spec]
 
     @contextlib.contextmanager
     def following(self, first: Path) -> Iterator["_Follower"]:
@@ -70,19 +68,10 @@ class _Follower:
         return result
 
 
-def _of_the_release(folder: Path, steps: list[Path]) -> dict[str, float]:
-    tree, seconds = released_tree(folder), {}
-    with RealVllm(steps[0], folder / "released.log", tree=tree) as server:
-        for kind in ("vllm-sparse", "vllm"):
-            with _Follower(tree, folder / f"released-{kind}", server.wait(), kind).following(steps[0]) as follower:
-                seconds[kind] = median(follower.update(step)[0] for step in steps[1:])
-    return seconds
-
-
 def _compare(folder: Path, steps: list[Path]) -> list[str]:
     seconds, sparse, full, logprobs, identical = [], [], [], [], 0
     with RealVllm(steps[0], folder / "log") as server:
-        with _Follower(TREE, folder / "today", server.wait(), "vllm-sparse").following(steps[0]) as follower:
+        with _Follower(folder / "follower", server.wait()).following(steps[0]) as follower:
             for step in steps[1:]:
                 taken, result = follower.update(step)
                 (update,) = result["engines"]
@@ -95,10 +84,8 @@ def _compare(folder: Path, steps: list[Path]) -> list[str]:
             full.append(result.engines[0].pause_seconds)
             identical += server.logprobs() == after_sparse
     assert len(set(map(str, logprobs))) == len(logprobs), "the logprobs do not tell the versions apart"
-    today, released = median(seconds[-_RACED:]), _of_the_release(folder, steps[-_RACED - 1 :])
     pauses = f"{median(sparse):.3f} s against {median(full):.3f} s, **{median(sparse) / median(full):.2f}x**"
-    times = [f"{today:.2f} s against {before:.2f} s, **{today / before:.2f}x**" for before in released.values()]
-    return [f"**{identical} of {len(full)}** identical", pauses, *times]
+    return [f"**{identical} of {len(full)}** identical", pauses, f"{median(seconds[-_TIMED:]):.2f} s"]
 
 
 def measure() -> str | None:
@@ -108,5 +95,5 @@ def measure() -> str | None:
     steps = [checkpoint(_RUN, step) for step in RUNS[_RUN].saved]
     with scratch() as on_disk, scratch(Path("/dev/shm")) as in_ram:
         columns = [_compare(folder, steps) for folder in (on_disk, in_ram)]
-    heads = ["`vllm-sparse` on vLLM 0.32, on the CPU", "DEST on a disk", "DEST on a RAM disk", "target"]
-    return report.table(heads, zip(_TARGETS, *columns, _TARGETS.values(), strict=True))
+    heads = ["`vllm-sparse` on vLLM 0.32, on the CPU", "DEST on a disk", "DEST on a RAM disk"]
+    return report.table(heads, zip(_ROWS, *columns, strict=True))

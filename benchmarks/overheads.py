@@ -1,4 +1,4 @@
-"""What pulse spends beside the weights: on each tensor, against the first release, and on starting."""
+"""What pulse spends beside the weights: on each tensor, and on starting."""
 
 import json
 import os
@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import report
-from benchmarks.released import RELEASE, TREE, released_tree
-from benchmarks.timing import THREADS, assert_same, race, scratch
+from benchmarks.timing import THREADS, TREE, assert_same, race, scratch
 from pulse_cli.formats.layout import tensor
 from pulse_cli.formats.safetensors import in_standard_order, standard_header
 
@@ -48,24 +47,24 @@ def save_steps(base: Path, target: Path, tensors: int) -> None:
         (save / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}, indent=2, sort_keys=True))
 
 
-def _python(tree: Path, work: Path, *arguments: Any) -> float:
-    """Runs Python on a tree's code, with bytecode as an installed package has it. Gives the CPU seconds."""
+def _python(work: Path, *arguments: Any) -> float:
+    """Runs Python on this checkout's code, with bytecode as an installed package has it. Gives the CPU seconds."""
     settings = {"PYTHONPYCACHEPREFIX": f"{work}/bytecode", "PYTHONDONTWRITEBYTECODE": "", "OPENBLAS_NUM_THREADS": "1"}
-    environment = {**os.environ, **settings, "PYTHONPATH": str(tree), "PULSE_CACHE_DIR": f"{work}/cache"}
+    environment = {**os.environ, **settings, "PYTHONPATH": str(TREE), "PULSE_CACHE_DIR": f"{work}/cache"}
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     command = [sys.executable, *map(str, arguments)]
-    subprocess.run(command, cwd=tree, env=environment, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, cwd=TREE, env=environment, check=True, stdout=subprocess.DEVNULL)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def _pulse(tree: Path, work: Path, *arguments: Any) -> float:
-    return _python(tree, work, "-m", "pulse_cli", *arguments, "--threads", THREADS)
+def _pulse(work: Path, *arguments: Any) -> float:
+    return _python(work, "-m", "pulse_cli", *arguments, "--threads", THREADS)
 
 
-def _verbs(tree: Path, work: Path, base: Path, target: Path) -> dict[str, float]:
+def _verbs(work: Path, base: Path, target: Path) -> dict[str, float]:
     """The CPU seconds of one step, for a publisher and a subscriber that hold the step before."""
-    pulse, stream, pulled = partial(_pulse, tree, work), work / "stream", work / "pulled"
+    pulse, stream, pulled = partial(_pulse, work), work / "stream", work / "pulled"
     pulse("push", base, stream)
     pulse("pull", stream, pulled)
     seconds = {
@@ -77,20 +76,18 @@ def _verbs(tree: Path, work: Path, base: Path, target: Path) -> dict[str, float]
     return seconds
 
 
-def _many_tensors(folder: Path, released: Path, tensors: int) -> str:
+def _many_tensors(folder: Path, tensors: int) -> str:
     save_steps(base := folder / "base", target := folder / "target", tensors)
-    then, now = _verbs(released, folder / "then", base, target), _verbs(TREE, folder / "now", base, target)
-    assert_same(folder / "then" / "patch", folder / "now" / "patch")
-    rows = [(f"`{v}`", f"{then[v]:.1f} s", f"{now[v]:.1f} s", f"**{now[v] / then[v]:.2f}x**") for v in now]
-    return report.table([f"CPU time, {tensors:,} simulated tensors of 4 KB", RELEASE, "today", "ratio"], rows)
+    rows = [(f"`{verb}`", f"{seconds:.1f} s") for verb, seconds in _verbs(folder, base, target).items()]
+    return report.table([f"{tensors:,} simulated tensors of 4 KB", "CPU time"], rows)
 
 
 def _start_up(folder: Path) -> str:
     save_steps(folder / "one", folder / "two", 3)
     files = [next(save.glob("*.safetensors")) for save in (folder / "one", folder / "two")]
     rivals: dict[str, Callable[[], object]] = {
-        "imports": lambda: _python(TREE, folder / "now", "-c", "import numpy, typer"),
-        "diff": lambda: _python(TREE, folder / "now", "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
+        "imports": lambda: _python(folder, "-c", "import numpy, typer"),
+        "diff": lambda: _python(folder, "-m", "pulse_cli", "diff", *files, "-o", folder / "tiny.pulse"),
     }
     seconds = race(rivals, 15)
     times = [f"{1000 * seconds[rival]:.0f} ms" for rival in rivals]
@@ -100,4 +97,4 @@ def _start_up(folder: Path) -> str:
 
 def measure(tensors: int = 140_000) -> str:
     with scratch() as folder:
-        return f"{_many_tensors(folder, released_tree(folder), tensors)}\n\n{_start_up(folder)}"
+        return f"{_many_tensors(folder, tensors)}\n\n{_start_up(folder)}"

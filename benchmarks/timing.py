@@ -16,6 +16,7 @@ from unittest import mock
 from benchmarks.workloads import ROOT
 
 THREADS = 2
+TREE = Path(__file__).parents[1]
 PULSE = str(Path(sys.executable).with_name("pulse"))
 
 # A child of this large process would inherit its peak, so a small parent stands between.

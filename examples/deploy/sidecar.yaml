@@ -16,7 +16,7 @@ spec:
           emptyDir: {}
       initContainers:
         - name: first-pull # vLLM cannot start on an empty folder
-          image: pulse:0.1.0
+          image: pulse:0.2.0
           args: [pull, s3://bucket/policy, /models/policy, --tag, stable, --wait, 30m]
           envFrom: [{ secretRef: { name: pulse } }]
           volumeMounts: [{ name: models, mountPath: /models }]
@@ -30,7 +30,7 @@ spec:
             limits: { nvidia.com/gpu: 1 }
           volumeMounts: [{ name: models, mountPath: /models, readOnly: true }]
         - name: pulse
-          image: pulse:0.1.0
+          image: pulse:0.2.0
           args:
             - pull
             - s3://bucket/policy

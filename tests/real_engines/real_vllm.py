@@ -37,14 +37,14 @@ _FLAGS = (
 class RealVllm:
     """It starts in the background. `worker` is a class of cpu_workers.py, or None for the back end as it comes."""
 
-    def __init__(self, folder, log, *flags, worker="PulseWorker", tree=TREE):
+    def __init__(self, folder, log, *flags, worker="PulseWorker"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{port}", log
         self.spec = f"{'vllm-sparse' if worker == 'PulseWorker' else 'vllm'}={self.url}"
         self._flags = [*_FLAGS.split(), "--port", str(port), *flags]
         self._flags += ["--worker-extension-cls", f"cpu_workers.{worker}"] if worker else []
-        self._variables = os.environ | _VARIABLES | {"PYTHONPATH": f"{tree}:{HERE}"}
+        self._variables = os.environ | _VARIABLES | {"PYTHONPATH": f"{TREE}:{HERE}"}
         self._variables.pop("PYTHONDONTWRITEBYTECODE", None)
         self.start(folder)
 
