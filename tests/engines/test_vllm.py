@@ -150,7 +150,7 @@ def test_weights_in_a_file_that_pulse_cannot_read_are_reloaded(start, steps, mon
         torch.save({"mean": torch.ones(3)}, model / "statistics.pt")
     for step in steps[:2]:
         torch.save(weights_in(step), model / "pytorch_model.bin", _use_new_zipfile_serialization=False)
-        engine.folder = "elsewhere"
+        engine.folder = str(model.absolute())
         pulse_cli.push(model, "stream")
         engine.pull()
         assert engine.serves(step)

@@ -337,6 +337,7 @@ def test_of_two_states_that_race_as_one_trainer_only_one_counts(monkeypatch):
     with pytest.raises(ConflictError):
         push(round=1, state="loser")
     pulse_cli.loco_merge("run")
+    save("a", trained(pulled("run"), 1))
     shutil.copytree("run", "backup")
     assert push(round=2, state="loser").dropped_round == 1
     shutil.rmtree("run")
