@@ -5,6 +5,7 @@ from pulse_cli.formats.errors import InputError
 HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 MANIFEST_BYTES = 256 << 20  # also of a sharded model's index
 CONFIG_BYTES = 32 << 20
+CONFIG_VALUES = 1_000_000
 PICKLE_BYTES = 64 << 20
 PICKLE_OPCODES = 20_000_000  # these two are about what a pickle of tensors has at PICKLE_BYTES
 PICKLE_OBJECTS = 8_000_000

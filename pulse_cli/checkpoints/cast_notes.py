@@ -1,4 +1,4 @@
-"""What a user should hear about a cast of files, where there is no model to ask."""
+"""What a user should hear about a cast of files."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,6 @@ from pulse_cli.checkpoints.casting import cast, is_kept
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.fp8 import FP8
 from pulse_cli.checkpoints.projections import has_partial_tiles, is_named_as_projection
-from pulse_cli.checkpoints.sensitive import likely_declared, quantisation_scales
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.wording import option
 
@@ -25,7 +24,7 @@ class NotedCast:
         views = [cast(checkpoint, self._dtype, self._keep) for checkpoint in checkpoints]
         if self._dtype:
             before, after = _specs(checkpoints), _specs(views)
-            for note in [*self._idle_options(before, after), *_rounded(before - after, after), *fp8_notes(views[-1])]:
+            for note in [*self._idle_options(before, after), *fp8_notes(views[-1])]:
                 if note not in self._said:
                     self._said.add(note)
                     log.warning("%s", note)
@@ -60,21 +59,3 @@ def fp8_notes(view: Checkpoint, needs_config: bool = True) -> Iterator[str]:
 
 def _specs(checkpoints: Sequence[Checkpoint]) -> set[Spec]:
     return {segment.spec for checkpoint in checkpoints for segment in checkpoint.tensors().values()}
-
-
-def _rounded(changed: set[Spec], after: set[Spec]) -> Iterator[str]:
-    scales = quantisation_scales(changed | after) & {spec.name for spec in changed}
-    kinds = {"the scales of quantised weights": scales, "those that models keep in FP32": likely_declared(changed)}
-    for kind, names in kinds.items():
-        if names:
-            globs = ", ".join(map(repr, sorted(set(map(_glob_for, names)))[:6]))
-            yield (
-                f"the cast rounds {len(names)} tensors that look like {kind}, first {min(names)};"
-                f" to spare them, give {option('keep')} {globs}"
-            )
-
-
-def _glob_for(name: str) -> str:
-    *modules, leaf = name.split(".")
-    tail = f"{modules[-1]}.{leaf}" if modules and leaf in ("weight", "bias", "scale") else leaf
-    return name if tail == name else f"*.{tail}"

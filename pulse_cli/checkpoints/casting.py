@@ -1,5 +1,7 @@
 """The BF16 and FP8 views of a checkpoint, with headers, index and config that say so."""
 
+import codecs
+import functools
 import json
 import posixpath
 import re
@@ -9,22 +11,26 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors, literal, safetensors_file
+from pulse_cli.checkpoints.configs import CONFIG, config_of, config_text
 from pulse_cli.checkpoints.contents import RoundedToBf16, read_all
 from pulse_cli.checkpoints.fp8 import SCALE_SUFFIX, quantised
 from pulse_cli.checkpoints.indexes import is_index, shards_named_by
 from pulse_cli.checkpoints.listing import matches
 from pulse_cli.checkpoints.projections import is_block_fp8, quantization_config, to_quantise
-from pulse_cli.checkpoints.sensitive import quantisation_scales
+from pulse_cli.checkpoints.sensitive import spared_names
 from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
-from pulse_cli.formats import safetensors
+from pulse_cli.formats import limits, safetensors
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.fields import MALFORMED, typed
+from pulse_cli.formats.fields import MALFORMED, parse_json, typed
 from pulse_cli.formats.layout import Spec, tensor
 from pulse_cli.formats.manifest import FP8_VIEW
 from pulse_cli.formats.wording import option
 
 _TOTAL_SIZE = rb'("total_size"\s*:\s*"?)\d[\d.eE+]*'  # by hand it is also written in quotes, or as 1.6e10
 _TORCH_NAMES = {"F32": b"float32", "BF16": b"bfloat16", "F16": b"float16"}
+
+Rounding = Callable[[str, Segment], bool]
+"""Whether the BF16 view rounds this tensor of the file at this path."""
 
 
 def rounded(segment: Segment) -> Segment:
@@ -47,22 +53,36 @@ def cast(checkpoint: Checkpoint, dtype: str | None, keep: Sequence[str] = ()) ->
     if dtype is None:
         return checkpoint
 
-    if dtype == "bf16":
-        return _bf16_view(checkpoint, keep)
-    specs = [segment.spec for segment in checkpoint.tensors().values()]
-    scales = quantisation_scales(specs) if is_block_fp8(specs) else set()
-    return fp8_view(_bf16_view(checkpoint, keep, scales), keep)
-
-
-def _bf16_view(checkpoint: Checkpoint, keep: Sequence[str], spared: Collection[str] = ()) -> Checkpoint:
-    def is_cast(segment: Segment) -> bool:
-        return segment.spec.dtype == "F32" and segment.spec.name not in spared and not is_kept(segment.spec.name, keep)
-
+    is_rounded = rounding_of(checkpoint, keep)
     for path, segments in checkpoint.files.items():
-        layout = (segment.spec for segment in segments)
-        if any(map(is_cast, segments)) and not is_safetensors(segments) and not is_training_state(path, layout):
+        if is_safetensors(segments) or not any(is_rounded(path, segment) for segment in segments):
+            continue
+        if not is_training_state(path, (segment.spec for segment in segments)):
             raise _not_safetensors(path or checkpoint.label)
-    return retyped(checkpoint, lambda _, segment: rounded(segment) if is_cast(segment) else segment)
+    view = bf16_view(checkpoint, is_rounded)
+    return fp8_view(view, keep) if dtype == "fp8" else view
+
+
+def rounding_of(checkpoint: Checkpoint, keep: Sequence[str] = ()) -> Rounding:
+    """Each folder is a model, with a config of its own."""
+    folders: dict[str, list[Spec]] = {}
+    for path, segments in checkpoint.files.items():
+        folders.setdefault(posixpath.dirname(path), []).extend(segment.spec for segment in segments)
+
+    @functools.cache
+    def spared_beside(folder: str) -> set[str]:
+        return spared_names(folders[folder], config_of(checkpoint, folder))
+
+    def is_rounded(path: str, segment: Segment) -> bool:
+        name, dtype, _, _ = segment.spec
+        return dtype == "F32" and name not in spared_beside(posixpath.dirname(path)) and not is_kept(name, keep)
+
+    return is_rounded
+
+
+def bf16_view(checkpoint: Checkpoint, is_rounded: Rounding) -> Checkpoint:
+    """It covers the safetensors files."""
+    return retyped(checkpoint, lambda path, segment: rounded(segment) if is_rounded(path, segment) else segment)
 
 
 def _not_safetensors(path: str) -> InputError:
@@ -107,10 +127,10 @@ def fp8_view(checkpoint: Checkpoint, keep: Sequence[str], quantised_names: Colle
         index["weight_map"] = dict(sorted((shards | scales).items()))
 
     for path in paths:
-        if path == "config.json":
-            files[path] = _with_json(checkpoint, path, mend_config)
+        if path == CONFIG:
+            files[path] = _with_json(checkpoint, path, mend_config, limits.CONFIG_BYTES, limits.CONFIG_VALUES)
         elif is_index(path) and ".safetensors." in path:
-            files[path] = _with_json(checkpoint, path, mend_index)
+            files[path] = _with_json(checkpoint, path, mend_index, limits.MANIFEST_BYTES, limits.JSON_VALUES)
             files[path] = _with_total_size(path, files)
     return replace(checkpoint, files=files, expected=None, view=FP8_VIEW)
 
@@ -120,9 +140,13 @@ def _is_of_the_model(path: str) -> bool:
     return "/" not in path and not path.startswith("consolidated") and not matches(path, TRAINING_STATE)
 
 
-def _with_json(checkpoint: Checkpoint, path: str, mend: Callable[[dict[str, Any]], None]) -> list[Segment]:
+def _with_json(
+    checkpoint: Checkpoint, path: str, mend: Callable[[dict[str, Any]], None], most_bytes: int, most_values: int
+) -> list[Segment]:
+    content = checkpoint.files[path][0].content
+    limits.require(content.size, most_bytes, f"the size of {checkpoint.shown(path)}")
     try:
-        mend(document := typed(json.loads(read_all(checkpoint.files[path][0].content)), dict))
+        mend(document := typed(parse_json(read_all(content).removeprefix(codecs.BOM_UTF8), most_values), dict))
     except MALFORMED as error:
         raise InputError(f"cannot cast {checkpoint.label} to fp8: {path} is malformed", detail=str(error)) from None
     return [literal(json.dumps(document, indent=2).encode() + b"\n")]
@@ -142,10 +166,10 @@ def retyped(checkpoint: Checkpoint, change: Callable[[str, Segment], Segment]) -
             files[path] = safetensors_file(new, safetensors.metadata_of(read_all(header.content)))
             casts.setdefault(posixpath.dirname(path), set()).update(pairs)
 
-    for path, segments in checkpoint.files.items():
+    for path in checkpoint.files:
         folder, name = posixpath.split(path)
-        if folder in casts and name == "config.json":
-            files[path] = [literal(with_dtypes(read_all(segments[0].content), casts[folder]))]
+        if folder in casts and name == CONFIG:
+            files[path] = [literal(with_dtypes(config_text(checkpoint, folder), casts[folder]))]
         elif folder in casts and is_index(path):
             files[path] = _with_total_size(path, files)
     return replace(checkpoint, files=files, expected=None)

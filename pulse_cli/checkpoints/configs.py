@@ -1,13 +1,13 @@
 """The `config.json` of a model, which is read whole and so has a limit."""
 
-import json
+import codecs
 import posixpath
 from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.formats import limits
-from pulse_cli.formats.fields import MALFORMED, typed
+from pulse_cli.formats.fields import MALFORMED, parse_json, typed
 
 CONFIG = "config.json"
 
@@ -23,8 +23,12 @@ def config_text(checkpoint: Checkpoint, folder: str = "") -> bytes:
 
 def config_of(checkpoint: Checkpoint, folder: str = "") -> dict[str, Any]:
     """Empty if the config is absent or malformed. Raises InputError if it is past the limit."""
-    text = config_text(checkpoint, folder)
+    return parsed_config(config_text(checkpoint, folder))
+
+
+def parsed_config(text: bytes) -> dict[str, Any]:
+    """Empty if it is malformed."""
     try:
-        return typed(json.loads(text), dict)
+        return typed(parse_json(text.removeprefix(codecs.BOM_UTF8), limits.CONFIG_VALUES), dict)
     except MALFORMED:
         return {}

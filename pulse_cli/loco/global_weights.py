@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pulse_cli.checkpoints.casting import rounded
+from pulse_cli.checkpoints.casting import bf16_view, rounded, rounding_of
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.formats.layout import BLOCK, tensor
 from pulse_cli.formats.loco import TRAINER_DTYPES, Round
@@ -66,11 +66,17 @@ def starting_weights(cache: RunCache, start: StartingPoint, buffers: Buffers | N
     """What a trainer begins its round with."""
     dtype = TRAINER_DTYPES[cache.run.start.trainer_dtype]
     if buffers is None:
-        return global_weights(cache, start.base, dtype)
-    return global_weights(cache, start.base, dtype, functools.partial(start.page, buffers=buffers, model=cache.model))
+        return _in_one_dtype(cache, start.base, dtype)
+    return _in_one_dtype(cache, start.base, dtype, functools.partial(start.page, buffers=buffers, model=cache.model))
 
 
-def global_weights(
+def global_weights(cache: RunCache, target: Round, dtype: str) -> Checkpoint:
+    """The F32 model or its BF16 view. Unlike a BF16 trainer's start, that spares what any cast spares."""
+    exact = _in_one_dtype(cache, target, "F32")
+    return bf16_view(exact, rounding_of(exact)) if dtype == "BF16" else exact
+
+
+def _in_one_dtype(
     cache: RunCache, target: Round, dtype: str, moved: Callable[[int, Floats], Floats] = lambda _, theta: theta
 ) -> Checkpoint:
     """The trained tensors are in F32 or BF16. Each byte is verified before it is read, which needs `cache` open."""

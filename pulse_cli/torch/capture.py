@@ -8,8 +8,9 @@ import torch
 
 from pulse_cli.checkpoints.casting import is_kept
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safetensors_file
+from pulse_cli.checkpoints.configs import parsed_config
 from pulse_cli.checkpoints.contents import Memory
-from pulse_cli.checkpoints.sensitive import quantisation_scales
+from pulse_cli.checkpoints.sensitive import spared_names
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.deltas import Delta
@@ -18,7 +19,7 @@ from pulse_cli.torch.conversions import Group, Piece
 from pulse_cli.torch.layouts import Layout, Layouts, Part
 from pulse_cli.torch.lora import check_lora
 from pulse_cli.torch.mirrors import Mirrors, Source
-from pulse_cli.torch.pretrained import declared_fp32
+from pulse_cli.torch.pretrained import declared_fp32, own_config
 from pulse_cli.torch.splits import check_is_not_split
 from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
 from pulse_cli.torch.wrappers import gathers_on_rank_0, transformers_model
@@ -34,9 +35,12 @@ Captured = dict[Spec, Delta]
 class Capture:
     """It keeps a mirror of what it last saw: beside each tensor, or on the host for a sharded one."""
 
-    def __init__(self, cast: str | None, keep: Sequence[str], threads: int, lora: str = "merged") -> None:
+    def __init__(
+        self, cast: str | None, keep: Sequence[str], threads: int, lora: str = "merged", config: bytes = b""
+    ) -> None:
+        """`config` is a `config.json` that is sent with the weights, and so says what model a state dict is."""
         check_lora(lora, cast)
-        self._cast, self._keep, self._lora = cast, keep, lora
+        self._cast, self._keep, self._lora, self._config = cast, keep, lora, config
         self._layouts = Layouts()
         self.groups: list[Group] = []  # a new list whenever the model's tensors, or its active adapter, change
         self.specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
@@ -80,16 +84,12 @@ class Capture:
                 layout.tensors[place].whole()
 
     def _planned(self, weights: Weights, layout: Layout) -> dict[str, Spec]:
-        spared = self._spared(weights, layout) if self._cast else set()
-        specs = {}
-        for group in layout.groups:
-            held = [name for place in group.held.values() for name in layout.tensors[place].names]
-            may_cast = self._cast and spared.isdisjoint(held)
-            for piece in group.pieces:
-                is_cast = may_cast and piece.dtype == torch.float32
-                is_cast = is_cast and not any(is_kept(name, self._keep) for name in piece.names)
-                specs[piece.names[0]] = spec_of(piece.names[0], torch.bfloat16 if is_cast else piece.dtype, piece.shape)
-        return specs
+        rounded = rounded_pieces(weights, layout, self._keep, self._lora, self._config) if self._cast else set()
+        return {
+            name: spec_of(name, torch.bfloat16 if name in rounded else piece.dtype, piece.shape)
+            for piece in layout.pieces
+            for name in piece.names[:1]
+        }
 
     def _warn_of_idle_keep(self, layout: Layout) -> None:
         names = [name for piece in layout.pieces for name in piece.names]
@@ -98,14 +98,6 @@ class Capture:
         for glob in self._keep:
             if not any(is_kept(name, [glob]) for name in names):
                 log.warning("%s matches no tensor that the model saves", option("keep", glob))
-
-    def _spared(self, weights: Weights, layout: Layout) -> set[str]:
-        """The held names of the tensors that the cast leaves as they are."""
-        model = transformers_model(weights) if self._lora == "merged" else None
-        declared = declared_fp32(model, layout.tensors) if model else set()
-        scales = quantisation_scales(spec_of(n.names[0], n.tensor.dtype, n.shape) for n in layout.tensors)
-        kept = {name for named in layout.tensors for name in named.names if is_kept(name, self._keep)}
-        return declared | scales | kept
 
     def _sources(self, part: Part) -> Iterator[Source[tuple[Spec, ...]]]:
         """A part is compared in one go, unless `keep` names only some of its pieces."""
@@ -116,6 +108,25 @@ class Capture:
         else:
             for piece, spec in zip(part.pieces, specs, strict=True):
                 yield Source((spec,), piece.cut_from(whole), torch_dtype(spec), part.is_live)
+
+
+def rounded_pieces(
+    weights: Weights, layout: Layout, keep: Sequence[str] = (), lora: str = "merged", config: bytes = b""
+) -> set[str]:
+    """The first names of the pieces that a cast rounds. It spares what a cast of files does, and asks the model too."""
+    model = transformers_model(weights) if lora == "merged" else None
+    declared = declared_fp32(model, layout.tensors) if model else set()
+    specs = [spec_of(name, piece.dtype, piece.shape) for piece in layout.pieces for name in piece.names]
+    spared = spared_names(specs, parsed_config(config) or (own_config(weights) if lora == "merged" else {}))
+    rounded = set()
+    for group in layout.groups:
+        held = [name for place in group.held.values() for name in layout.tensors[place].names]
+        if any(name in declared or is_kept(name, keep) for name in held):
+            continue
+        for piece in group.pieces:
+            if piece.dtype == torch.float32 and not any(name in spared or is_kept(name, keep) for name in piece.names):
+                rounded.add(piece.names[0])
+    return rounded
 
 
 def merged(earlier: Captured, later: Captured) -> Captured:

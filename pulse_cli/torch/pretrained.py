@@ -14,7 +14,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from pulse_cli.torch.conversions import Conversion, without_data
-from pulse_cli.torch.tensors import Named, State
+from pulse_cli.torch.tensors import Named, State, Weights
+from pulse_cli.torch.wrappers import transformers_model
 
 
 def conversions(model: Any, tensors: Sequence[Named]) -> Iterator[Conversion]:
@@ -86,6 +87,13 @@ def declared_fp32(model: Any, tensors: Sequence[Named]) -> set[str]:
     else:  # a weight or bias in FP32 is a trainer's doing
         built = {name for name in names if is_half and not name.endswith((".weight", ".bias", "_proj"))}
     return {name for name in names if name in built or _matches(name, patterns)}
+
+
+def own_config(weights: Weights) -> dict[str, Any]:
+    """That of the transformers model which these weights are or hold. Empty if there is none."""
+    modules = weights.modules() if isinstance(weights, torch.nn.Module) else ()
+    model = next(filter(None, map(transformers_model, modules)), None)
+    return dict(model.config.to_dict()) if model is not None else {}
 
 
 def model_of(config: bytes) -> Any:

@@ -9,8 +9,8 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_fi
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels.words import Bytes
-from pulse_cli.torch.capture import WEIGHTS_FILE
-from pulse_cli.torch.layouts import Layouts
+from pulse_cli.torch.capture import WEIGHTS_FILE, rounded_pieces
+from pulse_cli.torch.layouts import Layout, Layouts
 from pulse_cli.torch.tensors import Named, Weights, spec_of
 
 
@@ -23,28 +23,31 @@ class TensorContent:
 
 
 def seeds_in(weights: Weights) -> list[Checkpoint]:
-    """The model as it would be saved, and its BF16 view if that differs. A sharded one gives none."""
-    tensors = _saved_tensors(weights)
-    views = [tensors] if tensors else []
-    if any(segment.spec.dtype == "F32" for segment in tensors):
-        views.append([rounded(segment) if segment.spec.dtype == "F32" else segment for segment in tensors])
-    return [Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(view)}, is_tensors_only=True) for view in views]
+    """The model as it would be saved, and its BF16 views where they differ. A sharded one gives none.
 
-
-def _saved_tensors(weights: Weights) -> list[Segment]:
+    One view is the cast's. The other has no FP32 at all, as a model that was trained in BF16 throughout.
+    """
     held = weights.parameters() if isinstance(weights, torch.nn.Module) else weights.values()
-    if not all(map(_is_at_hand, held)):
-        return []
-    with contextlib.suppress(InputError):
-        layout = Layouts().for_saving(weights, "merged")
-        for device in {named.tensor.device for named in layout.tensors if named.tensor.is_cuda}:
-            torch.cuda.synchronize(device)  # other threads are about to read them
-        return [
-            Segment(spec_of(piece.names[0], piece.dtype, piece.shape), TensorContent(piece.cut_from(part.tensor)))
-            for part in layout.parts()
-            for piece in part.pieces
-        ]
+    if all(map(_is_at_hand, held)):
+        with contextlib.suppress(InputError):
+            return _views(weights, Layouts().for_saving(weights, "merged"))
     return []
+
+
+def _views(weights: Weights, layout: Layout) -> list[Checkpoint]:
+    for device in {named.tensor.device for named in layout.tensors if named.tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # other threads are about to read them
+    tensors = [
+        Segment(spec_of(piece.names[0], piece.dtype, piece.shape), TensorContent(piece.cut_from(part.tensor)))
+        for part in layout.parts()
+        for piece in part.pieces
+    ]
+    all_fp32 = {segment.spec.name for segment in tensors if segment.spec.dtype == "F32"}
+    seeds = []
+    for names in dict.fromkeys(map(frozenset, [set[str](), rounded_pieces(weights, layout), all_fp32])):
+        view = [rounded(segment) if segment.spec.name in names else segment for segment in tensors]
+        seeds.append(Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(view)}, is_tensors_only=True))
+    return seeds if tensors else []
 
 
 def _is_at_hand(value: object) -> bool:

@@ -199,10 +199,7 @@ ROUTER = {LAYER + "mlp.gate.weight": (4, 4), LAYER + "mlp.gate.e_score_correctio
         ({UP: (4, 4)}, torch.float32, {"cast": "bf16", "keep": "typo"}, "keep='typo' matches no tensor"),
         ({UP: (128, 128), "norm": (4,)}, torch.bfloat16, {"cast": "fp8", "keep": "norm"}, "keep='norm' does nothing"),
         ({UP: (128, 64)}, torch.bfloat16, {"cast": "fp8"}, "do not fill their tiles"),
-        (ROUTER, torch.float32, {"cast": "bf16"}, "`keep` '*.e_score_correction_bias', '*.gate.weight'"),
-        ({"a.A_log": (4,)}, torch.float32, {"cast": "bf16"}, "that models keep in FP32, first a.A_log"),
-        ({"a.weight_scale": (4,)}, torch.float32, {"cast": "bf16"}, "scales of quantised weights"),
-        (ROUTER | {UP: (128, 128)}, torch.float32, {"cast": "fp8", "keep": "*.gate.*"}, None),
+        (ROUTER | {UP: (128, 128)}, torch.float32, {"cast": "fp8"}, None),
     ],
 )
 def test_each_note_is_given_once(shapes, dtype, options, note, caplog):

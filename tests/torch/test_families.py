@@ -1,4 +1,4 @@
-"""For every architecture of transformers, a Publisher sends what `save_pretrained` saves.
+"""For every architecture of transformers, a Publisher sends what `save_pretrained` saves, and casts as `push` does.
 
 A fixed set of over 100 is always tried. PULSE_ALL_FAMILIES=1 adds the others.
 """
@@ -87,6 +87,12 @@ def check_two_versions(url, trainer, served, **options):
     assert 0 < density < 0.1
 
 
+def check_the_save_is_cast_alike(url):
+    assert (
+        pulse_cli.push("saved", "pushed", cast="bf16", threads=1).digest == pulse_cli.pull(url, f"pulled-{url}").digest
+    )
+
+
 def check(trainer, has_logits):
     served = scrambled(copy.deepcopy(trainer))
     check_two_versions("exact", trainer, served, cast=None)
@@ -96,6 +102,7 @@ def check(trainer, has_logits):
         assert logits(loaded) == logits(trainer)
     half = type(trainer).from_pretrained("pulled-exact", dtype=torch.bfloat16)
     check_two_versions("cast", loaded, half, cast="bf16")
+    check_the_save_is_cast_alike("cast")
 
 
 @pytest.mark.parametrize("family", FIXED)
@@ -115,6 +122,16 @@ def test_any_other_family_is_published_as_it_is_saved(family):
         check(trainer, has_logits=False)
         pytest.skip(f"its tensors pass, but it gives no logits: {str(error)[:100]}")
     check(trainer, has_logits=True)
+
+
+@pytest.mark.parametrize("family", ["afmoe", "deepseek_v4", "gpt_oss", "llama", "longcat_flash"])
+def test_a_save_is_cast_alike_where_the_trainer_holds_a_part_in_half_precision(family):
+    trainer = tiny(family)
+    trainer.get_input_embeddings().bfloat16()
+    with Publisher("cast", threads=1) as publisher:
+        publisher.publish(trainer)
+    trainer.save_pretrained("saved")
+    check_the_save_is_cast_alike("cast")
 
 
 @pytest.mark.parametrize("family", ["inkling2_text", "jamba"])

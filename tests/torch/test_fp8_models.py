@@ -57,7 +57,6 @@ def round_trip(matrix):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_publisher_push_transformers_and_subscriber_agree(family):
     trainer = build(family)
-    keep = ["*.e_score_correction_bias", "*.gate.weight"] if family == "deepseek_v3" else []
     with Publisher("stream", cast="fp8") as publisher, Subscriber("stream") as subscriber:
         publisher.publish(trainer).result()
         pulse_cli.pull("stream", "first")
@@ -67,7 +66,7 @@ def test_publisher_push_transformers_and_subscriber_agree(family):
             assert 0 < published.density < 0.01
             subscriber.sync(worker)
     trainer.save_pretrained("saved", max_shard_size="500KB")
-    assert pulse_cli.push("saved", "pushed", cast="fp8", keep=keep).digest == published.digest
+    assert pulse_cli.push("saved", "pushed", cast="fp8").digest == published.digest
     pulse_cli.pull("pushed", "dest")
     assert bits(worker) == bits(load_as_on_a_gpu("dest"))
 
