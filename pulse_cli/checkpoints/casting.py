@@ -119,7 +119,7 @@ def fp8_view(checkpoint: Checkpoint, keep: Sequence[str], quantised_names: Colle
     def mend_config(config: dict[str, Any]) -> None:
         if config.get("quantization_config"):
             raise InputError(f"cannot cast {checkpoint.label} to fp8: its config has a quantization_config already")
-        config["quantization_config"] = quantization_config(specs, chosen)
+        config["quantization_config"] = quantization_config(specs, chosen, str(config.get("model_type")))
 
     def mend_index(index: dict[str, Any]) -> None:
         shards = typed(index["weight_map"], dict)

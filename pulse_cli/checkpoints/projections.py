@@ -30,6 +30,13 @@ _MIXTURE = re.compile(r"(.*moe)\.")
 _TOWER = re.compile(r"(.*?(vision|visual|image|video|audio|speech|projector|connector|vqmodel|\bvit\b)[^.]*)\.")
 # Routers; Zamba's block, whose weights are tied but not their scales; and HRM's, which are cut up as they load.
 _NEVER = re.compile(r"\.(router|gate|shared_transf\w*|[HL]_module)\.")
+_HEADS = {
+    "biogpt": "output_projection",
+    "gpt_neox_japanese": "embed_out",
+    "modernbert-decoder": "decoder",
+    "trocr": "output_projection",
+    "whisper": "proj_out",
+}
 
 
 def is_block_fp8(specs: Collection[Spec]) -> bool:
@@ -62,9 +69,9 @@ def to_quantise(specs: Collection[Spec], is_kept: Callable[[str], bool], label: 
     return chosen
 
 
-def quantization_config(specs: Collection[Spec], chosen: Collection[str]) -> dict[str, Any]:
+def quantization_config(specs: Collection[Spec], chosen: Collection[str], model_type: str) -> dict[str, Any]:
     """A loader takes every linear layer for FP8 unless it is listed, and vLLM wants its name in full."""
-    left = {"lm_head"}  # a tied one is not saved
+    left = {_HEADS.get(model_type, "lm_head")}  # a tied one is not saved
     for spec in specs:
         if spec.name in chosen or not _is_matrix(spec):
             continue

@@ -127,6 +127,15 @@ def test_a_worker_that_holds_fp8_publishes_it_unchanged_and_one_that_dequantised
         subscriber.sync(load("dest"))
 
 
+@pytest.mark.parametrize("family", ["biogpt", "gpt_neox_japanese", "modernbert-decoder", "trocr", "whisper"])
+def test_a_tied_head_of_another_name_is_not_taken_for_fp8(family):
+    trainer = tiny(family)
+    trainer.save_pretrained("saved")
+    pulse_cli.push("saved", "stream", cast="fp8")
+    pulse_cli.pull("stream", "dest")
+    assert type(load_as_on_a_gpu("dest", type(trainer)).get_output_embeddings()) is torch.nn.Linear
+
+
 def test_what_has_no_view_is_refused():
     with pytest.raises(InputError, match="adapter"):
         Publisher("stream", cast="fp8", lora="adapter")
