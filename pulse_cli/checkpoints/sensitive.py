@@ -17,7 +17,7 @@ _SCALE = re.compile(r"(weight|input|_proj|\b[qkv])_(global_)?scale(_inv|_2)?$|ab
 _BIASES = "e_score_correction_bias expert_bias router_bias balancing_biases"
 _ROUTERS = f"{_BIASES} gate.weight"
 _OF_ANY_MODEL = f"{_BIASES} A_log dt_bias sinks attn_sink attn_hc ffn_hc hc_*"
-_OF_ANY_ROUTER = "gate.weight gate.bias gate.wg router"
+_OF_ANY_ROUTER = "gate.weight gate.bias gate.wg router.weight router.bias"
 
 _BY_TYPES = {
     "afmoe kolibri1 kolibri1_1 lfm2_moe zaya": _BIASES,

@@ -166,9 +166,11 @@ def test_a_patch_applies_to_the_view_and_to_the_weights_behind_it(steps):
     assert (info.format, any(tensor.is_new for tensor in info.tensors)) == (1, False)
     for base in ("fp32-0", "bf16-0", "fp32-0-fp8", "fp32-1"):
         pulse_cli.apply(base, ["1.pulse", "2.pulse"], "out", force=True)
+        assert bits(load_file("out/model.safetensors")) == steps[1]
+    for base in ("bf16-0", "fp32-0-fp8"):  # FP32 masters are never overwritten
         shutil.copytree(base, f"{base}-copy")
         pulse_cli.apply(f"{base}-copy", "1.pulse", in_place=True)
-        assert [bits(load_file(f"{folder}/model.safetensors")) for folder in (f"{base}-copy", "out")] == steps
+        assert bits(load_file(f"{base}-copy/model.safetensors")) == steps[0]
     with pytest.raises(WrongBaseError):
         pulse_cli.apply("fp32-2", "1.pulse", "wrong")
 
