@@ -41,8 +41,6 @@ class Table(NamedTuple):
 
 
 class ContainerWriter:
-    """`format` is the lowest that can say what will be written, so that older readers are not shut out."""
-
     def __init__(self, kind: Kind, write: Write, format: int = 1) -> None:
         self._write = write
         self._checksum = xxhash.xxh3_128()

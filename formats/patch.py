@@ -25,10 +25,10 @@ _WORTH_REPEATING = 256
 
 
 class PatchWriter:
-    """Takes the blocks in the manifest's order, and the manifest last. `format` is as for a container."""
+    """Takes the blocks in the manifest's order, and the manifest last."""
 
-    def __init__(self, write: Write, format: int = 1) -> None:
-        self._container = ContainerWriter(PATCH, write, format)
+    def __init__(self, write: Write) -> None:
+        self._container = ContainerWriter(PATCH, write)
         self._modes: list[int] = []
         self._sizes: list[int] = []
         self._seen: dict[int, int] = {}

@@ -7,6 +7,8 @@ _FLAGS = {
     "storage_options": "storage-option",
     "publish_options": "publish-option",
     "engines": "engine",
+    "allow_files": "allow-file",
+    "allow_secrets": "allow-secret",
     "trainer_keys": "trainer-key",
 }
 _MOST_NAMES = 4

@@ -51,3 +51,11 @@ def count_new(base: Bytes | None, target: Bytes, dtype: str) -> int:
     else:
         return 0
     return int(np.count_nonzero(found if base is None else found & (words != base.view(words.dtype))))
+
+
+def has_nan(target: Bytes, dtype: str) -> bool:
+    """For a block that is known to hold NaN or infinity."""
+    if dtype not in _SIGNED or dtype == "F8_E4M3":  # these have no infinity
+        return True
+    width, infinity = _SIGNED[dtype]
+    return bool((target.view(f"<u{width}") & ((1 << (8 * width - 1)) - 1) > infinity).any())

@@ -10,6 +10,7 @@ from pulse_cli.analysis.counting import Census, take_census
 from pulse_cli.analysis.figures import ExponentStats, LayerStats, Stats, StepSizeStats, StepStats
 from pulse_cli.analysis.sources import last_versions
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
@@ -53,12 +54,7 @@ def stats(
         plotting.check_path(local_output(plot))
     if len(paths) > 1:
         reading = SaveReader(
-            cast,
-            as_globs(keep),
-            as_globs(include),
-            as_globs(exclude),
-            training_state=False,
-            allow_missing=allow_missing,
+            cast, as_globs(keep), as_globs(include), as_globs(exclude), Gate(allow_missing=allow_missing)
         )
         with Locator(storage_options, workers.threads) as locate:
             result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, workers)

@@ -1,9 +1,11 @@
 """Which files under a folder belong to its checkpoint."""
 
+import functools
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from pathlib import Path
 
 from pulse_cli.checkpoints.places import Place
@@ -23,8 +25,14 @@ def matches(path: str, globs: Iterable[str]) -> bool:
     """Whether a glob fits the path, a folder on it, or a single name in it."""
     parts = path.split("/")
     names = {*parts, *("/".join(parts[:depth]) for depth in range(2, len(parts) + 1))}
+    return any(map(_compiled(tuple(globs)).fullmatch, names))
+
+
+@functools.lru_cache(256)
+def _compiled(globs: tuple[str, ...]) -> re.Pattern[str]:
+    """A name with brackets in it also fits as it is typed."""
     cleaned = (glob.removeprefix("./").rstrip("/") for glob in globs)
-    return any(name == glob or fnmatchcase(name, glob) for glob in cleaned for name in names)
+    return re.compile("|".join(f"{re.escape(glob)}|{translate(glob)}" for glob in cleaned) or "(?!)")
 
 
 @dataclass(frozen=True)
@@ -32,9 +40,11 @@ class Selection:
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     unasked: tuple[str, ...] = ()  # also left out, by pulse's own choice
+    asked: tuple[str, ...] = ()  # which overrule that choice
 
     def __contains__(self, path: str) -> bool:
-        return (not self.include or matches(path, self.include)) and not matches(path, self.exclude + self.unasked)
+        is_chosen = (not self.include or matches(path, self.include)) and not matches(path, self.exclude)
+        return is_chosen and (not matches(path, self.unasked) or matches(path, self.asked))
 
     def idle_globs(self, paths: Collection[str]) -> Iterator[str]:
         """The options that match none of the files, as their giver typed them."""

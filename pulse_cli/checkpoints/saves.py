@@ -8,11 +8,11 @@ from itertools import chain
 from pulse_cli.checkpoints.cast_notes import NotedCast
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, missing_weights, no_weights, refuse_any
-from pulse_cli.checkpoints.indexes import rival_models
-from pulse_cli.checkpoints.listing import Selection, list_files
+from pulse_cli.checkpoints.gate import Gate
+from pulse_cli.checkpoints.listing import Selection, list_files, matches
 from pulse_cli.checkpoints.places import Source, place_of
 from pulse_cli.checkpoints.reading import Note, open_checkpoint
-from pulse_cli.checkpoints.training_state import TRAINING_STATE, is_training_state
+from pulse_cli.checkpoints.training_state import is_training_state
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
 
@@ -29,12 +29,11 @@ class SaveReader:
     keep: tuple[str, ...]
     include: tuple[str, ...]
     exclude: tuple[str, ...]
-    training_state: bool
-    allow_missing: bool | None = None
+    gate: Gate
 
-    @property
+    @cached_property
     def selection(self) -> Selection:
-        return Selection(self.include, self.exclude, () if self.training_state else TRAINING_STATE)
+        return self.gate.selection(self.include, self.exclude)
 
     @cached_property
     def _cast(self) -> NotedCast:
@@ -46,30 +45,29 @@ class SaveReader:
         return lru_cache(_REMEMBERED_NOTES)(log.info)
 
     def open(self, source: Source) -> tuple[Checkpoint, list[str]]:
-        """The checkpoint, and the files of training state that are left out."""
-        path = place_of(source)
+        """The checkpoint, and the files that the gate leaves out."""
+        path, gate = place_of(source), self.gate
         chosen, selection, is_folder = Selection(self.include, self.exclude), self.selection, path.is_dir()
         if is_folder and (path / f"versions/{1:010}.json").is_file():
             raise InputError(f"{path} is a stream, where a checkpoint is needed")
-        checkpoint = as_folder(open_checkpoint(source, selection, allow_missing=self.allow_missing, note=self._note))
+        checkpoint = as_folder(open_checkpoint(source, selection, allow_missing=gate.allow_missing, note=self._note))
         present = list_files(path) if is_folder else list(checkpoint.files)
         left_out = [name for name in present if is_folder and name in chosen and name not in selection]
-        if is_folder and not self.training_state:
-            left_out = sorted(left_out + _training_state_in(checkpoint))
+        if is_folder and not gate.training_state:
+            left_out = sorted(left_out + self._training_state_in(checkpoint))
             if not (checkpoint := checkpoint.without(set(left_out))).files:
                 raise no_weights(path, left_out)
         if not is_folder:
-            refuse_any(missing_shards(checkpoint, present), self.allow_missing)
-        refuse_any(chain(missing_parts(checkpoint, set(present)), missing_weights(checkpoint)), self.allow_missing)
-        for index, whole in rival_models(checkpoint.files):
-            message = "%s holds two models: transformers loads %s, and other loaders the shards of %s"
-            log.warning(message, checkpoint.label, whole, index)
+            refuse_any(missing_shards(checkpoint, present), gate.allow_missing)
+        refuse_any(chain(missing_parts(checkpoint, set(present)), missing_weights(checkpoint)), gate.allow_missing)
+        gate.check_is_one_model(checkpoint)
+        if left_out:
+            self._note("%s", gate.note_on(left_out))
         return self._cast.views(checkpoint)[0], left_out
 
-
-def _training_state_in(checkpoint: Checkpoint) -> list[str]:
-    files = checkpoint.files.items()
-    return [path for path, segments in files if is_training_state(path, (segment.spec for segment in segments))]
+    def _training_state_in(self, checkpoint: Checkpoint) -> list[str]:
+        files = [(path, own) for path, own in checkpoint.files.items() if not matches(path, self.gate.allow_files)]
+        return [path for path, segments in files if is_training_state(path, (segment.spec for segment in segments))]
 
 
 def as_folder(checkpoint: Checkpoint) -> Checkpoint:
@@ -83,4 +81,4 @@ def as_folder(checkpoint: Checkpoint) -> Checkpoint:
 
 def open_seed(source: Source) -> Checkpoint:
     """A user's own copy of a version, as it would have been published."""
-    return as_folder(open_checkpoint(source, Selection(unasked=TRAINING_STATE)))
+    return as_folder(open_checkpoint(source, Gate().selection()))

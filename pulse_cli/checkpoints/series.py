@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import logging
+import os
 import re
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from pulse_cli.checkpoints import step_names
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES, may_hold_weights
+from pulse_cli.checkpoints.gate import PRIVATE
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.places import Place, anew
 from pulse_cli.checkpoints.saves import SaveReader
@@ -24,6 +27,7 @@ _MARKERS_BESIDE = ("-unfinished", ".unfinished", ".incomplete")  # NeMo writes t
 _MARKER_INSIDE = re.compile(r"(^|[-_./])(unfinished|incomplete)(\.txt)?$|\.(tmp|part|partial)$|(^|/)\.tmp\w{6}$", re.I)
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron and verl write a step there once its save is whole
 _LONG_UNSETTLED = 600.0  # seconds
+_NEWEST_LOOKED_AT, _OLDER_LOOKED_AT = 32, 64  # saves a look; the older ones take turns
 _GLANCE = 200  # entries of a folder that is no save, which may be a large tree of logs
 
 
@@ -35,7 +39,7 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Save:
-    """A folder at one moment. `files` are those that would be published."""
+    """A folder at one moment. `files` are those that would be published, and marks of being unfinished."""
 
     path: Place
     step: int
@@ -65,20 +69,46 @@ class Series:
         if root.is_file():
             raise InputError(f"{root} is not a folder of checkpoints")
         self._root, self._reader, self._settle = root, reader, settle
+        self._chosen_files = Selection(reader.include, reader.exclude)
+        self._watched = replace(reader.selection, unasked=PRIVATE)
         self._pattern = None if step_pattern is None else step_names.StepPattern(step_pattern)
         self._example: str | None = None  # a name of the series, once that is certain
         self._sightings: dict[Place, _Sighting] = {}
         self._said: dict[Place, tuple[int, str]] = {}
+        self._found: dict[str, Save | None] = {}  # every entry of the root, by name
+        self._turns, self._unsettled = deque[str](), set[str]()
+        self._saves: list[Save] = []
+        self._chosen_for: tuple[int | None, str | None] | None = None
 
     def saves(self, published_step: int | None) -> list[Save]:
-        """In the order of their steps, and the newest for each step."""
+        """In the order of their steps, and the newest for each step. It is the same list while nothing changes."""
         self._root = anew(self._root)
-        entries = sorted(_inside(self._root), key=str)
-        present = {self._root, *entries}
-        self._sightings = {path: sighting for path, sighting in self._sightings.items() if path in present}
-        self._said = {path: said for path, said in self._said.items() if path in present}
+        if self._look_again() or self._chosen_for != (published_step, self._example):
+            self._saves, self._chosen_for = self._chosen(published_step), (published_step, self._example)
+        return self._saves
 
-        found = [save for path in entries if (save := self._look_at(path))]
+    def _look_again(self) -> bool:
+        """Whether anything has changed. Old saves take turns, so that thousands cost as little as a hundred."""
+        names = _names_in(self._root)
+        gone, new = self._found.keys() - names, names - self._found.keys()
+        for name in gone:
+            del self._found[name]
+            self._unsettled.discard(name)
+            self._sightings.pop(self._root / name, None)
+            self._said.pop(self._root / name, None)
+        self._turns = self._turns or deque(sorted(names))
+        in_turn = {self._turns.popleft() for _ in range(min(_OLDER_LOOKED_AT, len(self._turns)))}
+        newest = {save.path.name for save in self._saves[-_NEWEST_LOOKED_AT:]}
+        has_changed = bool(gone)
+        for name in sorted((new | in_turn | newest | self._unsettled) & names):
+            save = self._look_at(self._root / name)
+            has_changed |= save != self._found.get(name)
+            self._found[name] = save
+            (self._unsettled.add if save and not save.is_settled else self._unsettled.discard)(name)
+        return has_changed
+
+    def _chosen(self, published_step: int | None) -> list[Save]:
+        found = [save for _, save in sorted(self._found.items()) if save]
         by_step: dict[int, Save] = {}
         for save in sorted(self._of_one_family(found, published_step), key=lambda save: (save.step, -save.time)):
             if (newest := by_step.setdefault(save.step, save)) is not save:
@@ -141,9 +171,13 @@ class Series:
             self.pass_over(folder, error, logging.WARNING if has_weights and not self._pattern else logging.INFO)
             return None
         # Training state is not published, but while it is being written the save is not over.
-        files = _stamps(folder, Selection(self._reader.include, self._reader.exclude))
-        published = frozenset(file for file in files if file.name in self._reader.selection)
+        files = _stamps(folder, self._is_watched)
+        published = frozenset(f for f in files if f.name in self._reader.selection or _MARKER_INSIDE.search(f.name))
         return Save(folder, step, published, self._has_settled(folder, files))
+
+    def _is_watched(self, name: str) -> bool:
+        """A log that keeps growing holds up nothing."""
+        return name in self._watched or (name in self._chosen_files and bool(_MARKER_INSIDE.search(name)))
 
     def _has_settled(self, folder: Place, files: frozenset[Stamp]) -> bool:
         now, last = time.monotonic(), self._sightings.get(folder)
@@ -182,13 +216,20 @@ class _Sighting(NamedTuple):
     busy_since: float | None
 
 
-def _stamps(folder: Place, selection: Selection) -> frozenset[Stamp]:
+def _stamps(folder: Place, is_watched: Callable[[str], bool]) -> frozenset[Stamp]:
     stamps = set()
-    for name in filter(selection.__contains__, list_files(folder)):
+    for name in filter(is_watched, list_files(folder)):
         file = folder / name
         status = file.stat() if file.exists() else file.lstat()  # opening the save names a broken link
         stamps.add(Stamp(name, status.st_size, status.st_mtime_ns))
     return frozenset(stamps)
+
+
+def _names_in(folder: Place) -> set[str]:
+    """Making a path of each would take ten times as long."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        return set(os.listdir(folder) if isinstance(folder, Path) else folder.tree.entries(folder.key))  # noqa: PTH208
+    return set()
 
 
 def _inside(folder: Place) -> list[Place]:

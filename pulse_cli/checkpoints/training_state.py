@@ -12,7 +12,7 @@ TRAINING_STATE = (
     *("optim", "optim.*", "optim[-_]state*", "*optim_states.pt", "optim_world_size_*", "distrib_optim.pt"),
     *("scheduler.pt", "scheduler.bin", "scheduler_[0-9]*.bin", "scheduler_state*.pt*", "lr_scheduler*.pt*"),
     *("scaler.pt", "extra_state_world_size_*", "recipe_state.pt", "*dataloader.pt", "sampler.bin"),
-    *("rng_state*.pt*", "random_states_*.pkl"),
+    *("rng_state*.pt*", "random_states_*.pkl", "trainer_state.json"),
 )
 """As Trainer, Accelerate, DeepSpeed, Megatron, torchtune, NeMo-RL and verl name them."""
 

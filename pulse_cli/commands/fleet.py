@@ -144,6 +144,10 @@ def workers(
     max_lag: Annotated[
         int | None, Option(min=0, metavar="N", help="Exit 1 if a worker is more than N versions behind.")
     ] = None,
+    step: Annotated[
+        int | None, Option(min=0, metavar="N", help="Exit 1 unless every worker serves this very step.")
+    ] = None,
+    ignore_silent: Annotated[bool, Option("--ignore-silent", help="Do not count workers that are silent.")] = False,
     wait: Annotated[
         str | None, Option(metavar="DURATION", help="Wait this long for the workers to catch up, and then exit 7.")
     ] = None,
@@ -157,12 +161,12 @@ def workers(
     \b
     Examples:
       pulse workers s3://bucket/policy
-      pulse workers s3://bucket/policy --max-lag 1 --wait 5m
+      pulse workers s3://bucket/policy --step 41 --wait 5m
     """
     flags = dict(locals())
     with reporting(as_json, quiet) as output:
         result = pulse_cli.workers(url, **o.keywords(pulse_cli.workers, flags))
-        output.result(result, lambda: _fleet_lines(result, is_judged=max_lag is not None or wait is not None))
+        output.result(result, lambda: _fleet_lines(result, is_judged=(max_lag, step, wait) != (None, None, None)))
         raise Exit(0 if result.ready else 1)
 
 
@@ -179,7 +183,7 @@ def _fleet_lines(fleet: "Fleet", *, is_judged: bool) -> list[str]:
 def _row(worker: "WorkerInfo") -> tuple[object, ...]:
     engines = [f"{hook.name} {'failed' if hook.error else f'at {hook.version or 0}'}" for hook in worker.engines]
     marks = [f"follows {worker.tag}" if worker.tag else "", "silent" if worker.silent else ""]
-    marks.append("rolled back" if worker.rolled_back else "")
+    marks += ["left" if worker.left else "", "rolled back" if worker.rolled_back else ""]
     held = (worker.version, worker.step) if worker.version else ("-", "-")
     lag, age = _lag(worker.lag, worker.lag_seconds), duration(worker.age)
     return worker.name, *held, lag, age, ", ".join(engines) or "-", ", ".join(filter(None, marks))

@@ -70,6 +70,8 @@ def loco_init(
     trainer_key: TrainerKey = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
+    allow_file: o.AllowFile = None,
+    allow_secret: o.AllowSecret = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -102,6 +104,7 @@ def loco_pull(
     reset_buffer: ResetBuffer = False,
     wait: o.Wait = None,
     trust: o.Trust = None,
+    switch: o.Switch = False,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -167,6 +170,10 @@ def loco_merge(
     dry_run: o.DryRun = False,
     include: o.Include = None,
     exclude: o.Exclude = None,
+    allow_file: o.AllowFile = None,
+    allow_secret: o.AllowSecret = None,
+    allow_missing: o.AllowMissing = False,
+    allow_nan: o.AllowNan = False,
     storage_option: o.Storage = None,
     publish_option: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="An option for the stream's store, in place of the run's.")

@@ -88,9 +88,8 @@ def keywords(function: Callable[..., object], flags: Mapping[str, Any]) -> dict[
     return found
 
 
-_KEYWORDS = {
-    flag: f"{flag}s" for flag in ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key")
-}
+_REPEATED = ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key", "allow_file", "allow_secret")
+_KEYWORDS = {flag: f"{flag}s" for flag in _REPEATED}
 _PARSERS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(("wait", "interval", "settle", "hook_timeout", "deadline"), seconds),
     **dict.fromkeys(("storage_options", "mirror_options", "publish_options"), storage),
@@ -146,7 +145,14 @@ CastTo = Annotated[Cast | None, Option("--cast", case_sensitive=False, help="Use
 Keep = Annotated[list[str] | None, Option(metavar="GLOB", help="--cast leaves these tensors as they are.")]
 Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these files are the checkpoint.")]
 Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="These files are not part of the checkpoint.")]
-AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although parts or weights are missing.")]
+AllowMissing = Annotated[bool, Option("--allow-missing", help="Go on although this is not one whole model.")]
+AllowFile = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Send these dot-files, logs, trainers' files or linked folders too.")
+]
+AllowSecret = Annotated[
+    list[str] | None, Option(metavar="GLOB", help="Send these files although they seem to hold a key or a token.")
+]
+AllowNan = Annotated[bool, Option("--allow-nan", help="Publish weights although they have new NaN or infinity.")]
 InPlace = Annotated[bool, Option("--in-place", help="Change the files themselves, which needs no room for a copy.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Say what would happen, and change nothing.")]
 Storage = Annotated[list[str] | None, storage_flag("Pass this option to the store.")]
@@ -158,6 +164,7 @@ Trust = Annotated[
         help="Accept only records that this public key has signed. The default is $PULSE_TRUST.",
     ),
 ]
+Switch = Annotated[bool, Option("--switch", help="DEST forgets what it has followed, and the keys that it trusted.")]
 SignKey = Annotated[str | None, sign_key_flag("Sign the stream's records with this private key.")]
 Step = Annotated[int | None, Option(min=0, metavar="N", help="Choose the latest version with this step.")]
 Version = Annotated[int | None, Option(min=1, metavar="N", help="Choose the version with this number.")]

@@ -9,7 +9,6 @@ from pulse_cli.commands import options as o
 from pulse_cli.commands.output import Output, reporting
 from pulse_cli.commands.text import percent, plural, size
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.wording import some_of
 
 if TYPE_CHECKING:
     from pulse_cli import MirrorResult, PullResult, PushResult
@@ -24,7 +23,7 @@ def push(
         int | None,
         Option(min=0, metavar="N", help="Add an anchor every N versions, and not when it pays. 0 adds none."),
     ] = None,
-    rewind: Annotated[bool, Option("--rewind", help="Allow a step that does not advance.")] = False,
+    rewind: Annotated[bool, Option("--rewind", help="Allow a step that does not advance, and lift a hold.")] = False,
     base: Annotated[
         str | None, Option(metavar="hf://MODEL", help="Start a new stream from this model, and upload only a patch.")
     ] = None,
@@ -44,10 +43,11 @@ def push(
     training_state: Annotated[
         bool, Option("--training-state", help="Also push optimizer, scheduler and RNG state.")
     ] = False,
+    allow_file: o.AllowFile = None,
+    allow_secret: o.AllowSecret = None,
     allow_missing: o.AllowMissing = False,
-    refuse_nan: Annotated[
-        bool, Option("--refuse-nan", help="Do not publish weights that have new NaN or infinity.")
-    ] = False,
+    allow_nan: o.AllowNan = False,
+    refuse_nan: Annotated[bool, Option("--refuse-nan", help="Refuse also the infinities of a first version.")] = False,
     sign_key: o.SignKey = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
@@ -72,8 +72,7 @@ def push(
             o.warn_if_given(context, "without --watch", "interval", "settle")
         for result in _results(pulse_cli.watch if watch else pulse_cli.push, (checkpoint, url), flags, output):
             output.result(result, partial(_push_lines, result))
-            left_out = [f"left out {some_of(result.left_out)}; --training-state sends such files too"]
-            output.notes((left_out if result.left_out else []) + result.notes)
+            output.notes(result.notes)
 
 
 def _push_lines(result: "PushResult") -> list[str]:
@@ -116,6 +115,7 @@ def pull(
     metrics: o.Metrics = None,
     in_place: o.InPlace = False,
     trust: o.Trust = None,
+    switch: o.Switch = False,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,

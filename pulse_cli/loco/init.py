@@ -11,6 +11,7 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Zeros, read_block
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
@@ -71,6 +72,8 @@ def loco_init(
     trainer_keys: Mapping[str, StrPath] | None = None,
     include: Globs = (),
     exclude: Globs = (),
+    allow_files: Globs = (),
+    allow_secrets: Globs = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -101,7 +104,8 @@ def loco_init(
     workers = Workers(threads, progress)
     check_apart(checkpoint, url)
     with Locator(storage_options, workers.threads, url) as locate, open_store(url, storage_options) as store:
-        initial = open_trained(locate(checkpoint), include, exclude)
+        file_gate = Gate(allow_files, allow_secrets)
+        file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, file_gate))
         template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
         weights = Trained(initial, Model(template), None)
         digest = weights.checked_digest(workers)

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, HeldError, InputError, OutageError, PulseError, TimedOutError
+from pulse_cli.formats.loco import Round
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
@@ -39,6 +41,10 @@ def loco_merge(
     trust: Keys = (),
     include: Globs = (),
     exclude: Globs = (),
+    allow_files: Globs = (),
+    allow_secrets: Globs = (),
+    allow_missing: bool = False,
+    allow_nan: bool = False,
     storage_options: StorageOptions | None = None,
     publish_options: StorageOptions | None = None,
     threads: int | None = None,
@@ -63,7 +69,8 @@ def loco_merge(
         publisher = None
         if publish is not None:
             options = storage_options if publish_options is None else publish_options
-            publisher = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers))
+            gate = Gate(allow_files, allow_secrets, allow_missing=allow_missing, allow_nan=allow_nan)
+            publisher = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers, gate))
         before = run.head().number
         merger = Merger(run, before + 1 if round is None else round, sign, workers, dry_run=dry_run)
         if round is not None:
@@ -111,15 +118,18 @@ def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int
     published: list[int] = []
     latest, head = publisher.stream.head(), run.head()
     if latest and latest.step == head.number and latest.time < head.time and not latest.restores:
-        with opened_cache(run, publisher.workers) as cache:  # the run was restored, and has merged that round anew
-            if publisher.publish(global_weights(cache, head, "BF16"), latest.step, Rewind.RESTART).result().pushed:
-                published.append(latest.step)
+        published += _publish_round(run, head, publisher, Rewind.RESTART)  # a restored run has merged it anew
     while (number := _next_to_publish(run, publisher.stream, first)) <= run.head().number:
         try:
-            with opened_cache(run, publisher.workers) as cache:
-                if publisher.publish(global_weights(cache, run.round(number), "BF16"), number).result().pushed:
-                    published.append(number)
+            published += _publish_round(run, run.round(number), publisher, Rewind.NO)
         except ConflictError:  # harmless if another merge came first
             if _next_to_publish(run, publisher.stream, first) == number:
                 raise
     return published
+
+
+def _publish_round(run: Run, merged: Round, publisher: Publisher[Checkpoint], rewind: Rewind) -> list[int]:
+    with opened_cache(run, publisher.workers) as cache:
+        model = global_weights(cache, merged, "BF16")
+        model = model.without(model.files.keys() - publisher.gate.chosen(model.files))
+        return [merged.number] if publisher.publish(model, merged.number, rewind).result().pushed else []

@@ -2,6 +2,7 @@ from dataclasses import dataclass, replace
 
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.loco import Round
@@ -45,6 +46,7 @@ def loco_pull(
     state: Url | None = None,
     reset_buffer: bool = False,
     trust: Keys = (),
+    switch: bool = False,
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -58,15 +60,17 @@ def loco_pull(
         raise InputError(f"{option('state')} and {option('reset_buffer')} need {option('trainer')}")
     workers = Workers(threads, progress)
     destination = PulledFolder(dest, workers, keep_previous=False)
+    allegiance = Allegiance(destination, trust, switch=switch)
     with patience(wait), open_store(url, storage_options) as store:
 
         def attempt() -> LocoPullResult:
-            run = Run(store, trust)
+            run = Run(store, allegiance.keys)
+            allegiance.check(run.id, run.url)
             if trainer is None:
-                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, workers)
+                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, allegiance, workers)
             with opened_buffers(run, trainer, state, storage_options) as buffers:
                 start = next_start(buffers, merged_round(run, round), reset=reset_buffer)
-                return _pull(run, start, buffers, destination, workers)
+                return _pull(run, start, buffers, destination, allegiance, workers)
 
         return replace(wait_for(attempt, wait), dest=str(dest))
 
@@ -81,12 +85,18 @@ def merged_round(run: Run, number: int | None) -> Round:
 
 
 def _pull(
-    run: Run, start: StartingPoint, buffers: Buffers | None, destination: PulledFolder, workers: Workers
+    run: Run,
+    start: StartingPoint,
+    buffers: Buffers | None,
+    destination: PulledFolder,
+    allegiance: Allegiance,
+    workers: Workers,
 ) -> LocoPullResult:
     number, downloaded = start.base.number, 0
     id = f"{start.base.id} {start.buffer.id} {start.lookahead}" if start.buffer else start.base.id
     identity = Identity(run.id, number, id, number)
     with destination.locked():
+        allegiance.remember(run.id, run.url)
         if is_due := not _holds(destination, identity, workers):
             with opened_cache(run, workers) as cache:
                 destination.stage(starting_weights(cache, start, buffers))

@@ -4,6 +4,7 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, copy_block
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.places import Source
@@ -22,8 +23,8 @@ from pulse_cli.loco.page_files import Page
 from pulse_cli.pools import Workers, all_of
 
 
-def open_trained(path: Source, include: Globs, exclude: Globs) -> Checkpoint:
-    return SaveReader(None, (), as_globs(include), as_globs(exclude), training_state=False).open(path)[0]
+def open_trained(path: Source, include: Globs, exclude: Globs, gate: Gate | None = None) -> Checkpoint:
+    return SaveReader(None, (), as_globs(include), as_globs(exclude), gate or Gate()).open(path)[0]
 
 
 class Trained:

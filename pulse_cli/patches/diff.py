@@ -3,8 +3,8 @@ from typing import get_args
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
-from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.errors import InputError
@@ -28,6 +28,8 @@ def diff(
     codec: Codec = "context",
     include: Globs = (),
     exclude: Globs = (),
+    allow_files: Globs = (),
+    allow_secrets: Globs = (),
     allow_missing: bool = False,
     force: bool = False,
     storage_options: StorageOptions | None = None,
@@ -36,17 +38,23 @@ def diff(
 ) -> PatchInfo:
     """Write the patch that turns `base` into `target`.
 
-    `out` is a path, a URL or a binary file. An older patch there is replaced; any other file needs `force`.
+    `out` is a path, a URL or a binary file. Anything else there needs `force`, unless it is this very patch.
     """
     if codec not in get_args(Codec):
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
     workers = Workers(threads, progress)
-    selection = Selection(as_globs(include), as_globs(exclude))
+    gate = Gate(allow_files, allow_secrets, training_state=True)
+    selection = gate.selection(include, exclude)
     with Locator(storage_options, workers.threads, beside=out) as locate:
         places = locate(base), locate(target)
         old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
-        if places[1].is_dir() and not allow_missing:
-            _check_whole(new, places[1])
+        if places[1].is_dir():
+            present, chosen = list_files(places[1]), Selection(selection.include, selection.exclude)
+            if left_out := [path for path in present if path in chosen and path not in selection]:
+                log.info("%s", gate.note_on(left_out))
+            if not allow_missing:
+                _check_whole(new, present)
+        gate.check_files(new)
         if is_url(out) and any(str(file.path) == out for file in (*old.inputs, *new.inputs)):
             raise InputError(f"the output {out} is one of the inputs")
         if cast is not None or as_globs(keep):
@@ -58,7 +66,7 @@ def diff(
     return summarize(*encoded[:3])
 
 
-def _check_whole(target: Checkpoint, folder: Place) -> None:
-    refuse_any(missing_parts(target, set(list_files(folder))), allow_missing=False)
+def _check_whole(target: Checkpoint, present: list[str]) -> None:
+    refuse_any(missing_parts(target, set(present)), allow_missing=False)
     if cause := next(missing_weights(target), None):
         log.warning("%s", cause)  # a patch publishes nothing, and is exact all the same

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from pulse_cli.formats.layout import Spec
-from pulse_cli.kernels.non_finite import count_new
+from pulse_cli.kernels.non_finite import count_new, has_nan
 from pulse_cli.kernels.words import Bytes
 
 if TYPE_CHECKING:  # `diff` starts without the records of streams
@@ -16,13 +16,18 @@ _MOST_NAMES = 16  # a diverged model has them in every tensor, and a record stay
 
 
 class NonFiniteSearch:
-    def __init__(self) -> None:
+    """What it finds `may_be_masks` while it is all infinities that have no base, or are in a first version."""
+
+    def __init__(self, *, is_first: bool = False) -> None:
+        self.may_be_masks, self._is_first = True, is_first
         self._counts, self._lock = Counter[str](), threading.Lock()
 
     def visit(self, spec: Spec, base: Bytes | None, target: Bytes) -> None:
         """One changed block, on any thread."""
         if count := count_new(base, target, spec.dtype):
+            may_be_mask = (base is None or self._is_first) and not has_nan(target, spec.dtype)
             with self._lock:
+                self.may_be_masks &= may_be_mask
                 self._counts[spec.name] += count
 
     def result(self) -> "NonFinite | None":

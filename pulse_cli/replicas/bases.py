@@ -37,6 +37,9 @@ class Base(Protocol[T_contra]):
 
     def fingerprint(self, target: T_contra) -> Fingerprint: ...
 
+    def outline(self, target: T_contra) -> Checkpoint | None:
+        """Its weights need not be there. None for what has passed the gate before."""
+
     def fetch(self, version: Version | None) -> bool:
         """Become this version, or without one what a new stream starts from. False if that cannot be."""
 
@@ -74,6 +77,9 @@ class ReplicaBase:
 
     def fingerprint(self, target: Checkpoint) -> Fingerprint:
         return fingerprint_of(target, self.workers)
+
+    def outline(self, target: Checkpoint) -> Checkpoint:
+        return target
 
     def fetch(self, version: Version | None) -> bool:
         self._stop_copying()
@@ -131,7 +137,8 @@ class ReplicaBase:
 
     def _upload_over(self, public: str, target: Checkpoint, key: str) -> Upload:
         pinned, base = pin_base(public, target, self.workers)
-        upload = self._writer.upload_version(base, target, key, self.workers)
+        self._writer.gate.check_tensors(target, lambda: base)
+        upload = self._writer.upload_version(base, target, key, self.workers, is_first=True)
         if 2 * upload.stored.size > target.size:
             log.warning("%s is far from %s, so it saves little; is it the right base?", public, target.label)
         return upload._replace(base=pinned)

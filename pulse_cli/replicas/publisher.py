@@ -15,6 +15,7 @@ from pulse_cli.patches.summary import PatchInfo
 from pulse_cli.pools import Workers, all_of
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, Base
+from pulse_cli.streams.outlines import names_digest, stored_outline
 from pulse_cli.streams.writer import StreamWriter
 
 log = logging.getLogger("pulse")
@@ -81,6 +82,7 @@ class Publisher(Generic[T]):
 
     def __init__(self, writer: StreamWriter, base: Base[T], workers: Workers) -> None:
         self.stream, self._writer, self._base, self.workers = writer.stream, writer, base, workers
+        self.gate, self.check_is_not_held = writer.gate, writer.check_is_not_held
         self._background = Background(workers)
         self._anchoring: dict[str, Future[StoredObject | None]] = {}  # by the version's id
         self._owes_anchor = False
@@ -158,6 +160,7 @@ class Publisher(Generic[T]):
         self, number: int, head: Version | None, target: T, step: int | None, is_needed: bool
     ) -> tuple[Version, PatchInfo | None] | None:
         """None if another writer has taken the number."""
+        names = self._checked_names(target, head)
         is_patch = (head.number if head else 0) + 1 == number and self._base.fetch(head)
         key = self._writer.new_key(number, "patch" if is_patch else "anchor")
         upload = self._base.upload(target, key, is_patch=is_patch)
@@ -165,7 +168,7 @@ class Publisher(Generic[T]):
             self._writer.discard(upload.stored)
             return head, None
         is_anchored = head is not None and self._is_anchored(head)
-        version = self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored)
+        version = replace(self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored), names=names)
         if self._is_owing() and not version.anchor:
             version = replace(version, anchor_due=True)
         if not self._writer.commit(version):
@@ -176,6 +179,14 @@ class Publisher(Generic[T]):
         self._owes_anchor = False
         self._base.keep(target, version)
         return version, upload.info
+
+    def _checked_names(self, target: T, head: Version | None) -> str | None:
+        """The gate looks at the tensors whenever they are not the head's."""
+        if (outline := self._base.outline(target)) is None:
+            return None
+        if (names := names_digest(outline)) != (head and head.names):
+            self.gate.check_tensors(outline, lambda: stored_outline(self.stream.store, head) if head else None)
+        return names
 
     def _is_anchored(self, version: Version) -> bool:
         if (anchor := self._anchoring.get(version.id)) and not anchor.done():

@@ -29,8 +29,8 @@ class _Linked(NamedTuple):
 
 class Keyring:
     def __init__(self, keys: Iterable[StrPath], handovers: Ledger[Handover]) -> None:
-        self.given = sorted(set(map(public_key_text, keys)))
-        self._trust, self._handovers, self._linked = Trust.of(self.given), handovers, list[_Linked]()
+        self._given = sorted(set(map(public_key_text, keys)))
+        self._trust, self._handovers, self._linked = Trust.of(self._given), handovers, list[_Linked]()
 
     def check(self, data: bytes, label: str) -> None:
         """Handovers are read only when a record needs them."""
@@ -45,7 +45,7 @@ class Keyring:
 
     def _links(self) -> list[_Linked]:
         handovers = self._sound_handovers()
-        links, keys = [], set(self.given)
+        links, keys = [], set(self._given)
         for handover in handovers:
             if handover.old_key in keys:
                 links.append(_Linked(handover.new_key, handover, is_retired=False))

@@ -15,6 +15,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import KEY_PREFIX
+from pulse_cli.stores.urls import local_output
 
 _CONTEXT = b"pulse record\n"  # a key that also signs other things cannot be tricked into signing a record
 _UNUSABLE = (ValueError, TypeError, UnsupportedAlgorithm)
@@ -31,7 +32,7 @@ def keygen(path: StrPath) -> KeyFiles:
     """Write a new signing key to `path`, for its owner's eyes only, and the public key to `path`.pub."""
     if not os.path.basename(path):  # noqa: PTH119 - Path drops a trailing slash
         raise InputError(f"{path} names a folder", hint="name the key's file")
-    private, public = Path(path), Path(f"{os.fspath(path)}.pub")
+    private, public = local_output(path), Path(f"{os.fspath(path)}.pub")
     if taken := next((file for file in (private, public) if os.path.lexists(file)), None):
         raise InputError(f"{taken} exists", hint="choose another name; a key is never replaced")
     key = Ed25519PrivateKey.generate()

@@ -40,17 +40,17 @@ class Stream:
     def __init__(self, store: Store, trust: Keys = ()) -> None:
         self.store, self.url = store, store.url
         self.handovers = Ledger(store, "keys", Handover)
-        check, self.trusted_keys = None, list[str]()
+        check = None
         if keys := listed_keys(trust):
             from pulse_cli.streams.keyring import Keyring
 
-            keyring = Keyring(keys, self.handovers)
-            check, self.trusted_keys = keyring.check, keyring.given
+            check = Keyring(keys, self.handovers).check
         self.versions = Ledger(store, "versions", Version, check)
         self.anchors = Ledger(store, "anchors", Anchor, check)
         self.resumes = Ledger(store, "resumes", Resume, check)
         self.tag_ledger = Ledger(store, "tags", Tags, check)
         self._last_tags = 0
+        self.seen_head: Version | None = None  # at the last look
         self.horizons = Horizons(store)
 
     def forget(self) -> None:
@@ -67,7 +67,8 @@ class Stream:
 
     def head(self, known: int | None = None) -> Version | None:
         number = self.last_number(known)
-        return None if number is None else self.versions.get(number)
+        self.seen_head = head = None if number is None else self.versions.get(number)
+        return head
 
     def require_head(self, known: int | None = None) -> Version:
         if (head := self.head(known)) is None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, HeldError, InputError, RefusedError, SetupError
@@ -25,6 +26,8 @@ from pulse_cli.streams.stream import Keys, Stream, listed_keys, opened_stream
 
 if TYPE_CHECKING:
     from pulse_cli.streams.signing import Signer
+
+_OPEN = Gate(allow_files="*", allow_secrets="*", allow_missing=True, allow_nan=True)
 
 
 class Upload(NamedTuple):
@@ -59,12 +62,14 @@ def joined_upload(key: str, lanes: Mapping[str, Upload], whole: Fingerprint) -> 
 
 
 class StreamWriter:
+    """It has no `gate` if it only repeats what the stream holds already."""
+
     def __init__(
-        self, stream: Stream, anchor_every: int | None, sign_key: StrPath | None, refuse_nan: bool = False
+        self, stream: Stream, anchor_every: int | None, sign_key: StrPath | None, gate: Gate | None = None
     ) -> None:
         if anchor_every is not None and anchor_every < 0:
             raise InputError(f"{option('anchor_every')} cannot be negative")
-        self.stream, self._anchor_every, self._refuse_nan = stream, anchor_every, refuse_nan
+        self.stream, self._anchor_every, self.gate = stream, anchor_every, gate or _OPEN
         self._signer: Signer | None = None
         if sign_key is not None:
             from pulse_cli.streams import signing
@@ -92,13 +97,17 @@ class StreamWriter:
     def new_key(self, number: int, kind: str) -> str:
         return object_key(number, kind, token())
 
-    def upload_version(self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers) -> Upload:
-        """A patch, or without a base an anchor. One that is refused for its NaN leaves nothing in the store."""
-        stored, encoded = self._upload(base, target, key, workers, search := NonFiniteSearch())
-        if (found := search.result()) and self._refuse_nan:
+    def upload_version(
+        self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers, *, is_first: bool = False
+    ) -> Upload:
+        """A patch, or without a base an anchor. One that the gate refuses leaves nothing in the store."""
+        self.gate.check_files(target)
+        stored, encoded = self._upload(base, target, key, workers, search := NonFiniteSearch(is_first=is_first))
+        try:
+            self.gate.check_values(target.label, found := search.result(), may_be_masks=search.may_be_masks)
+        except RefusedError:
             self.discard(stored)
-            hint = f"nothing was published; without {option('refuse_nan', True)} this is only a warning"
-            raise RefusedError(f"{target.label} has {found}", hint=hint)
+            raise
         return Upload(stored, summarize(*encoded[:3]), found, encoded.digests)
 
     def upload_anchor(self, checkpoint: Checkpoint, key: str, workers: Workers) -> StoredObject:

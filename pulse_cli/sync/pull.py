@@ -9,6 +9,7 @@ from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import open_seed
 from pulse_cli.folders.checks import Check
+from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hooks import CommandHook, Hook
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import PulseError
@@ -34,6 +35,7 @@ def pull(
     wait: float | None = None,
     in_place: bool = False,
     trust: Keys = (),
+    switch: bool = False,
     on_update: str | None = None,
     engines: str | Iterable[str] = (),
     max_paused: int = 1,
@@ -51,13 +53,19 @@ def pull(
     `wait` is how many seconds the stream, step or version may take to appear, and other processes to
     let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
     `check` is a command that must accept the version first, and `report` the name that `workers` lists it under.
+    `dest` remembers its stream and the keys in `trust`, unless it is told to `switch`.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
     workers = Workers(threads, progress)
-    with patience(wait), opened_stream(url, storage_options, trust) as stream, contextlib.ExitStack() as stack:
+    allegiance = Allegiance(PulledFolder(dest, workers), trust, switch=switch)
+    with (
+        patience(wait),
+        opened_stream(url, storage_options, allegiance.keys) as stream,
+        contextlib.ExitStack() as stack,
+    ):
         locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
         checking = None if check is None else Check(check, hook_timeout, stream.url)
-        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place))
+        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
         if report is not None:
             stack.callback(Reporter(stream.store, report, puller, tag).send_once)
         update = partial(puller.update, step, version, is_waiting=wait is not None)
@@ -79,6 +87,7 @@ def follow(
     seed: StrPath | None = None,
     in_place: bool = False,
     trust: Keys = (),
+    switch: bool = False,
     on_update: str | None = None,
     engines: str | Iterable[str] = (),
     max_paused: int = 1,
@@ -99,10 +108,11 @@ def follow(
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
     workers = Workers(threads, progress)
-    with opened_stream(url, storage_options, trust) as stream, contextlib.ExitStack() as stack:
+    allegiance = Allegiance(PulledFolder(dest, workers), trust, switch=switch)
+    with opened_stream(url, storage_options, allegiance.keys) as stream, contextlib.ExitStack() as stack:
         locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
         checking = None if check is None else Check(check, hook_timeout, stream.url)
-        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place))
+        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
         stack.enter_context(puller.monitor.serving(metrics, lambda: status(url, dest, local=True).reason))
         if report is not None:
             stack.enter_context(Reporter(stream.store, report, puller, tag).running(interval))

@@ -10,6 +10,7 @@ from pathlib import Path
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.checks import Check, RejectedError
+from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hook_runner import HookRunner
 from pulse_cli.folders.hooks import EngineUpdate, Hook
 from pulse_cli.folders.in_place import InPlaceFolder
@@ -60,6 +61,7 @@ class Plan:
     seed: Callable[[], Checkpoint] | None
     check: Check | None
     in_place: bool
+    allegiance: Allegiance
 
 
 class _RejectedBeforeError(Exception):
@@ -85,6 +87,7 @@ class Puller:
         self._hooks = HookRunner(plan.hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
         self._reported: str | None = None
         self._rejected: tuple[str, RejectedError] | None = None  # a version's id, and why
+        self._judged: tuple[Version | None, Version | None, bool] = None, None, False
         self._is_registered = False
         self._hooks.finish_interrupted()
 
@@ -129,6 +132,9 @@ class Puller:
             if self._seed and (fetched.anchor or fetched.base):
                 log.warning("the seed matches no version near %d, so it was not used", fetched.version.number)
             self._check(fetched)
+            self._plan.allegiance.remember(
+                fetched.version.stream, self._stream.url, self._if_abandoned(fetched.version)
+            )
             self._follower.commit(fetched)
         if metrics := self.monitor.metrics:
             metrics.saw(0, None)
@@ -173,6 +179,7 @@ class Puller:
         if held and self.monitor.metrics:
             self.monitor.metrics.holds(held.number, held.step)
         target = self._follower.select(step, number, is_waiting=is_waiting)
+        self._plan.allegiance.check(target.stream, self._stream.url)
         self._measure_lag(held, target)
         if self._rejected and self._rejected[0] == target.id:
             raise _RejectedBeforeError
@@ -188,7 +195,22 @@ class Puller:
         self.monitor.metrics.saw(target.number if lag is None else lag, goal.behind_since(held))
 
     def _seeds(self) -> list[Checkpoint]:
-        return [self._seed()] if self._seed else []
+        try:
+            return [self._seed()] if self._seed else []
+        except InputError as error:
+            if not self.folder.receipt():
+                raise
+            log.info("%s; going on without the seed", error)  # it has served, and may be gone
+            self._seed = None
+            return []
+
+    def _if_abandoned(self, version: Version) -> str | None:
+        """Only a tag can keep a follower on such a version. It is judged again whenever the head or the tag moves."""
+        if self._plan.tag is None:
+            return None
+        if self._judged[:2] != (version, head := self._stream.seen_head):
+            self._judged = version, head, bool(head and self._stream.is_abandoned(version, head))
+        return version.id if self._judged[2] else None
 
     def _check(self, fetched: Fetched) -> None:
         if self._plan.check and self.folder.staged_folder():

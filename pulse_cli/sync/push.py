@@ -1,14 +1,12 @@
 import contextlib
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
-from pulse_cli.checkpoints.step_names import is_labelled
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.pools import Progress, Workers
@@ -19,8 +17,6 @@ from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-
-log = logging.getLogger("pulse")
 
 
 def push(
@@ -36,6 +32,9 @@ def push(
     exclude: Globs = (),
     training_state: bool = False,
     allow_missing: bool = False,
+    allow_files: Globs = (),
+    allow_secrets: Globs = (),
+    allow_nan: bool = False,
     refuse_nan: bool = False,
     sign_key: StrPath | None = None,
     storage_options: StorageOptions | None = None,
@@ -46,23 +45,17 @@ def push(
     """Publish a checkpoint as the next version of a stream, which the first push creates.
 
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
-    New NaN or infinity is a warning, and with `refuse_nan` an InputError.
+    What must not be handed on raises InputError, unless one of the `allow` options names it.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     """
     workers = Workers(threads, progress)
-    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
+    gate = Gate(allow_files, allow_secrets, training_state, allow_missing, allow_nan, refuse_nan)
+    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate)
     check_apart(checkpoint, url)
     with Locator(storage_options, workers.threads, beside=url) as locate:
         target, left_out = reading.open(locate(checkpoint))
-        _warn_if_a_series(target)
-        with opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base) as publisher:
+        with opened_publisher(url, storage_options, anchor_every, sign_key, workers, gate, base) as publisher:
             return replace(publisher.publish(target, step, Rewind.asked(rewind)).result(), left_out=left_out)
-
-
-def _warn_if_a_series(checkpoint: Checkpoint) -> None:
-    folders = {path.rpartition("/")[0] for path in checkpoint.files if path.endswith(WEIGHT_SUFFIXES)}
-    if len(folders) > 1 and all(map(is_labelled, folders)):
-        log.warning("%s holds many saves, and is pushed as one checkpoint; did you mean to watch it?", checkpoint.label)
 
 
 @contextlib.contextmanager
@@ -72,12 +65,12 @@ def opened_publisher(
     anchor_every: int | None,
     sign_key: StrPath | None,
     workers: Workers,
-    refuse_nan: bool = False,
+    gate: Gate,
     base: str | None = None,
 ) -> Iterator[Publisher[Checkpoint]]:
     """Its base is a copy in the cache, since trainers delete and overwrite theirs."""
     with opened_stream(url, storage_options) as stream:
-        writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
-        copy = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False)
+        writer = StreamWriter(stream, anchor_every, sign_key, gate)
+        copy = PulledFolder(cache_folder("bases", stream.store), workers, keep_previous=False, keeps_edits=False)
         with Publisher(writer, ReplicaBase(writer, copy, workers, base), workers) as publisher:
             yield publisher

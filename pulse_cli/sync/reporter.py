@@ -22,6 +22,7 @@ log = logging.getLogger("pulse")
 _POLLS_A_HEARTBEAT = 15
 _SINGLE_PULL_HEARTBEAT = 300.0  # as from cron
 _GLANCE = 0.2  # seconds between looks at the disk
+_LAST_WORDS = 2.0  # seconds for the report that it leaves
 
 
 def silence_after(heartbeat: float) -> float:
@@ -35,29 +36,34 @@ class Reporter:
     def __init__(self, store: Store, name: str, puller: Puller, tag: str | None) -> None:
         check_name(name, "a worker")
         self._store, self._name, self._folder, self._tag = store, name, puller.folder, tag
-        self._puller, self._has_warned = puller, False
+        self._puller, self._has_warned, self._has_left = puller, False, False
 
     def send_once(self) -> None:
         self._send(self._state(_SINGLE_PULL_HEARTBEAT))
 
     @contextlib.contextmanager
     def running(self, interval: float) -> Iterator[None]:
-        """Reports each change, and at every heartbeat."""
+        """Reports each change, and at every heartbeat. Unless the block fails, it says at last that it has left."""
         stop = threading.Event()
         heartbeat = max(_POLLS_A_HEARTBEAT * interval, 1.0)
         thread = threading.Thread(target=self._run, args=(heartbeat, stop), name="pulse-report", daemon=True)
         thread.start()
         try:
             yield
+            self._has_left = True
+        except (KeyboardInterrupt, GeneratorExit):
+            self._has_left = True
+            raise
         finally:
             stop.set()
-            thread.join(1)
+            thread.join(_LAST_WORDS)
 
     def _run(self, heartbeat: float, stop: threading.Event) -> None:
         sent, due, is_last = None, 0.0, False
         while not is_last:
             is_last = stop.wait(_GLANCE)
-            state = self._state(heartbeat)
+            if (state := self._state(heartbeat)) and self._has_left:
+                state = replace(state, has_left=True)
             if state and (state != sent or time.monotonic() >= due):
                 sent, due = state, time.monotonic() + (heartbeat if self._send(state) else heartbeat / 5)
 

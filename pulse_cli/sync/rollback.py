@@ -99,7 +99,8 @@ def _warn_of_tags(stream: Stream) -> None:
         head = stream.require_head()
         for name, tag in stream.tags().tags.items():
             if stream.is_abandoned(stream.versions.get(tag.version), head):
-                log.warning("the workers of the tag %s are not ready until `pulse tag` moves it", name)
+                message = "the tag %s still names the abandoned version %d, so its workers are not ready; move it"
+                log.warning(message, name, tag.version)
 
 
 class _Head:
@@ -116,6 +117,9 @@ class _Head:
 
     def fingerprint(self, target: Version) -> Fingerprint:
         return target.fingerprint
+
+    def outline(self, target: Version) -> None:
+        return None
 
     def fetch(self, version: Version | None) -> bool:
         self._head = version

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.following import Allegiance, following_of
 from pulse_cli.folders.hook_runner import HookState, are_hooks_running, hook_states
 from pulse_cli.folders.hooks import CommandHook, Update
 from pulse_cli.folders.pulled_folder import PulledFolder
@@ -78,11 +79,13 @@ def status(
         label = redacted(str(url))
         lagging = {state.name: _behind_the_disk(folder, state, held, max_lag) for state in states}
         reason = _objection(label, folder, receipt, states, lagging) if held else "the disk has no version"
+        if held and following_of(folder).abandoned == held.id:
+            reason = f"its tag names version {held.number}, which a rollback or a rewind has abandoned"
         hooks = list(map(HookStatus.of, states))
         number, step = (held.number, held.step) if held else (None, None)
         return Status(label, str(dest), reason is None, reason, None, None, number, step, None, hooks)
 
-    with opened_stream(url, storage_options, trust) as stream:
+    with opened_stream(url, storage_options, Allegiance(folder, trust).keys) as stream:
         goal = Goal.of(stream, stream.require_head(held.number if held else None), tag)
         lagging = {state.name: _behind(goal, state.name, state.succeeded, max_lag) for state in states}
         reason = _behind(goal, "the disk", held, max_lag) or _objection(stream.url, folder, receipt, states, lagging)

@@ -12,19 +12,21 @@ from functools import partial
 
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.checkpoints.series import Save, Series
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, RefusedError, SetupError
+from pulse_cli.formats.errors import ConflictError, DamagedError, HeldError, InputError, RefusedError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Progress, Workers
 from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url, is_url, scheme_of
+from pulse_cli.streams.outlines import stored_outline
 from pulse_cli.sync.monitor import Monitor
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
@@ -32,6 +34,7 @@ from pulse_cli.waiting import poll
 log = logging.getLogger("pulse")
 
 _ANCHOR_WAIT = 1.0  # seconds, before the folder is looked at again
+_OUT_OF_ORDER = 2.0  # seconds by which saves that are written side by side may differ
 
 
 def watch(
@@ -50,6 +53,9 @@ def watch(
     exclude: Globs = (),
     training_state: bool = False,
     allow_missing: bool = False,
+    allow_files: Globs = (),
+    allow_secrets: Globs = (),
+    allow_nan: bool = False,
     refuse_nan: bool = False,
     sign_key: StrPath | None = None,
     storage_options: StorageOptions | None = None,
@@ -61,10 +67,12 @@ def watch(
     """Push each subfolder once it is whole and has not changed for `settle` seconds.
 
     Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
-    are sent too. A restarted trainer's saves are pushed with `rewind`, and are otherwise warned of.
+    are sent too, and a trainer that restarts from an earlier step is followed. `rewind` lifts a hold that
+    stands when the watcher starts, and no later one.
     `base` is as for `push`, and `metrics` as for `follow`.
     """
-    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), training_state, allow_missing)
+    gate = Gate(allow_files, allow_secrets, training_state, allow_missing, allow_nan, refuse_nan)
+    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate)
     casting.check_cast(cast, reader.keep)
     if is_url(folder) and scheme_of(str(folder)) == "hf":
         raise InputError("a model on the hub has no saves to watch")
@@ -73,9 +81,9 @@ def watch(
     with contextlib.ExitStack() as stack:
         locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
         series = Series(locate(folder), reader, settle, step_pattern)
-        opening = opened_publisher(url, storage_options, anchor_every, sign_key, workers, refuse_nan, base)
+        opening = opened_publisher(url, storage_options, anchor_every, sign_key, workers, gate, base)
         watcher = _Watcher(series, reader, stack.enter_context(opening), rewind, monitor)
-        stack.enter_context(monitor.serving(metrics, lambda: monitor.problem))
+        stack.enter_context(monitor.serving(metrics, lambda: monitor.problem or watcher.problem))
         yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
         yield from (published.committed for published in watcher.unreported)
 
@@ -86,17 +94,26 @@ class _Watcher:
     def __init__(
         self, series: Series, reader: SaveReader, publisher: Publisher[Checkpoint], rewind: bool, monitor: Monitor
     ) -> None:
-        self._series, self._reader, self._rewind, self._monitor = series, reader, rewind, monitor
+        self._series, self._reader, self._monitor = series, reader, monitor
         self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
         self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
         self._judged: dict[Place, Save] = {}  # as each was when it was published, or passed over for good
-        self._refused: set[Save] = set()  # for NaN, which takes a whole upload to find again
+        self._refused: set[Save] = set()  # by the gate, which may take a whole upload to tell again
+        self._refusal: str | None = None  # the last, until a version is published
+        self._hold: str | None = None
+        self._may_lift, self._liftable = rewind, ""  # the id of the rollback that `rewind` is for
+        self._idle: tuple[list[Save], Version | None] | None = None  # what the last look found nothing to do in
+        self._waiting: list[float] = []  # the times of the saves that are past the head
         self._given_up: set[Save] = set()  # with weights that a rollback has abandoned
         self._overtaken: set[Place] = set()  # still unfinished when a later step was published
         self._source: tuple[str, Save] | None = None  # a digest of weights, and the save that they came from
         self._under_way: Save | None = None  # a fault may have come after its commit
         self._last_number = 0  # of the head, as it was last seen or pushed
+
+    @property
+    def problem(self) -> str | None:
+        return self._hold or self._refusal
 
     def next_result(self) -> PushResult | None:
         """Results come in order, each once its anchor is done. Later saves are pushed meanwhile."""
@@ -113,41 +130,72 @@ class _Watcher:
     def _push_next(self) -> Published | None:
         head = self._stream.head()
         self._notice_restore(head.number if head else 0)
+        if self._may_lift:
+            self._may_lift, self._liftable = False, head.id if head else ""
         self._saves = self._series.saves(head.step if head else None)
-        present = {save.path for save in self._saves}
-        self._judged = {path: save for path, save in self._judged.items() if path in present}
-        self._overtaken &= present
-        self._refused.intersection_update(self._saves)
-        self._given_up.intersection_update(self._saves)
-        settled = (save for save in self._saves if save.is_settled and save not in self._refused)
-        due = [save for save in settled if self._is_news(save, head)]
+        is_held = self._is_held(head)
+        if self._idle and self._idle[0] is self._saves and self._idle[1] == head:
+            self._measure_lag(head)
+            return None
+        due = self._due(head)
         self._measure_lag(head)
+        if is_held:
+            return None
         if due and not head:
             self._stream.check_is_free()  # no other save would fare better
+        idle: tuple[list[Save], Version | None] | None = self._saves, head
         for save in due:
             try:
                 result = self._judge(save, head)
             except SetupError:
                 raise
             except (InputError, ConflictError, FileNotFoundError) as error:
-                if isinstance(error, RefusedError):
-                    self._monitor.failed(error.kind)
-                    self._refused.add(save)
-                if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
-                    self._series.pass_over(save.path, error if isinstance(error, InputError) else str(error))
-                else:
-                    self._series.pass_over(save.path, "it was deleted before it was published")
+                self._pass_over(save, error)
+                idle = None
                 continue
             self._judged[save.path] = save
             if result:
                 return result
+        self._idle = idle
         return None
+
+    def _is_held(self, head: Version | None) -> bool:
+        try:
+            if head and head.id != self._liftable:
+                self._publisher.check_is_not_held(head)
+        except HeldError as error:
+            if self._hold != (hold := str(error)):
+                log.warning("%s; nothing is published until `pulse resume`", hold, extra={"fault": error})
+                self._monitor.failed(error.kind)
+            self._hold = hold
+        else:
+            self._hold = None
+        return self._hold is not None
+
+    def _due(self, head: Version | None) -> list[Save]:
+        present = {save.path for save in self._saves}
+        self._judged = {path: save for path, save in self._judged.items() if path in present}
+        self._overtaken &= present
+        self._refused.intersection_update(self._saves)
+        self._given_up.intersection_update(self._saves)
+        later = [save for save in self._saves if save.weights and (not head or save.step > head.step)]
+        self._waiting = [save.last_time for save in later if self._judged.get(save.path) != save]
+        settled = (save for save in self._saves if save.is_settled and save not in self._refused)
+        return [save for save in settled if self._is_news(save, head)]
+
+    def _pass_over(self, save: Save, error: Exception) -> None:
+        if isinstance(error, RefusedError):
+            self._monitor.failed(error.kind)
+            self._refused.add(save)
+            self._refusal = f"step {save.step} was refused: {error}"
+        if save.path.exists():  # if not, the trainer has deleted it, and a later save takes its place
+            self._series.pass_over(save.path, error if isinstance(error, InputError) else str(error))
+        else:
+            self._series.pass_over(save.path, "it was deleted before it was published")
 
     def _measure_lag(self, head: Version | None) -> None:
         if metrics := self._monitor.metrics:
-            later = [save for save in self._saves if save.weights and (not head or save.step > head.step)]
-            waiting = [save.last_time for save in later if self._judged.get(save.path) != save]
-            metrics.saw(len(waiting), min(waiting, default=None))
+            metrics.saw(len(self._waiting), min(self._waiting, default=None))
             if head:
                 metrics.holds(head.number, head.step)
 
@@ -155,7 +203,7 @@ class _Watcher:
         """A store that went back may have lost a rewind, or a late file, of a step that it still has."""
         if number < self._last_number:
             log.warning("%s has lost the versions after %d; was it restored from a backup?", self._stream.url, number)
-            self._judged.clear()
+            self._judged, self._idle = {}, None
         self._last_number = number
 
     def _is_news(self, save: Save, head: Version | None) -> bool:
@@ -177,17 +225,11 @@ class _Watcher:
             self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
             return None
         if head and self._is_abandoned(save, head):
-            self._series.pass_over(save.path, f"it was saved before {self._stream.url} was rewound")
+            self._series.pass_over(save.path, f"it was saved before step {head.step}, by a run that was given up")
             return None
         result = self._push(save, *self._open(save), may_go_back=False)
         earlier = [other for other in self._saves if other.step < save.step]
         self._overtaken.update(other.path for other in earlier if other.path not in self._judged)
-        newest = max(self._saves, key=lambda other: (other.time, other.step))
-        if save is self._saves[-1] and newest is not save:
-            log.warning(
-                "%s has the highest step, but %s was saved later; if the trainer restarted, push that one with %s",
-                *(save.path, newest.path.name, option("rewind", True)),
-            )
         return result
 
     def _amend(self, save: Save, head: Version) -> Published | None:
@@ -200,7 +242,7 @@ class _Watcher:
             self._remember(save, head.weights)
             return None
         has_same_tensors = found.weights == head.weights and bool(target.tensors())
-        if (source and source.weights <= save.weights) or (has_same_tensors and target.size >= head.size):
+        if (source and source.weights <= save.weights) or (has_same_tensors and self._is_mended(save, target, head)):
             log.info("%s has gained or changed files since it was published; sending them", save.path)
             return self._push(save, target, left_out, may_go_back=True, instead_of=head)
         if has_same_tensors:
@@ -212,6 +254,13 @@ class _Watcher:
             reason = f"step {head.step} is published with other weights, and not all of these are newer"
             self._series.pass_over(save.path, f"{reason}; a single push with {option('rewind', True)} sends them")
         return None
+
+    def _is_mended(self, save: Save, target: Checkpoint, head: Version) -> bool:
+        """A save that has only lost files, as to a trainer's clean-up, is not."""
+        if any(file.changed_ns > 1e9 * head.time for file in save.files):
+            return True
+        published = stored_outline(self._stream.store, head)
+        return not published or all(p in target.files for p in published.files if p in self._reader.selection)
 
     def _go_back(self, save: Save, head: Version) -> Published | None:
         if save.time <= self._time_of(head):
@@ -233,10 +282,6 @@ class _Watcher:
         if self._is_rolled_back(save, head):
             self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
             return None
-        if not self._rewind:
-            reason = f"the trainer seems to have restarted, and {self._stream.url} stays at its old step {head.step}"
-            self._series.pass_over(save.path, f"{reason}; {option('rewind', True)} follows a restart")
-            return None
         result = self._push(save, target, left_out, may_go_back=True, instead_of=head)
         log.warning("the trainer has restarted: %s takes the place of step %d", save.path, head.step)
         return result
@@ -252,7 +297,10 @@ class _Watcher:
             raise ConflictError(f"another push to {self._stream.url} came first")
         self._under_way = save
         start = time.monotonic()
-        result, anchor = self._publisher.publish(target, save.step, Rewind(may_go_back))
+        lifts = self._liftable and (head := self._stream.head()) and head.id == self._liftable and head.restores
+        rewind = Rewind.ON_PURPOSE if lifts else Rewind.RESTART if may_go_back else Rewind.NO
+        result, anchor = self._publisher.publish(target, save.step, rewind)
+        self._refusal, self._liftable = None, ""
         if result.pushed and self._monitor.metrics:
             self._monitor.metrics.updated({"push": time.monotonic() - start})
         self._last_number = result.version
@@ -271,12 +319,19 @@ class _Watcher:
 
     def _time_of(self, head: Version) -> float:
         """When it was saved, or failing that, published."""
+        return save.time if (save := self._save_of(head)) else head.time
+
+    def _save_of(self, head: Version) -> Save | None:
         save = self._source_of(head) or next((save for save in self._saves if save.step == head.step), None)
-        return save.time if save and save.weights else head.time
+        return save if save and save.weights else None
 
     def _is_abandoned(self, save: Save, head: Version) -> bool:
         """After a rewind the later steps of the old run are still on the disk."""
-        if head.run_start == 1 or not save.weights:
+        if not save.weights:
+            return False
+        if (source := self._save_of(head)) and save.last_time + _OUT_OF_ORDER < source.time:
+            return True  # also where no watcher saw the restart
+        if head.run_start == 1:
             return False
         with contextlib.suppress(DamagedError):  # old records may have expired, or be why it was rewound
             if save.time < min(self._time_of(head), self._stream.versions.get(head.run_start).time):

@@ -1,19 +1,22 @@
 import atexit
 import contextlib
+import ctypes
 import logging
 import os
 import sys
 import threading
 import weakref
 from concurrent.futures import Future
+from functools import partial
 from typing import Self
 
 import torch.distributed as dist
 
 from pulse_cli.checkpoints.casting import check_cast
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.pools import Workers
 from pulse_cli.replicas.publisher import PushResult, Rewind
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -25,10 +28,11 @@ from pulse_cli.torch.lora import check_lora
 from pulse_cli.torch.sender import LoneSender, Sender, Settings
 from pulse_cli.torch.side_files import SideFiles, read_side_files
 from pulse_cli.torch.tensors import Weights
+from pulse_cli.torch.wrappers import policy_in
 
 log = logging.getLogger("pulse")
 
-_open_in_groups: set["Publisher"] = set()
+_awaited: set["Publisher"] = set()  # by other ranks or by the exit code, so each lasts even if it is dropped
 
 
 class Publisher:
@@ -52,6 +56,10 @@ class Publisher:
         cast: str | None = "bf16",
         keep: Globs = (),
         lora: str = "merged",
+        allow_files: Globs = (),
+        allow_secrets: Globs = (),
+        allow_missing: bool = False,
+        allow_nan: bool = False,
         refuse_nan: bool = False,
         anchor_every: int | None = None,
         sign_key: StrPath | None = None,
@@ -72,19 +80,21 @@ class Publisher:
             raise InputError("a group cannot start from a base", detail="each of its lanes needs an anchor of its own")
         check_is_public(base)
         check_lora(lora, cast)
-        given, workers = read_side_files(files), Workers(threads)
+        gate = Gate(allow_files, allow_secrets, False, allow_missing, allow_nan, refuse_nan)
+        given, workers = read_side_files(files, gate), Workers(threads)
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(opened_stream(url, storage_options))
-            writer = StreamWriter(stream, anchor_every, sign_key, refuse_nan)
+            writer = StreamWriter(stream, anchor_every, sign_key, gate)
             settings = Settings(writer, workers, given, cast, as_globs(keep), lora, max_pending, keep_going, base)
             self._sender: Sender = LoneSender(settings, rank) if group is None else GroupSender(settings, group)
             self._resources = stack.pop_all()
         self._lock, self._is_closed = threading.Lock(), False
-        if group is not None:  # the other ranks wait for it, so it must be closed even if it is dropped
-            _open_in_groups.add(self)
+        self._process, self._is_in_group = os.getpid(), group is not None
+        self._last_upload: Future[PushResult] | None = None
+        if self._is_in_group:
+            _awaited.add(self)
         # `atexit` would be too late: by then thread pools refuse the work of an upload.
-        at_exit = getattr(threading, "_register_atexit", atexit.register)
-        at_exit(_finish_at_exit, weakref.ref(self), weakref.ref(self._sender), os.getpid())
+        getattr(threading, "_register_atexit", atexit.register)(_close_at_exit)
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +119,12 @@ class Publisher:
         if self._is_closed:
             raise InputError("this publisher is closed")
         with self._lock:
-            return self._sender.publish(weights, step, rewind)
+            upload = self._sender.publish(policy_in(weights), step, rewind)
+            if upload and not self._is_in_group:
+                self._last_upload = upload
+                _awaited.add(self)
+                upload.add_done_callback(partial(_release, weakref.ref(self)))
+            return upload
 
     def flush(self) -> None:
         """Wait for all uploads, and raise the first that failed."""
@@ -123,19 +138,27 @@ class Publisher:
         if self._is_closed:
             return
         self._is_closed = True
-        _open_in_groups.discard(self)
+        _awaited.discard(self)
         with self._lock, self._resources:
             self._sender.close(has_failed)
 
 
-def _finish_at_exit(front: "weakref.ref[Publisher]", back: "weakref.ref[Sender]", process: int) -> None:
-    """An upload keeps its sender alive, also after the publisher was dropped."""
-    if os.getpid() != process:  # a fork, such as a data loader's worker, has no sending thread
-        return
-    try:
-        if (publisher := front()) and publisher in _open_in_groups:
+def _release(reference: "weakref.ref[Publisher]", upload: Future[PushResult]) -> None:
+    if (publisher := reference()) and publisher._last_upload is upload and not upload.exception():
+        _awaited.discard(publisher)
+
+
+def _close_at_exit() -> None:
+    """A fork, such as a data loader's worker, has no sending thread, and leaves its parent's publishers alone."""
+    for publisher in [publisher for publisher in _awaited if publisher._process == os.getpid()]:
+        try:
             publisher._close(has_failed=hasattr(sys, "last_value"))
-        elif sender := back():
-            sender.flush()
-    except Exception as error:
-        log.warning("the last upload failed: %s", error)
+        except Exception as error:
+            log.error("the last upload failed: %s", error)
+            _exit_with(error.exit_code if isinstance(error, PulseError) else 1)
+
+
+def _exit_with(code: int) -> None:
+    """Python has chosen its exit code by now. C's own handler runs last, once the script's files are flushed."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)

@@ -40,7 +40,7 @@ class Settings:
         return self.keep if self.cast == "fp8" else None
 
     def new_capture(self) -> Capture:
-        return Capture(self.cast, self.keep, self.workers.threads, self.lora)
+        return Capture(self.cast, self.keep, self.workers.threads, self.lora, self.files.get("config.json", b""))
 
     def side_files(self, weights: Weights) -> dict[str, bytes]:
         if self.lora == "adapter":

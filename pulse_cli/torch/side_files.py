@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import logging
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -12,7 +11,9 @@ from typing import Any
 import torch
 
 from pulse_cli.checkpoints.casting import with_dtypes
+from pulse_cli.checkpoints.checkpoint import Checkpoint, literal
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.indexes import is_index
 from pulse_cli.checkpoints.listing import list_files
 from pulse_cli.checkpoints.names import unwrapped
@@ -23,33 +24,34 @@ from pulse_cli.torch.capture import WEIGHTS_FILE
 from pulse_cli.torch.tensors import Weights
 from pulse_cli.torch.wrappers import inner_module, transformers_model
 
-log = logging.getLogger("pulse")
-
 SideFiles = StrPath | Mapping[str, bytes | StrPath] | Iterable[Any] | Any
 """A file, a folder, files by name, anything with `save_pretrained`, or a list of these."""
 
 
-def read_side_files(given: SideFiles) -> dict[str, bytes]:
+def read_side_files(given: SideFiles, gate: Gate) -> dict[str, bytes]:
     try:
-        files = _read(given)
+        files = _read(given, gate)
         check_paths([*files, WEIGHTS_FILE])
     except (OSError, ValueError, TypeError) as error:
         raise InputError("cannot use the side files", detail=str(error)) from None
+    gate.check_files(Checkpoint(".", {name: [literal(data)] for name, data in files.items()}))  # before any training
     return files
 
 
-def _read(given: SideFiles) -> dict[str, bytes]:
+def _read(given: SideFiles, gate: Gate) -> dict[str, bytes]:
     if hasattr(given, "save_pretrained"):
         with tempfile.TemporaryDirectory() as folder:
             given.save_pretrained(folder)
-            return _read(folder)
+            return _read(folder, gate)
     if isinstance(given, Mapping):
         return {name: data if isinstance(data, bytes) else Path(data).read_bytes() for name, data in given.items()}
     if not isinstance(given, str | os.PathLike):
-        return {name: data for each in given for name, data in _read(each).items()}
+        return {name: data for each in given for name, data in _read(each, gate).items()}
     if not (path := Path(given)).is_dir():
         return {path.name: path.read_bytes()}
     names = [name for name in list_files(path) if not name.endswith(WEIGHT_SUFFIXES) and not is_index(name)]
+    names = gate.chosen(names)
+    gate.check_links(path, names)
     return {name: (path / name).read_bytes() for name in names}
 
 
@@ -62,8 +64,8 @@ def with_own_config(weights: Weights, files: dict[str, bytes], cast: str | None)
         config.architectures = [type(model).__name__.removeprefix("FSDP")]
         config.dtype = next(model.parameters()).dtype
         _state_the_tie(model, config)
-        _warn_if_nested(weights, model)
-        files = read_side_files(config) | files
+        _check_is_not_nested(weights, model)
+        files = _read(config, Gate()) | files
         if generation := getattr(model, "generation_config", None):
             files.setdefault("generation_config.json", generation.to_json_string().encode())
     if cast and "config.json" in files:
@@ -83,8 +85,10 @@ def _state_the_tie(model: Any, config: Any) -> None:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = is_tied
 
 
-def _warn_if_nested(weights: Weights, model: Any) -> None:
+def _check_is_not_nested(weights: Weights, model: Any) -> None:
     if isinstance(weights, torch.nn.Module) and transformers_model(weights) is None:
         path = next(unwrapped(name) for name, module in weights.named_modules() if transformers_model(module) is model)
-        message = "%s is sent under its own names, which transformers would not find; for that, publish its `%s`"
-        log.warning(message, type(inner_module(weights)).__name__, path)
+        raise InputError(
+            f"{type(inner_module(weights)).__name__} wraps a transformers model, whose loaders would miss it",
+            hint=f"publish its `{path}`; or its state dict, which is sent under its own names and without a config",
+        )

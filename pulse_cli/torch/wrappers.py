@@ -49,3 +49,13 @@ def transformers_model(weights: object) -> Any:
     """The model whose `save_pretrained` says what a checkpoint of these weights is, if there is one."""
     module = inner_module(within_peft(weights))
     return module if is_a(module, "PreTrainedModel") else None
+
+
+def policy_in(weights: Any) -> Any:
+    """The model that is served, where TRL has wrapped it with a value head or a value model."""
+    module = inner_module(weights)
+    if transformers_model(module) is None:
+        for name in ("pretrained_model", "policy"):
+            if transformers_model(policy := getattr(module, name, None)) is not None:
+                return policy
+    return weights

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats import digests
 from pulse_cli.formats.digests import Fingerprint
@@ -20,9 +20,10 @@ from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, ReplicaBase
 from pulse_cli.replicas.replica import Receipt
 from pulse_cli.stores.objects import TRANSFERS
+from pulse_cli.streams.outlines import outline_of
 from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload
 from pulse_cli.torch.capture import Captured
-from pulse_cli.torch.groups.plan import LanePlan
+from pulse_cli.torch.groups.plan import Duties, LanePlan
 from pulse_cli.torch.groups.team import Channel
 from pulse_cli.torch.host_copy import HostCopy
 from pulse_cli.torch.sender import Settings
@@ -94,6 +95,9 @@ class OwnLanes:
             lambda _, lane: _Hashed.of(lane.copy.target, scan(lane.copy.target, lane.base.workers, "hash"))
         )
 
+    def outline(self) -> dict[str, dict[str, list[Segment]]]:
+        return self._each(lambda _, lane: outline_of(lane.copy.target).files)
+
     def fetch(self, version: Version) -> dict[str, bool]:
         if not self._anchors.team.is_leader:  # which has just looked for the head
             self._writer.stream.forget()
@@ -147,12 +151,13 @@ def _for_all(key: str, shares: list[list[StoredObject]]) -> list[StoredObject]:
 
 
 class GroupBase:
-    """The base of a version in lanes. Its target is whatever the ranks have last captured."""
+    """The base of a version in lanes. It publishes what the ranks have last captured under these duties."""
 
     def __init__(self, orders: Channel, own: OwnLanes, writer: StreamWriter) -> None:
         self._orders, self._own, self._writer = orders, own, writer
         self._is_one_store = False
         self._receipt: Receipt | None = None
+        self._outlined: tuple[Duties, Checkpoint] | None = None
 
     def _on_all(self, method: str, *arguments: object) -> dict[str, Any]:
         self._orders.lead(lambda: (method, arguments))
@@ -165,8 +170,14 @@ class GroupBase:
     def receipt(self) -> Receipt | None:
         return self._receipt
 
-    def fingerprint(self, target: None) -> Fingerprint:
+    def fingerprint(self, target: Duties) -> Fingerprint:
         return _fingerprint(list(self._on_all("hash").values()))
+
+    def outline(self, target: Duties) -> Checkpoint:
+        if not self._outlined or self._outlined[0] is not target:
+            files = {path: own for lane in self._on_all("outline").values() for path, own in lane.items()}
+            self._outlined = target, Checkpoint("the model", dict(sorted(files.items())))
+        return self._outlined[1]
 
     def fetch(self, version: Version | None) -> bool:
         """A version that one process wrote, or one of another model, has not these lanes."""
@@ -175,7 +186,7 @@ class GroupBase:
         fetched = self._on_all("fetch", version)
         return all(fetched.values()) and len(fetched) == len(version.lanes)
 
-    def upload(self, target: None, key: str, *, is_patch: bool) -> Upload:
+    def upload(self, target: Duties, key: str, *, is_patch: bool) -> Upload:
         shares: dict[str, tuple[Upload, _Hashed]] = self._on_all("upload", key, is_patch)
         whole = _fingerprint([hashed for _, hashed in shares.values()])
         joined = joined_upload(key, {name: upload for name, (upload, _) in shares.items()}, whole)
@@ -194,14 +205,14 @@ class GroupBase:
             )
         self._is_one_store = True
 
-    def keep(self, target: None, version: Version) -> None:
+    def keep(self, target: Duties, version: Version) -> None:
         self._on_all("keep", version)
         self._receipt = Receipt.of(version)
 
-    def distrust(self, target: None) -> None:
+    def distrust(self, target: Duties) -> None:
         self._on_all("distrust")
 
-    def anchor_job(self, target: None, version: Version, key: str) -> AbstractContextManager[AnchorJob] | None:
+    def anchor_job(self, target: Duties, version: Version, key: str) -> AbstractContextManager[AnchorJob] | None:
         if not self.fetch(version):
             return None
         self._on_all("start_anchor", key)

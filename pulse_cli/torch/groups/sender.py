@@ -119,7 +119,7 @@ class _Leader:
         assert isinstance(share, _Share)
         self._order("take", share.number)
         self._orders.gather(lambda: _advance(self._lanes, share))
-        published = self._publisher.publish(None, share.step, share.rewind)
+        published = self._publisher.publish(share.duties, share.step, share.rewind)
         self._order("settle", published.committed)
         return published
 
