@@ -181,22 +181,14 @@ def test_leftovers_and_stale_indexes_stay_behind_with_a_note(strays, caplog):
     pulse_cli.push(saved({"model.safetensors": WEIGHTS} | strays), "stream")
     pulse_cli.pull("stream", "model")
     assert set(contents("model")) == {"config.json", "model.safetensors"}
-    assert all(name in caplog.text for name in strays)
-
-
-def test_a_whole_model_beside_whole_shards_gets_a_warning(caplog):
-    shards = {"model-1-of-1.safetensors": WEIGHTS, INDEX: index(**dict.fromkeys(WEIGHTS, "model-1-of-1.safetensors"))}
-    pulse_cli.push(saved(shards), "stream")
-    assert not caplog.text
-    pulse_cli.push(saved({"model.safetensors": WEIGHTS}), "stream")
-    assert "transformers loads model.safetensors" in caplog.text
+    assert all(name.partition("/")[0] in caplog.text for name in strays)
 
 
 def test_a_patch_that_was_coded_against_a_leftover_still_applies(monkeypatch):
     base, target = (saved({"a.safetensors": WEIGHTS, ".DS_Store": "x" * 70_000 + name}, name) for name in "ab")
     with monkeypatch.context() as released:
         released.setattr("pulse_cli.checkpoints.reading.is_leftover", lambda path: False)
-        pulse_cli.diff(base, target, "patch")
+        pulse_cli.diff(base, target, "patch", allow_files="*")
     pulse_cli.apply(base, "patch", "out")
     assert contents("out") == contents(target)
 

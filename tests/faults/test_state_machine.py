@@ -35,6 +35,7 @@ class Life(RuleBasedStateMachine):
         os.chdir(tempfile.mkdtemp(dir=self.home))
         self.simulation, self.step = Simulation(width=24, lr=1e-4), 0
         self.pushed = {}  # the step and the files of each record that a push has made
+        self.rollbacks = set()
         self.damaged, self.backups, self.is_restored = set(), {}, False
         self.push(1, 1, 0, NEVER)
         self.back_up("stream")
@@ -69,12 +70,15 @@ class Life(RuleBasedStateMachine):
     )
     def push(self, advance, shards, anchor_every, nth):
         step, before = max(self.step + advance, 0), records("stream")
+        last = max(before, default=0)
+        is_held = before.get(last) in self.rollbacks and not Path(f"stream/resumes/{last:010}.json").exists()
         folder = self.simulation.step().save(Path(tempfile.mkdtemp(dir=".")), shards)
         self.attempt(
             lambda: pulse_cli.push(folder, "stream", step=step, rewind=advance < 1, anchor_every=anchor_every), nth
         )
         made = [record for number, record in records("stream").items() if number not in before]
-        assert len(made) == 1 or (not made and (nth != NEVER or "stream" in self.damaged))
+        assert not (made and is_held and advance >= 1)
+        assert len(made) == 1 or (not made and (nth != NEVER or "stream" in self.damaged or (is_held and advance >= 1)))
         for record in made:
             self.pushed[record], self.is_restored = (step, contents(folder)), False
         self.step = max(self.step, step)
@@ -89,7 +93,12 @@ class Life(RuleBasedStateMachine):
         self.attempt(lambda: pulse_cli.rollback("stream", version=at), nth)
         for record in (record for number, record in records("stream").items() if number not in before):
             self.pushed[record], self.is_restored = self.pushed[before[at]], False
+            self.rollbacks.add(record)
             self.step = max(self.step, self.pushed[record][0])
+
+    @rule(nth=FAULTS)
+    def resume(self, nth):
+        self.attempt(lambda: pulse_cli.resume("stream"), nth)
 
     @rule(url=URLS)
     def a_tag_can_always_be_pulled(self, url):

@@ -21,6 +21,12 @@ def golden(request):
     shutil.copytree(request.param, ".", dirs_exist_ok=True)
 
 
+def new_key():
+    """No private key is kept with the golden streams."""
+    pulse_cli.rekey("stream", key := pulse_cli.keygen("new").private_key_file, force=True)
+    return key
+
+
 @pytest.mark.parametrize("kernel", available())
 @pytest.mark.parametrize("name", ["context", "plain", "anchor"])
 def test_patches_apply(golden, name, kernel, monkeypatch):
@@ -33,7 +39,7 @@ def test_a_stream_is_read_and_continued(golden):
     assert pulse_cli.verify("stream", deep=True, trust="key.pub").first_kept == 3
     pulse_cli.pull("stream", "dest", trust="key.pub")
     assert contents("dest") == contents("target")
-    assert pulse_cli.push("base", "stream", sign_key=pulse_cli.keygen("new").private_key_file).version == 5
+    assert pulse_cli.push("base", "stream", sign_key=new_key()).version == 5
 
 
 def test_a_run_and_a_trainers_state_are_read_and_continued(golden):
@@ -69,7 +75,7 @@ def test_a_stream_in_lanes_is_read_and_continued():
     assert pulse_cli.verify("stream", deep=True, trust="key.pub").head == 3
     assert pulse_cli.pull("stream", "dest", version=2, trust="key.pub").patches == 1
     assert contents("dest") == contents("version-2")
-    assert pulse_cli.push("version-2", "stream", sign_key=pulse_cli.keygen("new").private_key_file).density < 0.1
+    assert pulse_cli.push("version-2", "stream", sign_key=new_key()).density < 0.1
 
 
 @pytest.mark.parametrize("kernel", available())

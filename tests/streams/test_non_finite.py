@@ -1,4 +1,4 @@
-"""New NaN and infinity are told of wherever a version shows, or refused."""
+"""New NaN and infinity are refused, or else told of wherever a version shows."""
 
 import threading
 from pathlib import Path
@@ -51,7 +51,7 @@ def test_only_what_is_new_is_told_of_and_every_command_shows_it():
     assert pulse_cli.push(saved(1), "stream", refuse_nan=True).non_finite is None
     pulse_cli.pull("stream", "model")
     said, fields = "NaN or infinity in head.weight (2 values)", {"values": 2, "tensors": 1, "names": ["head.weight"]}
-    assert said in pulse("push", saved(2, torch.nan), "stream", "--quiet").stderr
+    assert said in pulse("push", saved(2, torch.nan), "stream", "--quiet", "--allow-nan").stderr
     assert pulse_cli.push(saved(3, torch.nan), "stream", anchor_every=0).non_finite is None
 
     pulled = pulse("pull", "stream", "model", "--json")
@@ -62,10 +62,21 @@ def test_only_what_is_new_is_told_of_and_every_command_shows_it():
     assert f"step 2: new {said}" in pulse("stats", "stream").stdout
 
 
-def test_a_refusal_leaves_the_store_as_it_was():
+def test_a_first_version_may_have_infinities_but_no_nan():
+    with pytest.raises(InputError, match=r"head\.weight"):
+        pulse_cli.push(saved(0, torch.nan), "stream")
+    with pytest.raises(InputError, match="mask"):
+        pulse_cli.push(saved(1), "stream", refuse_nan=True)
+    assert pulse_cli.push(saved(2, torch.inf), "stream").version == 1
+
+
+@pytest.mark.parametrize("bad", [torch.inf, -torch.inf, torch.nan])
+def test_a_refusal_leaves_the_store_as_it_was(bad):
     pulse_cli.push(saved(0), "stream")
     before = contents("stream")
-    assert "head.weight" in pulse("push", saved(1, torch.inf), "stream", "--refuse-nan", code=2).stderr
+    said = pulse("push", saved(1, bad), "stream", code=2).stderr
+    assert "head.weight" in said
+    assert "--allow-nan" in said
     assert contents("stream") == before
 
 
@@ -81,13 +92,13 @@ def test_a_watcher_reads_a_refused_save_once_and_goes_on(monkeypatch, caplog):
         return upload(*arguments)
 
     monkeypatch.setattr(StreamWriter, "upload_version", counted)
-    assert next(pulse_cli.watch("run", "stream", settle=0.05, interval=0.01, refuse_nan=True)).step == 2
+    assert next(pulse_cli.watch("run", "stream", settle=0.05, interval=0.01)).step == 2
     assert uploads == ["run/step-1", "run/step-2"]
     assert "head.weight" in caplog.text
 
 
 def test_a_publisher_refuses_a_step_and_publishes_the_next():
-    with Publisher("stream", refuse_nan=True) as publisher:
+    with Publisher("stream") as publisher:
         publisher.publish({"w": torch.ones(100)}, 0)
         publisher.publish({"w": torch.ones(100).index_fill(0, torch.tensor(7), torch.nan)}, 1)
         with pytest.raises(InputError, match="NaN or infinity in w"):

@@ -87,6 +87,7 @@ def test_only_signed_records_are_trusted(steps):
     pulse_cli.push(steps[0], "unsigned")
     with pytest.raises(InputError, match="is signed"):
         pulse_cli.push(steps[2], "stream")
+    pulse_cli.rekey("stream", "theirs", force=True)
     pulse_cli.push(steps[2], "stream", sign_key="theirs")
     for url in ("stream", "unsigned"):
         with pytest.raises(DamagedError, match="not signed by a trusted key"):
@@ -94,24 +95,18 @@ def test_only_signed_records_are_trusted(steps):
     assert contents("dest") == contents(steps[1])
     assert pulse_cli.pull("stream", "fresh", trust=theirs.public_key_file).anchor == 3
 
-    pulse_cli.diff(steps[0], steps[4], only(Path("mirror/objects").glob("*patch*")))
+    pulse_cli.diff(steps[0], steps[4], only(Path("mirror/objects").glob("*patch*")), force=True)
     with pytest.raises(DamagedError):
         pulse_cli.pull("mirror", "victim", trust=ours.public_key)
 
 
 def test_after_a_change_of_key_the_new_one_suffices(steps):
     for number, key in enumerate([pulse_cli.keygen("old")] * 4 + [pulse_cli.keygen("new")]):
+        if number == 4:
+            pulse_cli.rekey("stream", "new", force=True)
         pulse_cli.push(steps[number], "stream", sign_key=key.private_key_file)
     pulse_cli.mirror("stream", "mirror", trust="new.pub")
     assert pulse_cli.pull("mirror", "dest", step=4, trust="new.pub").version == 5
-
-
-def test_the_same_tensors_beside_other_files_are_not_passed_over_in_silence(steps, caplog):
-    pulse_cli.push(steps[0], "stream", step=1)
-    (steps[0] / "model.onnx").write_bytes(bytes(100_000))
-    assert not pulse_cli.push(steps[0], "stream", step=1).pushed
-    assert "rewind=True" in caplog.text
-    assert pulse_cli.push(steps[0], "stream", step=1, rewind=True).pushed
 
 
 def test_likely_slips_are_refused_or_pointed_out(steps, caplog):

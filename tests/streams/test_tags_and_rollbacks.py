@@ -4,6 +4,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ from pulse_cli import ConflictError, DamagedError, InputError, PulseError
 from pulse_cli.pools import Pool
 from pulse_cli.stores.ledger import Ledger
 from pulse_cli.streams import mirror
+from pulse_cli.streams.writer import StreamWriter
 from tests.support.cli import eventually, pulse, pulse_json
 from tests.support.files import contents, flip, only
 
@@ -126,7 +128,10 @@ def test_trust_covers_tags_and_rollbacks(steps):
     pulse_cli.tag("stream", "stable", step=1, sign_key="key")
     assert pulled(tag="stable", trust=trust) == contents(steps[1])
 
-    pulse_cli.tag("stream", "stable", step=2, sign_key="stranger", trust=trust)
+    with pytest.raises(InputError, match="another key"):
+        pulse_cli.tag("stream", "stable", step=2, sign_key="stranger", trust=trust)
+    with mock.patch.object(StreamWriter, "check_may_follow"):
+        pulse_cli.tag("stream", "stable", step=2, sign_key="stranger", trust=trust)
     with pytest.raises(DamagedError, match="not signed by a trusted key"):
         pulled(tag="stable", trust=trust)
     with pytest.raises(DamagedError, match="not signed by a trusted key"):
@@ -171,6 +176,9 @@ def test_a_rollback_holds_against_a_watcher(saves, rewind, skew, caplog):
         os.utime(save / "model.safetensors", (time.time() + skew,) * 2)
     for step in (8, 6):
         pulse_cli.rollback("stream", step=step)
+
+    if not rewind:
+        pulse_cli.resume("stream")
 
     def save_anew():
         eventually(lambda: "step-9: it is from before the rollback" in caplog.text)
@@ -222,9 +230,9 @@ def test_what_a_rollback_has_abandoned_is_neither_ready_nor_chosen_by_its_step(s
     pulse_cli.pull("stream", "good", step=6)
     pulse_cli.rollback("stream", step=7)
     assert "the tag stable still names the abandoned version 9" in caplog.text
-    pulse_cli.push(saves[1], "stream", step=20)
+    pulse_cli.push(saves[1], "stream", step=20, rewind=True)
     assert pulse_cli.status("stream", "good", max_lag=9).ready
-    assert "rolled back" in pulse_cli.status("stream", "bad", max_lag=9).reason
+    assert "abandoned" in pulse_cli.status("stream", "bad", max_lag=9).reason
     assert "rolled back" in pulse_cli.workers("stream", max_lag=9).reason
     for verb in (partial(pulse_cli.tag, name="stable"), pulse_cli.rollback):
         with pytest.raises(InputError, match="abandoned"):
@@ -236,8 +244,3 @@ def test_a_mirror_reads_the_tags_however_late_its_thread_starts(saves, monkeypat
     monkeypatch.setattr(mirror, "Pool", lambda _: Pool(1))
     pulse_cli.tag("stream", "stable")
     assert all(pulse_cli.mirror("stream", f"mirror-{number}").tags_changed for number in range(5))
-
-
-def test_a_folder_of_saves_that_is_pushed_as_one_is_warned_of(saves, caplog):
-    pulse_cli.push("ckpt", "other")
-    assert "did you mean to watch it" in caplog.text

@@ -140,13 +140,17 @@ def test_a_save_that_is_marked_unfinished_waits(watching, marker):
 
 
 def test_a_folder_that_never_settles_is_named(watching, monkeypatch, caplog):
-    log = save("step-1", 1) / "train.log"
+    log = save("step-1", 1) / "metrics.csv"
     monkeypatch.setattr(series, "_LONG_UNSETTLED", 0)
     watcher = watching()
     for size in range(3):
         log.write_text("x" * size)
         assert next(watcher._looks) is None
     assert "keeps changing" in watcher.said()
+    log = log.rename(log.with_name("train.log"))  # which is not sent, and so holds up nothing
+    assert next(watcher._looks) is None
+    log.write_text("more")
+    assert next(watcher._looks).step == 1
 
 
 @pytest.mark.parametrize("is_running", [True, False])
@@ -170,7 +174,7 @@ def test_late_files_are_sent(watching, is_running):
 def test_tidying_old_saves_never_rewinds(watching, training_state):
     for step in (100, 200, 300):
         (save(f"checkpoint-{step}", step) / "optimizer.pt").write_text("state")
-    watcher = watching(rewind=True, training_state=training_state)
+    watcher = watching(training_state=training_state)
     assert watcher.pushed() == [100, 200, 300]
     old = Path("saves/checkpoint-100")
     for tidy in (
@@ -186,22 +190,18 @@ def test_tidying_old_saves_never_rewinds(watching, training_state):
     ):
         tidy()
         assert watcher.pushed() == []
-    assert watching(rewind=True, training_state=training_state).pushed() == []
+    assert watching(training_state=training_state).pushed() == []
 
 
 @pytest.mark.parametrize("step", [100, 150, 300])
-def test_a_restart_is_a_warning_and_with_rewind_a_rewind(watching, step):
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_restart_is_followed(watching, step, is_running):
     for old in (100, 200, 300):
         save(f"checkpoint-{old}", old)
     watcher = watching()
     assert watcher.pushed() == [100, 200, 300]
     again = save(f"checkpoint-{step}", 1)
-    assert watcher.pushed() == []
-    assert "rewind=True" in watcher.said()
-    (again / "tokenizer.json").write_text("{}")
-    assert watcher.pushed() == []
-
-    watcher = watching(rewind=True)
+    watcher = watcher if is_running else watching()
     assert watcher.pushed() == [step]
     assert "restarted" in watcher.said()
     assert watching().pushed() == []  # the old run's later steps are still there
@@ -213,7 +213,7 @@ def test_a_restart_is_a_warning_and_with_rewind_a_rewind(watching, step):
 
 def test_a_save_that_is_half_overwritten_is_not_published(watching):
     old, new = save("step-1", 1, shards=2), Simulation(seed=2).save(Path("new"), 2)
-    watcher = watching(rewind=True)
+    watcher = watching()
     assert watcher.pushed() == [1]
     for shard, expected in zip(sorted(new.glob("*.safetensors")), ([], [1]), strict=True):
         shutil.copy(shard, old)
@@ -224,7 +224,7 @@ def test_a_save_that_is_half_overwritten_is_not_published(watching):
 def test_a_save_that_finishes_after_the_next_is_no_restart(watching):
     (save("step-1", 1) / "model.safetensors").write_bytes(b"cut")
     save("step-2", 2)
-    watcher = watching(rewind=True)
+    watcher = watching()
     assert watcher.pushed() == [2]
     save("step-1", 1)
     assert watcher.pushed() == []
@@ -245,16 +245,70 @@ def test_a_rollback_by_hand_stands_and_a_restored_store_is_filled_again(watching
     assert is_served(last)
 
 
-def test_a_stream_that_may_serve_the_wrong_run_is_warned_of(watching):
-    save("step-300", 3)
+def aged(folder, seconds):
+    for file in folder.iterdir():
+        os.utime(file, (time.time() - seconds,) * 2)
+    return folder
+
+
+def test_a_restart_that_no_watcher_saw_leaves_the_old_run_unpublished(watching):
+    aged(save("step-300", 3), 60)
+    newest, watcher = save("step-200", 2), watching()
+    assert watcher.pushed() == [200]
+    assert "given up" in watcher.said()
+    assert is_served(newest)
+
+
+def test_a_stream_that_is_past_all_saves_is_warned_of(watching):
     save("step-200", 2)
-    watcher = watching()
-    assert watcher.pushed() == [200, 300]
-    assert "step-200 was saved later" in watcher.said()
-    shutil.rmtree("saves/step-300")
+    pulse_cli.push(Simulation().save(Path("other")), "stream", step=300)
     watcher = watching()
     assert watcher.pushed() == []
     assert "already at step 300" in watcher.said()
+
+
+@pytest.mark.parametrize("rewind", [False, True])
+def test_neither_a_new_save_nor_a_restart_lifts_a_hold(watching, rewind):
+    first, watcher = save("step-1", 1), watching(rewind=rewind)
+    save("step-2", 2)
+    assert watcher.pushed() == [1, 2]
+    pulse_cli.rollback("stream", step=1)
+    save("step-3", 3)
+    assert (watcher.pushed(), "pulse resume" in watcher.said()) == ([], True)
+    assert is_served(first)
+    restarted = save("step-2", 4)
+    assert watcher.pushed() == watching().pushed() == []
+    shutil.rmtree("saves/step-3")
+    if rewind:
+        watcher = watching(rewind=True)
+    else:
+        pulse_cli.resume("stream")
+    assert watcher.pushed() == [2]
+    assert is_served(restarted)
+
+
+@pytest.mark.parametrize("is_running", [True, False])
+def test_a_mended_file_is_sent_although_it_is_shorter(watching, is_running):
+    folder, watcher = save("step-1", 1), watching()
+    (folder / "generation_config.json").write_text('{"eos_token_id": 151643}')
+    assert watcher.pushed() == [1]
+    (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
+    assert (watcher if is_running else watching()).pushed() == [1]
+    assert is_served(folder)
+
+
+def test_an_idle_look_reads_a_bounded_number_of_saves_and_misses_none(watching, monkeypatch):
+    for step in range(1, 301):
+        aged(Simulation(layers=1, width=4, seed=step).save(Path(f"saves/step-{step}")), 1000 - step)
+    pulse_cli.push("saves/step-300", "stream", step=300)
+    watcher, listed, list_files = watching(), [], series.list_files
+    assert watcher.pushed() == []
+    monkeypatch.setattr(series, "list_files", lambda folder: listed.append(folder) or list_files(folder))
+    assert next(watcher._looks) is None
+    assert 0 < len(listed) < 100
+    restarted = Simulation(layers=1, width=4).save(Path("saves/step-7"))
+    assert watcher.pushed() + watcher.pushed() + watcher.pushed() == [7]
+    assert is_served(restarted)
 
 
 def test_folders_may_vanish_at_any_moment(watching):
@@ -336,7 +390,7 @@ def test_a_disk_that_is_full_from_the_start_is_outlived(steps, monkeypatch):
 def test_a_restart_that_a_restore_undid_is_followed_again(watching, last_step):
     for step in (100, 200, 300):
         save(f"checkpoint-{step}", step)
-    watcher = watching(rewind=True)
+    watcher = watching()
     assert watcher.pushed() == [100, 200, 300]
     shutil.copytree("stream", "backup")
     for step in range(200, last_step + 1, 100):
