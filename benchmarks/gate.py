@@ -1,39 +1,41 @@
 """What the gate adds to a push of the typical pair."""
 
-import os
-from functools import partial
+import time
+from collections.abc import Callable
+from statistics import median
 from unittest import mock
 
 import pulse_cli
 from benchmarks import report
-from benchmarks.timing import THREADS, race, remove, scratch
+from benchmarks.timing import THREADS, scratch
 from benchmarks.workloads import pair
 from pulse_cli.checkpoints.gate import Gate
 
 _ROUNDS = 15
 
 
-def _pass(*_: object, **__: object) -> None:
-    pass
-
-
 def measure() -> str:
-    base, target = pair("typical")
-    checks = {name: _pass for name in vars(Gate) if name.startswith("check_")}
-    assert checks, "the gate has no checks to patch out"
-    with scratch() as folder:
-        push = partial(pulse_cli.push, url=str(folder / "stream"), threads=THREADS)
+    """The checks are timed inside each push, since the disk makes two pushes differ by far more than they take."""
+    sides, spent = pair("typical"), list[float]()
 
-        def start_a_stream() -> None:
-            remove(folder / "stream", folder / "cache")
-            push(base)
-            os.sync()
+    def timed(check: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: object, **options: object) -> None:
+            start = time.perf_counter()
+            check(*arguments, **options)
+            spent.append(time.perf_counter() - start)
 
-        def push_unchecked() -> None:
-            with mock.patch.multiple(Gate, **checks):
-                push(target)
+        return call
 
-        seconds = race({"with": partial(push, target), "without": push_unchecked}, _ROUNDS, start_a_stream)
-    times = [f"{1000 * taken:.0f} ms" for taken in seconds.values()]
-    ratio = f"**{seconds['with'] / seconds['without']:.2f}x**"
-    return report.table(["`push` with the gate", "without its checks", "ratio"], [(*times, ratio)])
+    checks = {name: timed(check) for name, check in vars(Gate).items() if name.startswith("check_")}
+    pushes, gates = [], []
+    with scratch() as folder, mock.patch.multiple(Gate, **checks):
+        pulse_cli.push(sides[0], folder / "stream")
+        for number in range(1, _ROUNDS + 1):
+            spent.clear()
+            start = time.perf_counter()
+            pulse_cli.push(sides[number % 2], folder / "stream", threads=THREADS)
+            pushes.append(time.perf_counter() - start)
+            gates.append(sum(spent))
+    push, gate = min(pushes), median(gates)
+    row = f"{1000 * push:.0f} ms", f"{1000 * gate:.1f} ms", f"**{gate / (push - gate):.1%}**"
+    return report.table([f"the fastest of {_ROUNDS} pushes", "the gate's checks, median", "added"], [row])

@@ -55,7 +55,7 @@ def figures_of(name: str) -> Figures:
         own_seconds, info = time.perf_counter() - start, pulse_cli.inspect(folder / "patch")
         pulse_cli.apply(base, folder / "patch", folder / "out")
         assert_same(target, folder / "out")
-        plain = pulse_cli.diff(base, target, folder / "patch", codec="plain")
+        plain = pulse_cli.diff(base, target, folder / "patch", codec="plain", force=True)
         tools = _tools(base / "model.safetensors", target / "model.safetensors", folder)
     old, new = tensors(base), tensors(target)
     sizes = {"pulse": info.patch_bytes, "pulse, plain codec": plain.patch_bytes}

@@ -151,7 +151,7 @@ class Version:
     base: PublicBase | None = None  # what the patch of version 1 applies to
     restores: int | None = None  # the earlier version that a rollback has published again
     last_rollback: int = 0  # the last version up to here that is one
-    names: str | None = None  # a digest of its tensors' names, which spares the next writer a look at them
+    names: str | None = None  # a digest of its paths and tensors' specs, which spares the next writer a look at them
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):

@@ -12,18 +12,18 @@ from pulse_cli.formats.fields import MALFORMED, parse_json, typed
 CONFIG = "config.json"
 
 
-def config_text(checkpoint: Checkpoint, folder: str = "") -> bytes:
+def config_text(checkpoint: Checkpoint, folder: str = "", name: str = CONFIG) -> bytes:
     """Empty if the folder has no config. Raises InputError if it is past the limit."""
-    path = posixpath.join(folder, CONFIG)
+    path = posixpath.join(folder, name)
     segments = checkpoint.files.get(path, [])
     size = sum(segment.spec.size for segment in segments)
     limits.require(size, limits.CONFIG_BYTES, f"the size of {checkpoint.shown(path)}")
     return b"".join(read_all(segment.content) for segment in segments)
 
 
-def config_of(checkpoint: Checkpoint, folder: str = "") -> dict[str, Any]:
+def config_of(checkpoint: Checkpoint, folder: str = "", name: str = CONFIG) -> dict[str, Any]:
     """Empty if the config is absent or malformed. Raises InputError if it is past the limit."""
-    return parsed_config(config_text(checkpoint, folder))
+    return parsed_config(config_text(checkpoint, folder, name))
 
 
 def parsed_config(text: bytes) -> dict[str, Any]:

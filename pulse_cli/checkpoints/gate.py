@@ -24,11 +24,11 @@ if TYPE_CHECKING:  # `diff` starts without the records of streams
 log = logging.getLogger("pulse")
 
 PRIVATE = (
-    *(".*", "*.env", "_netrc", "__pycache__", "training_args.bin"),
-    *("*.log", "*.log.[0-9]*", "*.out", "*.err", "log", "logs", "log.txt", "log.jsonl", "*_log.jsonl", "*_log.txt"),
-    *("logging.jsonl", "all_results.json", "train_results.json", "eval_results.json", "completions", "*.tfevents.*"),
-    *("wandb", "swanlog", "mlruns", "mlartifacts", "runs", "tensorboard", "tensorboard_log*", "tb", "tb_logs"),
-    *("lightning_logs", "dvclive", "trackio"),
+    *(".*", "*.env", "_netrc", "credentials*", "secrets*", "token", "kaggle.json", "training_args.bin", "__pycache__"),
+    *("*.log", "*.log.*", "*.out", "*.err", "log", "logs", "log.txt", "log.jsonl", "*_log.jsonl", "*_log.txt"),
+    *("logging.jsonl", "stdout*", "stderr*", "*_results.json", "*predictions.json*", "completions", "*.tfevents.*"),
+    *("wandb", "*.wandb", "swanlog", "mlruns", "mlartifacts", "runs", "tensorboard", "tensorboard_log*", "tb_logs"),
+    *("tb", "lightning_logs", "dvclive", "trackio"),
 )
 """No loader needs these, and they hold credentials, prompts and the names of machines."""
 

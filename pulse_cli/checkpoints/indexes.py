@@ -1,10 +1,9 @@
 """The index of a sharded model, which says in which file each tensor is."""
 
-import contextlib
 import json
 import posixpath
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -73,16 +72,6 @@ def stale_files(files: dict[str, list[Segment]], present: Collection[str]) -> se
         else:
             needed |= shards
     return (stale & files.keys()) - needed
-
-
-def rival_models(files: dict[str, list[Segment]]) -> Iterator[tuple[str, str]]:
-    """Each index, with a whole file of its own format beside it. A sharded save does not delete an older whole one."""
-    for index in filter(None, map(_INDEX.fullmatch, files)):
-        stem, suffix, variant = index.groups("")
-        whole = f"{stem}{variant}.{suffix}"
-        with contextlib.suppress(*MALFORMED):
-            if whole in files and whole not in shards_named_by(index[0], files[index[0]]):
-                yield index[0], whole
 
 
 def _preferred_to(index: str) -> set[str]:

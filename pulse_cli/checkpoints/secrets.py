@@ -22,10 +22,10 @@ _TOKENS = {
     "an AWS access key": rb"(?<![A-Z0-9])(?:AKIA|ASIA)[A-Z0-9]{16}(?![A-Z0-9])",
     "a Google key": rb"AIza[\w-]{35}|ya29\.[\w-]{40}",
     "an API key": rb"(?<![a-z])sk-(?:[a-z0-9]+-){0,2}(?=[\w-]*[A-Z])[\w-]{32}|xox[abp]-\d[\w-]{24}|wandb_v1_\w{32}",
-    "a URL with a password": rb"://[\w.%-]*:[\w.%+~-]{16,}@",
+    "a URL with a password": rb"://[\w.%-]*:(?=[^@/\s]*\d)[^@/\s\"'{$<]{8,}@[\w-]|[?&]sig=[\w%]{32}",
     "an access token": (
-        rb"(?i:(?:api|access|secret|account)[_-]?key|(?:access|auth|api|hub|session)[_-]?token|secret|password)"
-        rb"""["']?\s*[:= ]\s*["']?(?=[\w/+-]*\d)[A-Za-z0-9/+_-]{24,}(?![\w/+.(\[-])"""
+        rb"(?i:(?:api|access|secret|account|wandb)[_-]?key|token|secret|password|bearer|wandb login)"
+        rb"""["']?\s*[:= ]\s*["']?(?:eyJ[\w-]{16,}\.|(?=[\w/+-]*\d)[\w/+-]{24,}(?![\w/+.(\[-]))"""
     ),
 }
 _PLACEHOLDER = re.compile(rb"[xX0]{12}")
@@ -43,7 +43,7 @@ def secret_in(path: str, segments: Sequence[Segment]) -> str | None:
     for text in _texts(path, segments):
         if (b"PRIVATE KEY" in text or b"PuTTY-" in text[:_OVERLAP]) and _PRIVATE_KEY.search(text):
             return "a private key"
-        if is_vocabulary or _RUN not in text.translate(_TO_CLASSES):
+        if is_vocabulary or not (b"://" in text or _RUN in text.translate(_TO_CLASSES)):
             continue
         for kind, pattern in _TOKENS.items():
             if not all(map(_PLACEHOLDER.search, re.findall(pattern, text))):

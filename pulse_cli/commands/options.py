@@ -164,7 +164,7 @@ Trust = Annotated[
         help="Accept only records that this public key has signed. The default is $PULSE_TRUST.",
     ),
 ]
-Switch = Annotated[bool, Option("--switch", help="DEST forgets what it has followed, and the keys that it trusted.")]
+Switch = Annotated[bool, Option("--switch", help="DEST may follow another stream or run than before.")]
 SignKey = Annotated[str | None, sign_key_flag("Sign the stream's records with this private key.")]
 Step = Annotated[int | None, Option(min=0, metavar="N", help="Choose the latest version with this step.")]
 Version = Annotated[int | None, Option(min=1, metavar="N", help="Choose the version with this number.")]

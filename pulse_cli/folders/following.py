@@ -32,16 +32,16 @@ def following_of(folder: PulledFolder) -> Following:
     except (FileNotFoundError, NotADirectoryError):
         return Following(receipt.identity.origin if (receipt := folder.receipt()) else None)
     except DamagedError as error:
-        error.hint = f"{option('switch', True)} starts afresh; give {option('trust')} again if the stream is signed"
+        error.hint = f"delete it, and give {option('trust')} again if the stream is signed"
         raise
 
 
 class Allegiance:
-    """Keys that are given take the place of those that are remembered. With `switch`, nothing is remembered."""
+    """Keys that are given take the place of those that are remembered. With `switch`, it may change its origin once."""
 
     def __init__(self, folder: PulledFolder, trust: Keys, *, switch: bool = False) -> None:
         self._folder, self._may_switch = folder, switch
-        self.keys: list[StrPath] = listed_keys(trust) or ([] if switch else list(following_of(folder).keys))
+        self.keys: list[StrPath] = listed_keys(trust) or list(following_of(folder).keys)
 
     def check(self, origin: str, url: str) -> None:
         if not self._may_switch and (known := following_of(self._folder)).origin not in (None, origin):

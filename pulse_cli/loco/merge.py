@@ -107,11 +107,15 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
         stream.check_is_free()
     elif latest.step > run.head().number and latest.step > (head := run.refresh_head().number):
         raise ConflictError(f"{stream.url} is at step {latest.step}, past round {head}", hint="publish to a new URL")
-    step = latest.step if latest else first - 1
-    while latest and latest.restores:  # the rounds that a rollback has taken back stay out
-        latest = stream.versions.get(latest.number - 1)
-        step = max(step, latest.step)
-    return max(step + 1, run.first_kept, run.head().rewound_at)
+    number = max(latest.step + 1 if latest else first, run.first_kept, run.head().rewound_at)
+    if latest and latest.last_rollback:  # the rounds that it has taken back stay out, published or not
+        rollback = given_up = stream.versions.get(latest.last_rollback)
+        while given_up.restores:
+            given_up = stream.versions.get(given_up.number - 1)
+        number = max(number, given_up.step + 1)
+        while number <= run.head().number and run.round(number).time < rollback.time:
+            number += 1
+    return number
 
 
 def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:

@@ -8,6 +8,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Handover, Tags
+from pulse_cli.formats.wording import option
 from pulse_cli.stores.ledger import Ledger
 from pulse_cli.streams.signing import Trust, public_key_text
 
@@ -38,7 +39,8 @@ class Keyring:
             return
         self._linked = self._links()
         if not self._accepts(data, label):
-            raise DamagedError(f"{label} is not signed by a trusted key")
+            hint = f"{option('trust')} names the keys, in place of any that a pulled folder remembers"
+            raise DamagedError(f"{label} is not signed by a trusted key", hint=hint)
 
     def _accepts(self, data: bytes, label: str) -> bool:
         return self._trust.accepts(data, label) or any(link.accepts(data, label) for link in self._linked)

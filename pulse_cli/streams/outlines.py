@@ -17,7 +17,7 @@ from pulse_cli.stores.store import Store
 
 
 def names_digest(checkpoint: Checkpoint) -> str:
-    names = [[segment.spec.name for segment in segments] for segments in checkpoint.files.values()]
+    names = [[segment.spec for segment in segments if segment.spec.dtype] for segments in checkpoint.files.values()]
     return xxhash.xxh3_64_hexdigest(table_json([list(checkpoint.files), names], sum(map(len, names))))
 
 

@@ -37,15 +37,17 @@ def rekey(
     if sign_key is None and not force:
         hint = f"if it is lost, {option('force', True)} goes on, but strands the readers who trust only that key"
         raise InputError(f"give the stream's present key with {option('sign_key')}", hint=hint)
-    new, old = Signer(new_key), None if force or sign_key is None else Signer(sign_key)
+    new, old = Signer(new_key), None if sign_key is None else Signer(sign_key)
     with opened_stream(url, storage_options) as stream:
         head = stream.require_head()
         if not open_envelope(stream.versions.raw(head.number) or b"", stream.url).signature:
             raise InputError(f"{stream.url} is not signed", hint=f"a push with {option('sign_key')} starts to sign it")
-        if old:
-            if (last := stream.handovers.last()) and last.new_key == new.public_key:
+        if old and not force:
+            last = stream.handovers.last()
+            if last and (last.old_key, last.new_key) == (old.public_key, new.public_key):
                 return RekeyResult(stream.url, new.public_key, changed=False)
-            StreamWriter(stream, None, sign_key).check_may_follow(head)
+            if not last or last.new_key != new.public_key:  # or a lost key has turned up again
+                StreamWriter(stream, None, sign_key).check_may_follow(head)
         number, last_tags = (stream.handovers.last_number() or 0) + 1, stream.tag_ledger.last_number() or 0
         old_key = old.public_key if old else None
         handover = Handover(head.stream, number, old_key, new.public_key, head.number, last_tags)

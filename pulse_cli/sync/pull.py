@@ -53,7 +53,7 @@ def pull(
     `wait` is how many seconds the stream, step or version may take to appear, and other processes to
     let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
     `check` is a command that must accept the version first, and `report` the name that `workers` lists it under.
-    `dest` remembers its stream and the keys in `trust`, unless it is told to `switch`.
+    `dest` remembers the keys in `trust`, and takes no other stream unless it is told to `switch`.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
     workers = Workers(threads, progress)

@@ -222,14 +222,16 @@ class _Watcher:
 
     def _advance(self, save: Save, head: Version | None) -> Published | None:
         if head and self._is_rolled_back(save, head):
-            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
+            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}, or its hold")
             return None
         if head and self._is_abandoned(save, head):
             self._series.pass_over(save.path, f"it was saved before step {head.step}, by a run that was given up")
             return None
         result = self._push(save, *self._open(save), may_go_back=False)
         earlier = [other for other in self._saves if other.step < save.step]
-        self._overtaken.update(other.path for other in earlier if other.path not in self._judged)
+        self._overtaken.update(
+            other.path for other in earlier if other.path not in self._judged and other not in self._refused
+        )
         return result
 
     def _amend(self, save: Save, head: Version) -> Published | None:
@@ -242,25 +244,19 @@ class _Watcher:
             self._remember(save, head.weights)
             return None
         has_same_tensors = found.weights == head.weights and bool(target.tensors())
-        if (source and source.weights <= save.weights) or (has_same_tensors and self._is_mended(save, target, head)):
+        is_mended = has_same_tensors and any(file.changed_ns > 1e9 * head.time for file in save.files)
+        if is_mended or (source and source.weights <= save.weights and save != source):
             log.info("%s has gained or changed files since it was published; sending them", save.path)
             return self._push(save, target, left_out, may_go_back=True, instead_of=head)
         if has_same_tensors:
             self._remember(save, head.weights)
-            self._series.pass_over(save.path, f"step {head.step} is published with more files", logging.INFO)
+            self._series.pass_over(save.path, f"step {head.step} was published later, with other files")
         elif save.time > (source.last_time if source else head.time):
             return self._restart(save, head, target, left_out)
         else:
             reason = f"step {head.step} is published with other weights, and not all of these are newer"
             self._series.pass_over(save.path, f"{reason}; a single push with {option('rewind', True)} sends them")
         return None
-
-    def _is_mended(self, save: Save, target: Checkpoint, head: Version) -> bool:
-        """A save that has only lost files, as to a trainer's clean-up, is not."""
-        if any(file.changed_ns > 1e9 * head.time for file in save.files):
-            return True
-        published = stored_outline(self._stream.store, head)
-        return not published or all(p in target.files for p in published.files if p in self._reader.selection)
 
     def _go_back(self, save: Save, head: Version) -> Published | None:
         if save.time <= self._time_of(head):
@@ -280,7 +276,12 @@ class _Watcher:
 
     def _restart(self, save: Save, head: Version, target: Checkpoint, left_out: list[str]) -> Published | None:
         if self._is_rolled_back(save, head):
-            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}")
+            self._series.pass_over(save.path, f"it is from before the rollback of {self._stream.url}, or its hold")
+            return None
+        published = stored_outline(self._stream.store, head)
+        if published and not published.tensors().keys() <= target.tensors().keys():
+            reason = f"it is another model than step {head.step}; a single push with {option('rewind', True)} sends it"
+            self._series.pass_over(save.path, reason)
             return None
         result = self._push(save, target, left_out, may_go_back=True, instead_of=head)
         log.warning("the trainer has restarted: %s takes the place of step %d", save.path, head.step)
@@ -345,7 +346,8 @@ class _Watcher:
         if not head.last_rollback or not save.weights:
             return False
         with contextlib.suppress(DamagedError):
-            if save.time < self._stream.versions.get(head.last_rollback).time or save in self._given_up:
+            hold = self._stream.resumes.find(head.last_rollback) or self._stream.versions.get(head.last_rollback)
+            if save.time < hold.time or save in self._given_up:  # the bad run may have gone on until the resume
                 return True
             if self._was_published(save, self._open(save)[0]):
                 self._given_up.add(save)

@@ -58,7 +58,8 @@ def test_a_trainer_bounds_the_staleness_of_its_workers(s3, steps):
         pulse_cli.tag(s3, "stable")
         eventually(lambda: by_name(s3)["b"].silent, pause=0.3)
         assert not by_name(s3)["a"].silent
-        assert "silent" in pulse("workers", s3, "--max-lag", 0).stdout
+        assert "silent" in pulse("workers", s3, "--max-lag", 0, code=1).stdout
+        pulse("workers", s3, "--max-lag", 0, "--ignore-silent")
 
 
 def test_reports_that_are_damaged_or_of_another_history_count_as_behind_until_they_expire(steps):

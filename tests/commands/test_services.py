@@ -193,7 +193,7 @@ def test_the_library_gives_up_on_a_lock_too(steps):
         pulse_cli.hold("dest", wait=0.05).__enter__()
     pulse_cli.loco_init(runs.save("model", runs.initial()), "run", trainers=["a"])
     with disk.locked(Path("dest/.pulse")), pytest.raises(pulse_cli.TimedOutError):
-        pulse_cli.loco_pull("run", "dest", wait=0.05)
+        pulse_cli.loco_pull("run", "dest", wait=0.05, switch=True)
 
 
 def test_a_failing_hook_is_not_tried_again_past_the_deadline(steps):

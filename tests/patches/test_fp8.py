@@ -39,7 +39,7 @@ def save(folder, state, config=b'{"dtype": "float32"}'):
 
 
 def view(folder, **options):
-    pulse_cli.push(folder, f"{folder}-stream", cast="fp8", **options)
+    pulse_cli.push(folder, f"{folder}-stream", allow_nan=True, cast="fp8", **options)
     pulse_cli.pull(f"{folder}-stream", f"{folder}-fp8")
     state = {name: v for file in Path(f"{folder}-fp8").glob("*.safetensors") for name, v in load_file(file).items()}
     return state, json.loads(Path(f"{folder}-fp8/config.json").read_text())

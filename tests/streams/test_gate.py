@@ -112,6 +112,9 @@ def test_a_named_file_and_a_header_are_searched_too():
     [
         *(f"x = '{start}{BODY[:36]}'".encode() for start in ("ghp_", "glpat-", "sk-proj-", "AIza", "wandb_v1_")),
         *(f"{name}{BODY[:40]}\n".encode() for name in ("aws_secret_access_key = ", "WANDB_API_KEY=", "password ")),
+        *(f"{name}{BODY[:40]}".encode() for name in ("wandb login ", "MLFLOW_TRACKING_TOKEN=", "Bearer ", "a?sig=")),
+        f"api_key: eyJ{BODY[:30]}.{BODY}".encode(),
+        b"postgresql://ml:Tr0ub4!dor@db",
         f"AKIA{BODY[:16].upper()}".encode(),
         f"https://me:{BODY[:24]}@host/model".encode(),
         json.dumps({"private_key": KEY}).encode(),
@@ -164,6 +167,12 @@ def test_lost_tensors_are_refused_while_the_config_calls_for_them(is_cached):
         pulse_cli.cache(clear=True)
     with pytest.raises(InputError, match=r"still calls for.*layers\.1\.weight"):
         pulse_cli.push(save("lacking", [0, 2], transformers_version="9"), "stream")
+    (save("bare") / "config.json").unlink()
+    with pytest.raises(InputError, match="has a config"):
+        pulse_cli.push("bare", "stream")
+    save_file({f"model.layers.{n}.weight": np.ones(16, "f4") for n in range(3)}, save("slice") / "model.safetensors")
+    with pytest.raises(InputError, match="more of model"):
+        pulse_cli.push("slice", "stream")
     assert pulse_cli.push(save("renamed", prefix="decoder."), "stream").version == 2
     assert pulse_cli.push(save("smaller", [0, 1], num_hidden_layers=2), "stream").version == 3
     assert pulse_cli.push(save("meant", [0], num_hidden_layers=2), "stream", allow_missing=True).version == 4
@@ -178,7 +187,9 @@ def test_a_whole_file_beside_shards_must_be_the_same_model():
     assert pulse_cli.push(save("save"), "stream").version == 1
 
 
-@pytest.mark.parametrize("saves", [("checkpoint-1", "checkpoint-2"), ("100", "200"), ("", "checkpoint-9")])
+@pytest.mark.parametrize(
+    "saves", [("checkpoint-1", "checkpoint-2"), ("100", "200"), ("best", "last"), ("", "checkpoint-9")]
+)
 def test_a_folder_of_several_saves_is_refused(saves):
     for name in saves:
         save(f"run/{name}")
@@ -192,9 +203,30 @@ def test_the_parts_of_one_model_are_not_several_saves():
     assert pulse_cli.push("save", "stream").pushed
 
 
-def test_the_names_of_a_wrapper_are_refused():
+def test_an_adapter_that_has_lost_tensors_is_refused():
+    for name, layers, targets in (("whole", range(3), ["q", "v"]), ("half", [0], ["v", "q"])):
+        (save(name, layers, file="adapter_model.safetensors") / "config.json").unlink()
+        write(name, "adapter_config.json", json.dumps({"target_modules": targets}))
+    pulse_cli.push("whole", "stream")
+    with pytest.raises(InputError, match="still calls for"):
+        pulse_cli.push("half", "stream")
+
+
+def test_a_bin_file_beside_safetensors_must_be_the_same_model():
+    import torch
+    from safetensors.torch import load_file
+
+    state = load_file(save("save") / "model.safetensors")
+    torch.save({name: value.t().contiguous().t() for name, value in state.items()}, "save/pytorch_model.bin")
+    assert pulse_cli.push("save", "stream").pushed
+    with pytest.raises(InputError, match="holds two models"):
+        pulse_cli.push(save("save", seed=1), "stream")
+
+
+@pytest.mark.parametrize("prefix", ["pretrained_model.model.", "model._orig_mod.", "model.base_layer."])
+def test_the_names_of_a_wrapper_are_refused(prefix):
     with pytest.raises(InputError, match="names of a wrapper"):
-        pulse_cli.push(save("save", prefix="pretrained_model.model."), "stream")
+        pulse_cli.push(save("save", prefix=prefix), "stream")
 
 
 def test_a_mended_file_is_published_under_the_same_step():

@@ -77,6 +77,11 @@ def test_a_merge_goes_on_under_a_hold_and_never_brings_back_a_round():
         pulse_cli.loco_merge("run", publish="stream", wait=5)
     pulse_cli.resume("stream")
     assert pulse_cli.loco_merge("run", publish="stream").published == [3]
+    runs.play("run", 4)
+    pulse_cli.loco_merge("run")
+    pulse_cli.rollback("stream", step=1)
+    pulse_cli.push(runs.save("fix", runs.initial()), "stream", step=1, rewind=True)
+    assert pulse_cli.loco_merge("run", publish="stream").published == []
 
 
 @pytest.fixture
@@ -119,6 +124,8 @@ def test_a_retired_key_signs_nothing_new_and_a_stranger_takes_nothing_over(steps
     with pytest.raises(DamagedError, match="not signed by a trusted key"):
         served(trust="new.pub")
     assert served(trust="next.pub") == contents(steps[3])
+    pulse_cli.rekey("stream", "next", sign_key="new")
+    assert served("mended", trust="new.pub") == contents(steps[3])
 
 
 def test_a_folder_remembers_its_keys(steps, keys):
@@ -133,7 +140,10 @@ def test_a_folder_remembers_its_keys(steps, keys):
     for command in ("pull", "status"):
         assert "trusted key" in pulse(command, "stream", "dest", code=4).stderr
     assert contents("dest") == contents(steps[1])
-    assert served(switch=True) == served() == contents(steps[2])
+    with pytest.raises(DamagedError):
+        served(switch=True)
+    Path("dest/.pulse/following.json").unlink()
+    assert served() == contents(steps[2])
 
 
 def test_a_folder_remembers_its_stream_and_takes_a_mirror_for_it(steps):

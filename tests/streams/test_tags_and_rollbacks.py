@@ -148,7 +148,7 @@ def test_a_rollback_needs_no_checkpoint_and_costs_a_follower_one_small_patch(sav
     assert [(r["version"], r["step"], r["pushed"]) for r in results] == [(10, 7, True), (10, 7, False)]
     followed = pulse_cli.pull("stream", "dest")
     assert (followed.anchor, followed.patches, contents("dest")) == (None, 1, contents(saves[7]))
-    assert pulse_cli.push(saves[9], "stream", step=8).patch_bytes < followed.downloaded_bytes * 2
+    assert pulse_cli.push(saves[9], "stream", step=8, rewind=True).patch_bytes < followed.downloaded_bytes * 2
     pulse_cli.tag("stream", "stable", version=7)
     versions = pulse_cli.log("stream").versions
     assert [v.version for v in versions if v.abandoned] == [8, 9]
@@ -182,7 +182,9 @@ def test_a_rollback_holds_against_a_watcher(saves, rewind, skew, caplog):
 
     def save_anew():
         eventually(lambda: "step-9: it is from before the rollback" in caplog.text)
-        Simulation(width=64, seed=1).save(saves[7])
+        anew = Simulation(width=64, seed=1).save(Path("anew")) / "model.safetensors"
+        os.utime(anew, (time.time() + skew + 1,) * 2)
+        anew.rename(saves[7] / anew.name)
 
     threading.Thread(target=save_anew).start()
     pushes = pulse_cli.watch("ckpt", "stream", interval=0.02, settle=0.05, rewind=rewind)

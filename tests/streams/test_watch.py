@@ -283,6 +283,8 @@ def test_neither_a_new_save_nor_a_restart_lifts_a_hold(watching, rewind):
         watcher = watching(rewind=True)
     else:
         pulse_cli.resume("stream")
+        assert watcher.pushed() == []
+        restarted = save("step-2", 5)
     assert watcher.pushed() == [2]
     assert is_served(restarted)
 
@@ -295,6 +297,32 @@ def test_a_mended_file_is_sent_although_it_is_shorter(watching, is_running):
     (folder / "generation_config.json").write_text('{"eos_token_id": 2}')
     assert (watcher if is_running else watching()).pushed() == [1]
     assert is_served(folder)
+
+
+def test_a_new_watcher_leaves_what_was_mended_by_hand(watching):
+    mended = shutil.copytree(save("step-1", 1), "mended")
+    Path(mended, "config.json").write_text("{}")
+    pulse_cli.push(mended, "stream", step=1)
+    assert watching().pushed() == []
+    assert is_served(mended)
+
+
+def test_another_model_is_no_restart(watching):
+    pulse_cli.push(Simulation(layers=9).save(Path("other")), "stream", step=5000)
+    save("step-1", 1)
+    watcher = watching()
+    assert (watcher.pushed(), "another model" in watcher.said()) == ([], True)
+
+
+def test_a_restart_at_a_step_that_was_refused_is_followed(watching):
+    (save("step-2", 2) / "notes").write_text("hf_" + "a1" * 17)
+    save("step-3", 3)
+    watcher = watching()
+    assert watcher.pushed() == [3]
+    shutil.rmtree("saves/step-2")
+    restarted = save("step-2", 4)
+    assert watcher.pushed() == [2]
+    assert is_served(restarted)
 
 
 def test_an_idle_look_reads_a_bounded_number_of_saves_and_misses_none(watching, monkeypatch):

@@ -33,7 +33,7 @@ def trained(weights, seed, size=1e-5):
 
 
 def pulled(url, number=None, dest="pulled", **options):
-    pulse_cli.loco_pull(url, dest, round=number, **options)
+    pulse_cli.loco_pull(url, dest, round=number, switch=True, **options)
     return load_file(Path(dest, "model.safetensors"))
 
 
@@ -67,7 +67,7 @@ def forget_cache():
 
 def train(url, name, size=1e-5, change=lambda weights: weights, **options):
     """A trainer pulls its start and trains. Gives the call that pushes the result."""
-    result = pulse_cli.loco_pull(url, f"start-{name}", trainer=name, state="state", **options)
+    result = pulse_cli.loco_pull(url, f"start-{name}", switch=True, trainer=name, state="state", **options)
     number, weights = result.round + 1, load_file(f"start-{name}/model.safetensors")
     folder = save(f"{name}{number}", change(trained(weights, [number, ord(name[0])], size)))
     return partial(pulse_cli.loco_push, folder, url, trainer=name, round=number, state="state", **options)

@@ -65,6 +65,7 @@ def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_re
     with opened_stream("moe", None) as stream:
         assert stream.head().lanes == stream.versions.get(6).lanes  # so a group goes on with a patch
 
+    pulse_cli.resume("moe", sign_key="key")
     trained(7).save_pretrained("saved")
     assert pulse_cli.push("saved", "moe", cast="bf16", sign_key="key").density < 0.02
     with Publisher("moe", sign_key="key") as publisher:

@@ -97,7 +97,7 @@ def test_a_cast_that_overflows_or_changes_the_kind_is_refused(published, held, c
 
 
 def test_a_cast_that_rounds_is_told_once(caplog):
-    with Publisher("stream", cast=None) as publisher, Subscriber("stream") as subscriber:
+    with Publisher("stream", cast=None, allow_nan=True) as publisher, Subscriber("stream") as subscriber:
         for value, warnings in ((0.5, 0), (0.1, 1), (0.3, 1)):
             publisher.publish({"w": torch.tensor([value, float("nan"), float("inf")])}).result()
             subscriber.sync({"w": torch.zeros(3).bfloat16()})
@@ -156,15 +156,6 @@ def test_shared_layers_that_no_loader_would_share_again_are_refused():
         publisher.publish(model.state_dict())
     Subscriber("stream").sync(served)
     assert logits(served) == logits(model)
-
-
-def test_a_model_within_another_module_gets_a_warning_that_its_config_does_not_fit(caplog):
-    with Publisher("plain") as publisher:
-        publisher.publish(torch.nn.DataParallel(tiny_llama()))
-    assert not caplog.text
-    with Publisher("stream") as publisher:
-        publisher.publish(torch.nn.ModuleDict({"policy": tiny_llama(), "value": torch.nn.Linear(64, 1)}))
-    assert "publish its `policy`" in caplog.text
 
 
 def test_the_config_follows_resized_embeddings_and_an_idle_keep_is_told(caplog):

@@ -75,7 +75,7 @@ def test_odd_tensors(device, request):
 
     source, target = state(), state()
     target["transposed"] = target["transposed"].bfloat16()
-    with Publisher("stream", keep="router.*") as publisher, Subscriber("stream") as subscriber:
+    with Publisher("stream", keep="router.*", allow_nan=True) as publisher, Subscriber("stream") as subscriber:
         for step in range(3):
             source["transposed"][step, 3], source["strided"][step], source["count"][step] = -0.0, float("nan"), 2**50
             source["mask"][step], source["fp8"][step], source["router.scale"][step] = ~source["mask"][step], 3, 0.1

@@ -106,6 +106,7 @@ def test_a_live_trainer_and_its_subscribers_go_on_from_a_rollback():
         pulse_cli.rollback("stream", tag="stable")
         head.sync(served)
         assert logits(served) == good
+        pulse_cli.resume("stream")
         for step in (3, 4):
             nudge(model)
             assert publisher.publish(model, step).result().anchor_bytes is None
