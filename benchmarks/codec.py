@@ -19,7 +19,7 @@ from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.choice import available, kernel
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.views import patched
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 def _checkpoint(weights: Tensors) -> Checkpoint:
@@ -30,7 +30,7 @@ def _checkpoint(weights: Tensors) -> Checkpoint:
 
 def _row(name: str, kernel_name: str) -> list[str]:
     old, new = map(tensors, pair(name))
-    base, target, workers = _checkpoint(old), _checkpoint(new), Workers(THREADS)
+    base, target, workers = _checkpoint(old), _checkpoint(new), Threads(THREADS)
 
     def encode() -> bytes:
         encode_patch(base, target, (out := io.BytesIO()).write, workers)

@@ -47,7 +47,9 @@ def measure() -> str:
     base, target = pair("typical")
     torch.set_num_threads(THREADS)
     with scratch() as folder:
-        plain, quantised = (pulse_cli.diff(base, target, folder / "patch", cast=cast, force=True) for cast in (None, "fp8"))
+        plain, quantised = (
+            pulse_cli.diff(base, target, folder / "patch", cast=cast, force=True) for cast in (None, "fp8")
+        )
         pulse_cli.apply(base, folder / "patch", folder / "out")
         _assert_same_bits(load_file(folder / "out/model.safetensors"), _in_torch(target))
         peak = peak_bytes(PULSE, "diff", base, target, "-o", folder / "patch", "--cast", "fp8", "--threads", THREADS)

@@ -9,7 +9,7 @@ import pulse_cli
 from benchmarks import report
 from benchmarks.timing import THREADS, scratch
 from benchmarks.workloads import pair
-from pulse_cli.checkpoints.gate import Gate
+from pulse_cli.saves.gate import Gate
 
 _ROUNDS = 15
 

@@ -11,17 +11,17 @@ from benchmarks import report
 from benchmarks.timing import THREADS, race, scratch
 from benchmarks.workloads import pair
 from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch import Publisher, Subscriber
-from pulse_cli.torch.capture import Capture, with_captured
+from pulse_cli.torch.capture import Capture
 
 
 def _broadcast_bytes(states: list[dict[str, torch.Tensor]]) -> int:
     """What `Broadcaster.send` puts into its buckets."""
     capture = Capture("bf16", (), THREADS)
-    base = with_captured(NOTHING, capture.take(states[0]), {})
-    return encode_patch(base, with_captured(base, capture.take(states[1]), {}), len, Workers(THREADS)).size
+    base = capture.take(states[0]).over(NOTHING, {})
+    return encode_patch(base, capture.take(states[1]).over(base, {}), len, Threads(THREADS)).size
 
 
 def measure() -> str:

@@ -67,7 +67,7 @@ def _rank(rank: int, ranks: int, sides: tuple[Path, Path], folder: Path) -> Cost
     before = _kilobytes("VmRSS")
     with Publisher(url, group=dist.group.WORLD, threads=1) as publisher:
         publisher.publish(state).result()
-        team = publisher._sender._team
+        team = publisher._sender._team.link
         for _ in range(STEPS):
             for name, (places, bits) in flips.items():
                 state[name].to_local().view(torch.int16).view(-1)[places] ^= bits

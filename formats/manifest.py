@@ -33,7 +33,7 @@ _LITERAL_KINDS = {"literal", "header"}
 _ROW_KINDS = {*_LITERAL_KINDS, "new", "same", "from"}
 
 
-class Source(NamedTuple):
+class BaseSegment(NamedTuple):
     """The base's segment that a segment is coded against. The tag decides; the rest are clues."""
 
     path: str
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     spec: Spec
     tag: int = 0
     changed: int = 0
-    source: Source | None = None
+    source: BaseSegment | None = None
     literal: bytes | None = None
 
 
@@ -189,12 +189,14 @@ def _coded_entries(files: dict[str, list[list[Any]]], cursor: _Cursor) -> list[E
     coded = [row for rows in files.values() for row in rows if row[0] not in _LITERAL_KINDS]
     tags, source_tags, changes = (cursor.column(len(coded), width).tolist() for width in (4, 4, 8))
     specs = checked_specs(*([row[field] for row in coded] for field in range(1, 5)))
-    sources: list[Source | None] = [*from_columns(Source, paths, specs, source_tags)]  # as for the kind "same"
+    sources: list[BaseSegment | None] = [
+        *from_columns(BaseSegment, paths, specs, source_tags)
+    ]  # as for the kind "same"
     for number, row in enumerate(coded):
         if row[0] == "new":
             sources[number] = None
         elif row[0] == "from":
-            sources[number] = source = Source(typed(row[5], str), checked_spec(*row[6:]), source_tags[number])
+            sources[number] = source = BaseSegment(typed(row[5], str), checked_spec(*row[6:]), source_tags[number])
             if source.spec.dtype != specs[number].dtype:
                 raise ValueError("a segment does not fit its source")
     if min(changes, default=0) < 0 or any(map(operator.gt, changes, word_counts(specs))):

@@ -13,7 +13,7 @@ PAGE = 1 << 21
 """The most weights in a page."""
 
 
-class Piece(NamedTuple):
+class PagePart(NamedTuple):
     """The weights of a tensor from flat index `start` on, and where they lie in their page."""
 
     name: str
@@ -33,9 +33,9 @@ class Piece(NamedTuple):
         return tensor(f"{self.name}[{self.start}:{self.start + self.weights}]", "F32", (self.weights,))
 
 
-def paginate(tensors: Iterable[Spec]) -> list[list[Piece]]:
+def paginate(tensors: Iterable[Spec]) -> list[list[PagePart]]:
     """Only a tensor that is larger than a page is cut, and then at multiples of a page."""
-    pages: list[list[Piece]] = []
+    pages: list[list[PagePart]] = []
     used = PAGE
     for spec in tensors:
         for start in range(0, spec.elements, PAGE):
@@ -43,7 +43,7 @@ def paginate(tensors: Iterable[Spec]) -> list[list[Piece]]:
             if used + count > PAGE:
                 pages.append([])
                 used = 0
-            pages[-1].append(Piece(spec.name, spec.shape, start, slice(used, used + count)))
+            pages[-1].append(PagePart(spec.name, spec.shape, start, slice(used, used + count)))
             used += count
     return pages
 

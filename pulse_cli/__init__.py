@@ -23,27 +23,27 @@ _PUBLIC = {
     "analysis.stats": "stats",
     "analysis.figures": "Stats",
     "sync.push": "push",
-    "replicas.publisher": "PushResult",
+    "replicas.version_writer": "PushResult",
     "sync.watch": "watch",
     "sync.pull": "pull follow hold",
-    "sync.puller": "PullResult",
+    "sync.folder_update": "PullResult",
     "sync.rollback": "rollback RollbackResult resume ResumeResult",
     "streams.rekey": "rekey RekeyResult",
-    "sync.fleet": "workers Fleet",
+    "fleet.workers": "workers Fleet",
     "streams.tags": "tag TagResult",
     "folders.hooks": "EngineUpdate",
     "streams.log": "Log",
-    "sync.status": "status Status",
+    "fleet.status": "status Status",
     "streams.mirror": "mirror follow_mirror MirrorResult",
-    "stores.results": "PruneResult StoreCheck",
-    "streams.signing": "keygen KeyFiles",
+    "ledger.results": "PruneResult StoreCheck",
+    "ledger.signing": "keygen KeyFiles",
     "folders.cache": "cache CacheInfo",
     "loco.init": "loco_init",
     "loco.settings": "loco_set",
     "loco.pull": "loco_pull LocoPullResult",
     "loco.push": "loco_push LocoPushResult",
     "loco.merge": "loco_merge",
-    "loco.merger": "MergeResult",
+    "loco.closing": "MergeResult",
     "loco.log": "RunLog",
     "loco.status": "loco_status RunStatus",
 }
@@ -52,6 +52,8 @@ _HOMES = {name: module for module, names in _PUBLIC.items() for name in names.sp
 if TYPE_CHECKING:
     from pulse_cli.analysis.figures import Stats as Stats
     from pulse_cli.analysis.stats import stats as stats
+    from pulse_cli.fleet.status import Status as Status, status as status
+    from pulse_cli.fleet.workers import Fleet as Fleet, workers as workers
     from pulse_cli.folders.cache import CacheInfo as CacheInfo, cache as cache
     from pulse_cli.folders.hooks import EngineUpdate as EngineUpdate
     from pulse_cli.formats.errors import (
@@ -64,10 +66,12 @@ if TYPE_CHECKING:
         WrongBaseError as WrongBaseError,
     )
     from pulse_cli.formats.stream import NonFinite as NonFinite
+    from pulse_cli.ledger.results import PruneResult as PruneResult, StoreCheck as StoreCheck
+    from pulse_cli.ledger.signing import KeyFiles as KeyFiles, keygen as keygen
+    from pulse_cli.loco.closing import MergeResult as MergeResult
     from pulse_cli.loco.init import loco_init as loco_init
     from pulse_cli.loco.log import RunLog as RunLog
     from pulse_cli.loco.merge import loco_merge as loco_merge
-    from pulse_cli.loco.merger import MergeResult as MergeResult
     from pulse_cli.loco.pull import LocoPullResult as LocoPullResult, loco_pull as loco_pull
     from pulse_cli.loco.push import LocoPushResult as LocoPushResult, loco_push as loco_push
     from pulse_cli.loco.settings import loco_set as loco_set
@@ -80,16 +84,13 @@ if TYPE_CHECKING:
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
     from pulse_cli.patches.verify import PatchCheck as PatchCheck
     from pulse_cli.pools import kernel_name as kernel_name
-    from pulse_cli.replicas.publisher import PushResult as PushResult
-    from pulse_cli.stores.results import PruneResult as PruneResult, StoreCheck as StoreCheck
+    from pulse_cli.replicas.version_writer import PushResult as PushResult
     from pulse_cli.streams.log import Log as Log
     from pulse_cli.streams.mirror import MirrorResult as MirrorResult, follow_mirror as follow_mirror, mirror as mirror
     from pulse_cli.streams.rekey import RekeyResult as RekeyResult, rekey as rekey
-    from pulse_cli.streams.signing import KeyFiles as KeyFiles, keygen as keygen
     from pulse_cli.streams.tags import TagResult as TagResult, tag as tag
-    from pulse_cli.sync.fleet import Fleet as Fleet, workers as workers
+    from pulse_cli.sync.folder_update import PullResult as PullResult
     from pulse_cli.sync.pull import follow as follow, hold as hold, pull as pull
-    from pulse_cli.sync.puller import PullResult as PullResult
     from pulse_cli.sync.push import push as push
     from pulse_cli.sync.rollback import (
         ResumeResult as ResumeResult,
@@ -97,7 +98,6 @@ if TYPE_CHECKING:
         resume as resume,
         rollback as rollback,
     )
-    from pulse_cli.sync.status import Status as Status, status as status
     from pulse_cli.sync.watch import watch as watch
 else:
     __all__ = sorted(_HOMES)

@@ -6,15 +6,15 @@ import os
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
+from pulse_cli.ledger.results import PruneResult, StoreCheck
 from pulse_cli.loco.log import run_log
 from pulse_cli.loco.prune import prune_run
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.verify import verify_run
 from pulse_cli.patches.locations import Location, local_path, names_patch
 from pulse_cli.patches.verify import PatchCheck, verify_patch
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.opening import open_store
-from pulse_cli.stores.results import PruneResult, StoreCheck
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.log import Log, stream_log
 from pulse_cli.streams.prune import prune_stream
@@ -37,7 +37,7 @@ def verify(
 
     With a `base`, a patch is applied and nothing is written. With `deep`, each kept version or round is rebuilt.
     """
-    workers, path = Workers(threads, progress), local_path(subject)
+    pool, path = Threads(threads, progress), local_path(subject)
     if (
         base is None
         and isinstance(subject, str | os.PathLike)
@@ -45,15 +45,15 @@ def verify(
     ):
         with open_store(subject, storage_options) as store:
             if Run.exists_in(store):
-                return verify_run(Run(store, trust), deep, workers)
+                return verify_run(Run(store, trust), deep, pool)
             with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
-                return verify_stream(Stream(store, trust), deep, workers)
+                return verify_stream(Stream(store, trust), deep, pool)
     if trust or (deep and base is None):
         raise InputError(
             f"{option('deep')} and {option('trust')} are for streams and runs",
             hint=f"{option('base')} gives a patch a full dry run",
         )
-    return verify_patch(subject, base, storage_options, workers)
+    return verify_patch(subject, base, storage_options, pool)
 
 
 def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:

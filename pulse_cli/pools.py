@@ -95,16 +95,16 @@ def call_all(calls: Sequence[Callable[[], R]], threads: int) -> list[R]:
     return [results[place] for place in range(len(calls))]
 
 
-class Workers:
+class Threads:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be 1 or more, not {threads}")
         kernel_name()
-        self.threads = threads or usable_cpus()
+        self.count = threads or usable_cpus()
         self.report: Progress = progress or (lambda phase, done, total: None)
 
-    def quietly(self) -> "Workers":
-        return Workers(self.threads)
+    def quietly(self) -> "Threads":
+        return Threads(self.count)
 
     def blocks(
         self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]
@@ -121,7 +121,7 @@ class Workers:
         Small results cost no memory while they wait, so then a thread takes several batches in one turn.
         """
         total, batches = sum(sizes), self._batches(sizes)
-        longest = min(_LONGEST_TURN, total // (_BATCH_BYTES * _TURNS_A_THREAD * self.threads))
+        longest = min(_LONGEST_TURN, total // (_BATCH_BYTES * _TURNS_A_THREAD * self.count))
         length = max(longest, 1) if has_small_results else 1
         turns = iter(lambda: list(islice(batches, length)), [])
 
@@ -135,12 +135,12 @@ class Workers:
                 self.report(phase, done, total)
                 yield results
 
-        with in_order(take, turns, self.threads) as finished:
+        with in_order(take, turns, self.count) as finished:
             yield chain.from_iterable(reported(finished))
 
     def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
         """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""
-        enough = min(_BATCH_BYTES, max(BLOCK, sum(sizes) // self.threads))
+        enough = min(_BATCH_BYTES, max(BLOCK, sum(sizes) // self.count))
         batch, cost, done = [], 0, 0
         for segment, size in enumerate(sizes):
             for start in range(0, size, BLOCK):

@@ -12,7 +12,7 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.sparse_reference import exponents, steps_between
 from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.matching import Matcher
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 @dataclass
@@ -35,7 +35,7 @@ def _pairs(base: Checkpoint, target: Checkpoint) -> list[tuple[Segment, Segment]
     return [(old[at][1], new) for at, new in sources if at is not None and old[at][1].spec.size == new.spec.size]
 
 
-def take_census(base: Checkpoint, target: Checkpoint, workers: Workers) -> Census:
+def take_census(base: Checkpoint, target: Checkpoint, threads: Threads) -> Census:
     pairs = [pair for pair in _pairs(base, target) if word_format(pair[1].spec.dtype).mask]
     old_buffer, new_buffer = Scratch(), Scratch()
 
@@ -50,7 +50,7 @@ def take_census(base: Checkpoint, target: Checkpoint, workers: Workers) -> Censu
         return Census(_counted(exponent, bias), _counted(exponent[where], bias), _counted(np.frexp(moved - 1)[1], 0))
 
     total = Census()
-    with workers.blocks("count", [new.spec.size for _, new in pairs], count) as results:
+    with threads.blocks("count", [new.spec.size for _, new in pairs], count) as results:
         for census in results:
             total.add(census)
     return total

@@ -10,16 +10,16 @@ from pulse_cli.analysis.counting import Census, take_census
 from pulse_cli.analysis.figures import ExponentStats, LayerStats, Stats, StepSizeStats, StepStats
 from pulse_cli.analysis.sources import last_versions
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.checkpoints.saves import SaveReader
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
+from pulse_cli.saves.gate import Gate
+from pulse_cli.saves.reading import SaveReader
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, local_output
 from pulse_cli.streams.stream import Keys, opened_stream
@@ -47,7 +47,7 @@ def stats(
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     if not paths or bandwidth <= 0 or last < 1:
         raise InputError(f"stats needs checkpoints or a stream, a bandwidth above 0, and {option('last')} of 1 or more")
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     if plot is not None:
         from pulse_cli.analysis import plotting  # first, since matplotlib may be missing
 
@@ -56,8 +56,8 @@ def stats(
         reading = SaveReader(
             cast, as_globs(keep), as_globs(include), as_globs(exclude), Gate(allow_missing=allow_missing)
         )
-        with Locator(storage_options, workers.threads) as locate:
-            result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, workers)
+        with Locator(storage_options, pool.count) as locate:
+            result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, pool)
     else:
         if cast or keep:
             log.warning("%s and %s do nothing here: a stream is compared as it is", option("cast"), option("keep"))
@@ -66,16 +66,16 @@ def stats(
                 raise InputError(
                     f"there is no stream at {stream.url}", hint="give a stream, or two or more checkpoints"
                 )
-            with last_versions(stream, last, workers) as checkpoints:
-                result = _compare(checkpoints, bandwidth, workers)
+            with last_versions(stream, last, pool) as checkpoints:
+                result = _compare(checkpoints, bandwidth, pool)
     if plot is not None:
         plotting.draw(result, Path(plot))
     return result
 
 
-def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) -> Stats:
+def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) -> Stats:
     def patch(base: Checkpoint, target: Checkpoint, search: NonFiniteSearch | None = None) -> PatchInfo:
-        return summarize(*encode_patch(base, target, len, workers, search=search)[:3])
+        return summarize(*encode_patch(base, target, len, threads, search=search)[:3])
 
     steps, notes, census = [], [], Census()
     elements, changed = Counter[str](), Counter[str]()
@@ -87,7 +87,7 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, workers: Workers) 
         densities = info.density, since_first.density
         steps.append(StepStats(base.label, target.label, *densities, *sizes, info.ratio, *seconds, search.result()))
         notes += info.notes
-        census.add(take_census(base, target, workers))
+        census.add(take_census(base, target, threads))
         for tensor in info.tensors:
             elements[_layer(tensor.name)] += tensor.elements
             changed[_layer(tensor.name)] += tensor.changed

@@ -16,10 +16,10 @@ from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, WordFormat
 
-Piece = tuple[Read, int, int]
+PayloadRange = tuple[Read, int, int]
 """A sparse payload that is not read yet: its patch, offset and size."""
 
-Route = tuple[Origin, WordFormat, tuple[Piece, ...]]
+Route = tuple[Origin, WordFormat, tuple[PayloadRange, ...]]
 """A recipe whose payloads are not read yet."""
 
 

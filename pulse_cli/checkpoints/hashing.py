@@ -16,7 +16,7 @@ from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import Bytes, DecodeError, WordFormat, word_format
-from pulse_cli.pools import Batch, Workers
+from pulse_cli.pools import Batch, Threads
 
 _WORTH_SKIPPING = 1 << 16
 
@@ -134,7 +134,7 @@ def _lies_over(content: Content, base: Content | None) -> TypeGuard[Overlay]:
 
 def scan(
     checkpoint: Checkpoint,
-    workers: Workers,
+    threads: Threads,
     phase: str,
     visit: Callable[[Block], object] | None = None,
     bases: Sequence[Content | None] = (),
@@ -149,7 +149,7 @@ def scan(
     """
     work = _Pass(checkpoint, visit, bases, sink)
     digests, sizes = [], [segment.spec.size for _, _, segment in work.places]
-    with workers.batches(phase, sizes, work.digests, has_small_results=True) as results:
+    with threads.batches(phase, sizes, work.digests, has_small_results=True) as results:
         for (path, _, segment), digest in zip(work.places, segment_digests(results, sizes), strict=True):
             digests.append(digest)
             if segment.tag is not None and segment.tag != tag_of(digest):
@@ -160,14 +160,14 @@ def scan(
     return digests
 
 
-def fingerprint_of(checkpoint: Checkpoint, workers: Workers) -> Fingerprint:
-    return checkpoint.fingerprint(scan(checkpoint, workers, "hash"))
+def fingerprint_of(checkpoint: Checkpoint, threads: Threads) -> Fingerprint:
+    return checkpoint.fingerprint(scan(checkpoint, threads, "hash"))
 
 
-def tagged(checkpoint: Checkpoint, workers: Workers) -> Checkpoint:
+def tagged(checkpoint: Checkpoint, threads: Threads) -> Checkpoint:
     """The same checkpoint, with the tag that each segment really has."""
     untagged = checkpoint.mapped(lambda segment: segment._replace(tag=None))
-    digests = scan(untagged, workers, "hash")
+    digests = scan(untagged, threads, "hash")
     tags = map(tag_of, digests)
     result = checkpoint.mapped(lambda segment: segment._replace(tag=next(tags)))
     return replace(result, expected=checkpoint.fingerprint(digests))

@@ -91,10 +91,10 @@ class RemotePath:
 
 
 Place = Path | RemotePath
-Source = str | os.PathLike[str] | RemotePath
+PathOrUrl = str | os.PathLike[str] | RemotePath
 
 
-def place_of(source: Source) -> Place:
+def place_of(source: PathOrUrl) -> Place:
     return source if isinstance(source, RemotePath) else Path(source)
 
 

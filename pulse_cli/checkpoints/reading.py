@@ -14,7 +14,7 @@ from pulse_cli.checkpoints.file_types import LayoutReader, looks_like_patch, may
 from pulse_cli.checkpoints.indexes import stale_files
 from pulse_cli.checkpoints.leftovers import is_leftover
 from pulse_cli.checkpoints.listing import Selection, list_files
-from pulse_cli.checkpoints.places import Place, Source, place_of
+from pulse_cli.checkpoints.places import PathOrUrl, Place, place_of
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import from_columns
@@ -31,7 +31,7 @@ _OPENED_AT_ONCE = 8
 
 
 def open_checkpoint(
-    path: Source, selection: Selection | None = None, *, allow_missing: bool | None = None, note: Note = log.info
+    path: PathOrUrl, selection: Selection | None = None, *, allow_missing: bool | None = None, note: Note = log.info
 ) -> Checkpoint:
     """A caller that has no option for `allow_missing` leaves it None."""
     root, selection = place_of(path), selection or Selection()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from pulse_cli.checkpoints.contents import Content, Overlay, Piece, Route, origin_of
+from pulse_cli.checkpoints.contents import Content, Overlay, PayloadRange, Route, origin_of
 from pulse_cli.formats.layout import Read
 from pulse_cli.kernels.batches import Recipe
 from pulse_cli.kernels.words import BYTE
@@ -50,9 +50,9 @@ def recipes_of(routes: Sequence[Route | None]) -> list[Recipe]:
     return [(origin, words, tuple(map(payloads, own))) for origin, words, own in whole]
 
 
-def _read(pieces: list[Piece]) -> dict[Piece, bytes]:
-    rows: list[list[Piece]] = []
-    ends: dict[tuple[Read, int], list[Piece]] = {}
+def _read(pieces: list[PayloadRange]) -> dict[PayloadRange, bytes]:
+    rows: list[list[PayloadRange]] = []
+    ends: dict[tuple[Read, int], list[PayloadRange]] = {}
     for piece in pieces:
         read, offset, size = piece
         if (row := ends.pop((read, offset), None)) is None:

@@ -8,13 +8,13 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import Content
 from pulse_cli.checkpoints.hashing import Stretch, scan
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 def write_checkpoint(
     checkpoint: Checkpoint,
     root: Path,
-    workers: Workers,
+    threads: Threads,
     bases: Sequence[Content | None] = (),
     watcher: Callable[[Stretch], object] | None = None,
 ) -> Fingerprint:
@@ -34,7 +34,7 @@ def write_checkpoint(
         if watcher:
             watcher(stretch)
 
-    digests = scan(checkpoint, workers, "write", bases=bases, sink=sink)
+    digests = scan(checkpoint, threads, "write", bases=bases, sink=sink)
     sync_files(files.values())
     return checkpoint.expected or checkpoint.fingerprint(digests)  # the scan has held it to what is expected
 

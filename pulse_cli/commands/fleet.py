@@ -9,7 +9,7 @@ from pulse_cli.commands.text import HELD, duration, facts, size, table
 
 if TYPE_CHECKING:
     from pulse_cli import Fleet, RollbackResult, Status, TagResult
-    from pulse_cli.sync.fleet import WorkerInfo
+    from pulse_cli.fleet.workers import WorkerInfo
 
 
 def tag(

@@ -52,7 +52,7 @@ class EngineHook:
         self._has_loaded = True
         return report
 
-    def lapse(self, update: Update, *, is_follower: bool) -> str | None:
+    def why_not_serving(self, update: Update, *, is_follower: bool) -> str | None:
         try:
             condition = self._server_for(update).condition()
         except PulseError as error:

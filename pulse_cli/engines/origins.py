@@ -6,7 +6,7 @@ from pathlib import Path
 from pulse_cli.engines.outlines import CONFIG, Outline
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 def outline_at_start(name: str | None, started: float | None, *, is_restart: bool) -> Outline | None:
@@ -14,7 +14,7 @@ def outline_at_start(name: str | None, started: float | None, *, is_restart: boo
     with contextlib.suppress(InputError, OSError):
         if folder := _local_folder(name):
             pulled = PulledFolder(
-                folder.parents[1] if folder.parts[-2:] == (".pulse", "current") else folder, Workers(1)
+                folder.parents[1] if folder.parts[-2:] == (".pulse", "current") else folder, Threads(1)
             )
             if pulled.receipt():
                 return Outline.of(_version_at_start(pulled, started, is_restart))

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from pulse_cli.engines.inside.live_weights import LiveWeights, hash_of
+from pulse_cli.engines.inside.trace import NamedTensors
 from pulse_cli.engines.sglang import QUESTION
-from pulse_cli.engines.worker.live_weights import LiveWeights, hash_of
-from pulse_cli.engines.worker.trace import NamedTensors
 
 log = logging.getLogger("pulse")
 

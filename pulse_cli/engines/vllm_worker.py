@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pulse_cli.engines.worker.live_weights import LiveWeights
-from pulse_cli.engines.worker.trace import NamedTensors
+from pulse_cli.engines.inside.live_weights import LiveWeights
+from pulse_cli.engines.inside.trace import NamedTensors
 
 _OTHER_WRITES = ("reload_weights", "update_weights", "reset_weights")  # they may go past the model's loader
 

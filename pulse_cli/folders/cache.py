@@ -24,7 +24,7 @@ from pulse_cli import disk
 from pulse_cli.folders.links import Links
 from pulse_cli.formats.errors import PulseError, SetupError
 from pulse_cli.formats.records import seal, unseal
-from pulse_cli.stores.ledger import timestamp
+from pulse_cli.ledger.ledger import timestamp
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import Url, path_of, redacted
 

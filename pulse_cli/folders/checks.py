@@ -13,7 +13,7 @@ class RejectedError(PulseError):
     kind = "check"
 
 
-class Check:
+class CheckCommand:
     def __init__(self, command: str, timeout: float, url: str) -> None:
         if not command.strip():  # as from a variable that is not set
             raise InputError(f"{option('check')} is empty, and would accept anything")

@@ -12,21 +12,21 @@ from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.reading import open_files
 from pulse_cli.formats.errors import InputError
 from pulse_cli.patches.displacing import is_large, keep_aside
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import Receipt
 
 _SEEN = ".pulse-edits.json"  # the stamps of the files that have been dealt with
 _REASON = "changed since the pull"
 
 
-def keep_edits(folder: Path, stamps: dict[str, str], receipt: Receipt, root: Path, workers: Workers) -> None:
+def keep_edits(folder: Path, stamps: dict[str, str], receipt: Receipt, root: Path, threads: Threads) -> None:
     """Put what was edited or added into `.pulse/displaced`. A file that has kept its stamp is at most damaged."""
     suspects = {path: stamp for path, stamp in stamps.items() if stamp != receipt.stamps.get(path)}
     if not suspects or _seen(folder) == suspects:
         return
     added = {path: folder / path for path in suspects if path not in receipt.stamps}
     edited = {path: folder / path for path in suspects if path in receipt.stamps}
-    if edited and _is_only_touched(folder, receipt, workers):
+    if edited and _is_only_touched(folder, receipt, threads):
         edited = {}
     # Damage can look like an edit, and must not fill the disk with copies of the model.
     large = {path: file for path, file in edited.items() if is_large(file)}
@@ -50,8 +50,8 @@ def _seen(folder: Path) -> object:
     return None
 
 
-def _is_only_touched(folder: Path, receipt: Receipt, workers: Workers) -> bool:
+def _is_only_touched(folder: Path, receipt: Receipt, threads: Threads) -> bool:
     with contextlib.suppress(InputError, OSError):
         files = as_published(open_files(folder, sorted(receipt.stamps)), receipt.elements)
-        return fingerprint_of(files, workers) == receipt.fingerprint
+        return fingerprint_of(files, threads) == receipt.fingerprint
     return False

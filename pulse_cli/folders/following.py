@@ -57,7 +57,7 @@ class Allegiance:
         """Under the folder's lock, and before a version that these keys have signed is visible."""
         keys: tuple[str, ...] = ()
         if self.keys:
-            from pulse_cli.streams.signing import public_key_text  # cryptography is slow to import
+            from pulse_cli.ledger.signing import public_key_text  # cryptography is slow to import
 
             self.keys = list(keys := tuple(sorted(set(map(public_key_text, self.keys)))))
         file, record = self._folder.own / _FILE, seal(Following(origin, url, keys, abandoned))

@@ -49,7 +49,7 @@ def _read(file: Path) -> HookState | None:
 
 
 def _is_in_effect(hook: Hook, update: Update, identity: Identity | None) -> bool:
-    return identity is not None and not hook.lapse(replace(update, identity=identity), is_follower=False)
+    return identity is not None and not hook.why_not_serving(replace(update, identity=identity), is_follower=False)
 
 
 class HookRunner:
@@ -113,7 +113,7 @@ class HookRunner:
         hook = self._hooks[file]
         state = _read(file) or HookState(hook.name, None, None, False)
         is_done = state.succeeded == update.identity and not state.error and not state.is_running
-        if is_done and not hook.lapse(update, is_follower=True):
+        if is_done and not hook.why_not_serving(update, is_follower=True):
             return False
         version, at, pause = self._retries.pop(file, ("", 0.0, 0.0))
         if version == update.identity.id and time.monotonic() < at and not hook.may_work_now(update):

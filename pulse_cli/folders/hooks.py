@@ -67,7 +67,7 @@ class Hook(Protocol):
     def run(self, update: Update) -> EngineUpdate | None:
         """Raises PulseError."""
 
-    def lapse(self, update: Update, *, is_follower: bool) -> str | None:
+    def why_not_serving(self, update: Update, *, is_follower: bool) -> str | None:
         """Why the effect of a successful run is gone, if it is; as when a server has restarted."""
 
     def may_work_now(self, update: Update) -> bool:
@@ -107,7 +107,7 @@ class CommandHook:
             if process.returncode is None:  # what a finished command has left running is its own affair
                 _stop(process)
 
-    def lapse(self, update: Update, *, is_follower: bool) -> None:
+    def why_not_serving(self, update: Update, *, is_follower: bool) -> None:
         return None
 
     def may_work_now(self, update: Update) -> bool:

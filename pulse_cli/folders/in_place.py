@@ -7,7 +7,6 @@ from dataclasses import replace
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import read_all
-from pulse_cli.checkpoints.saves import open_seed
 from pulse_cli.folders.pulled_folder import NEXT, PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.records import seal
@@ -15,6 +14,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.patches.in_place import Editor, resumed_journal
 from pulse_cli.patches.losses import check_is_no_save, found_at
 from pulse_cli.replicas.replica import Copy, Receipt
+from pulse_cli.saves.reading import open_seed
 
 
 class InPlaceFolder(PulledFolder):
@@ -26,7 +26,7 @@ class InPlaceFolder(PulledFolder):
         copies, self._users_copy = super().copies(), None
         if self._version_folder() is None:
             with contextlib.suppress(InputError):
-                copies.append(Copy.of(open_seed(self.path), self._workers))
+                copies.append(Copy.of(open_seed(self.path), self._threads))
                 self._users_copy = copies[-1].checkpoint
         return copies
 
@@ -44,9 +44,9 @@ class InPlaceFolder(PulledFolder):
             return
         self._make_room(checkpoint)
         self._keep_edits(folder)
-        journal = self._staging.enter_context(resumed_journal(folder, self._workers))
+        journal = self._staging.enter_context(resumed_journal(folder, self._threads))
         recorder = self._start_recording(base, checkpoint)
-        editor = Editor(journal, base, base.files, self._workers, recorder.see if recorder else None)
+        editor = Editor(journal, base, base.files, self._threads, recorder.see if recorder else None)
         editor.stage(checkpoint)
         self._editor, self._old_paths, self._new_paths = editor, list(base.files), list(checkpoint.files)
 

@@ -31,7 +31,7 @@ from pulse_cli.formats.paths import SINGLE_FILE, check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.formats.stream import Identity, Version
 from pulse_cli.patches.in_place import JOURNAL, resumed_journal
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
 from pulse_cli.stores.urls import local_output
 from pulse_cli.waiting import NotYetError
@@ -57,7 +57,7 @@ class PulledFolder:
     def __init__(
         self,
         path: StrPath,
-        workers: Workers,
+        threads: Threads,
         *,
         keep_previous: bool = True,
         records_changes: bool = False,
@@ -68,7 +68,7 @@ class PulledFolder:
             raise InputError(f"{os.fspath(path)!r} is not a folder")
         self.own = self.path / ".pulse"
         self._versions, self._current = self.own / "versions", self.own / "current"
-        self.links, self._workers, self._keep_previous = Links(self.path), workers, keep_previous
+        self.links, self._threads, self._keep_previous = Links(self.path), threads, keep_previous
         self.changes, self._records_changes = self.own / "changes", records_changes
         self._keeps_edits = keeps_edits
         self._recorder: Recorder | None = None
@@ -140,7 +140,7 @@ class PulledFolder:
             self._found = receipt.fingerprint
         else:
             current = self.checkpoint()
-            self._found, self._was_hashed = fingerprint_of(current, self._workers) if current else None, True
+            self._found, self._was_hashed = fingerprint_of(current, self._threads) if current else None, True
         if receipt and self._found != receipt.fingerprint:
             log.warning("%s is damaged, and will be mended", self.path)
         return self._found == version.fingerprint
@@ -157,9 +157,9 @@ class PulledFolder:
         return contextlib.nullcontext(self.own / "downloads")  # it stays, so that the next process resumes
 
     def stage(self, checkpoint: Checkpoint, /) -> None:
-        self.stage_published(checkpoint, self._workers)
+        self.stage_published(checkpoint, self._threads)
 
-    def stage_published(self, checkpoint: Checkpoint, workers: Workers) -> None:
+    def stage_published(self, checkpoint: Checkpoint, threads: Threads) -> None:
         """Write it beside the current version."""
         self._unstage()
         if not self._current.is_symlink():
@@ -167,9 +167,9 @@ class PulledFolder:
         self._make_room(checkpoint)
         folder = self._staging.enter_context(staging.workspace(self.own)) / "version"
         if recorder := self._start_recording(self.checkpoint() if self._records_changes else None, checkpoint):
-            fingerprint = write_checkpoint(checkpoint, folder, workers, recorder.bases(), recorder.see)
+            fingerprint = write_checkpoint(checkpoint, folder, threads, recorder.bases(), recorder.see)
         else:
-            fingerprint = write_checkpoint(checkpoint, folder, workers)
+            fingerprint = write_checkpoint(checkpoint, folder, threads)
         self._staged = _Staged(folder, list(checkpoint.files), fingerprint)
 
     def staged_folder(self) -> Path | None:
@@ -240,12 +240,12 @@ class PulledFolder:
             return
         if (folder / NEXT).exists():
             try:
-                with resumed_journal(folder, self._workers):
+                with resumed_journal(folder, self._threads):
                     pass
             except DamagedError:  # the files are mended from the stream instead
                 disk.remove(folder / JOURNAL)
             coming, files = _read(folder / NEXT), self.checkpoint()
-            has_landed = bool(coming and files and fingerprint_of(files, self._workers) == coming.fingerprint)
+            has_landed = bool(coming and files and fingerprint_of(files, self._threads) == coming.fingerprint)
             self._conclude_edit(folder, coming, has_landed=has_landed)
         elif not (folder / _RECEIPT).exists():  # adopted: its files still have their first names too
             for path in list_files(folder):
@@ -274,7 +274,7 @@ class PulledFolder:
 
     def _keep_edits(self, folder: Path | None) -> None:
         if self._keeps_edits and folder and (receipt := _read(folder / _RECEIPT)):
-            keep_edits(folder, stamps_of(folder, list(files_in(folder))), receipt, self.path, self._workers)
+            keep_edits(folder, stamps_of(folder, list(files_in(folder))), receipt, self.path, self._threads)
 
 
 def is_as_pulled(version_folder: Path) -> bool:

@@ -10,10 +10,10 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Handout, is_trainer_name
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.formats.wording import option
+from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import PageFiles, owner_of
 from pulse_cli.loco.run import Run
-from pulse_cli.stores.ledger import Ledger
 from pulse_cli.stores.objects import discard
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store

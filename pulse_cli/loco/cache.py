@@ -18,7 +18,7 @@ from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import Page, PageFiles, owner_of
 from pulse_cli.loco.run import Run
 from pulse_cli.patches.views import patched
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
@@ -33,9 +33,9 @@ _MOST_THREADS = 4  # each holds about 100 MB of pages
 class RunCache:
     """With a `spare` folder, others are reading `folder` too. Should its state be damaged, this one moves out."""
 
-    def __init__(self, run: Run, folder: Path, workers: Workers, spare: Path | None = None) -> None:
+    def __init__(self, run: Run, folder: Path, threads: Threads, spare: Path | None = None) -> None:
         self.run, self._spare = run, spare
-        self.workers = Workers(min(workers.threads, _MOST_THREADS), workers.report)
+        self.threads = Threads(min(threads.count, _MOST_THREADS), threads.report)
         self.snapshot_bytes = 0  # downloaded so far
         self._move_to(folder)
 
@@ -68,7 +68,7 @@ class RunCache:
 
     def _move_to(self, folder: Path) -> None:
         self._folder = folder
-        self.downloads = Downloads(self.run.store, folder / "downloads", self.workers.report, REQUESTS_AT_ONCE)
+        self.downloads = Downloads(self.run.store, folder / "downloads", self.threads.report, REQUESTS_AT_ONCE)
         self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
 
 
@@ -104,19 +104,19 @@ class Draft:
 
 
 @contextlib.contextmanager
-def opened_cache(run: Run, workers: Workers, *, use_cache: bool = True) -> Iterator[RunCache]:
+def opened_cache(run: Run, threads: Threads, *, use_cache: bool = True) -> Iterator[RunCache]:
     """Processes on one machine take turns. Without a usable cache, a temporary folder serves."""
     with contextlib.ExitStack() as stack:
         if folder := _folder_of(run) if use_cache else None:
             stack.enter_context(disk.locked(folder))
         else:
             folder = stack.enter_context(_temporary())
-        with _tidied(RunCache(run, folder, workers)) as cache:
+        with _tidied(RunCache(run, folder, threads)) as cache:
             yield cache
 
 
 @contextlib.contextmanager
-def shared_cache(run: Run, workers: Workers, target: Round, fill: Callable[[RunCache], object]) -> Iterator[RunCache]:
+def shared_cache(run: Run, threads: Threads, target: Round, fill: Callable[[RunCache], object]) -> Iterator[RunCache]:
     """For ranks that all read the state after `target`. The first to come has `fill` cache it, and all read at once."""
 
     def is_filled(folder: Path) -> bool:
@@ -124,7 +124,7 @@ def shared_cache(run: Run, workers: Workers, target: Round, fill: Callable[[RunC
             return True
         with disk.locked(folder, wait=False) as is_ours:  # a wait here could be for those who are already reading
             if is_ours is not False:
-                with _tidied(RunCache(run, folder, workers)) as cache:
+                with _tidied(RunCache(run, folder, threads)) as cache:
                     fill(cache)
             return is_ours is not False
 
@@ -132,9 +132,9 @@ def shared_cache(run: Run, workers: Workers, target: Round, fill: Callable[[RunC
         wait_until(partial(is_filled, folder), f"{folder}, which another process is using", logging.INFO)
         with disk.locked(folder, shared=True), _temporary() as spare:
             if _round_in(folder) == target:
-                yield RunCache(run, folder, workers, spare)
+                yield RunCache(run, folder, threads, spare)
                 return
-    with opened_cache(run, workers) as cache:  # there was no room for the state, or a later one has replaced it
+    with opened_cache(run, threads) as cache:  # there was no room for the state, or a later one has replaced it
         yield cache
 
 

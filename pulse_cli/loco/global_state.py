@@ -131,13 +131,13 @@ class GlobalState:
             weights, velocity = self.page(number, with_velocity=with_velocity)
             return (weights.digest, velocity.digest if velocity else b"", work(number, weights, velocity or weights))
 
-        sizes, workers = self.cache.model.sizes, self.cache.workers
+        sizes, threads = self.cache.model.sizes, self.cache.threads
         digests, done, total = [], 0, 4 * sum(sizes)
-        with in_order(job, range(len(sizes)), workers.threads) as results:
+        with in_order(job, range(len(sizes)), threads.count) as results:
             for size, (weights, velocity, result) in zip(sizes, results, strict=True):
                 digests.append((weights, velocity))
                 take(result)
-                workers.report(phase, done := done + 4 * size, total)
+                threads.report(phase, done := done + 4 * size, total)
         of_weights, of_velocity = zip(*digests, strict=True)
         if state_digest(of_weights) != self.round.weights or (
             with_velocity and state_digest(of_velocity) != self.round.velocity

@@ -82,7 +82,7 @@ def _in_one_dtype(
     """The trained tensors are in F32 or BF16. Each byte is verified before it is read, which needs `cache` open."""
     verified = _VerifiedPages(cache, target)
 
-    @functools.lru_cache(2 * cache.workers.threads + 2)
+    @functools.lru_cache(2 * cache.threads.count + 2)
     def page(number: int) -> Bytes:
         return moved(number, verified.page(number)).view(np.uint8)
 

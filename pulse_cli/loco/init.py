@@ -11,7 +11,6 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Zeros, read_block
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
@@ -31,7 +30,8 @@ from pulse_cli.loco.snapshots import SnapshotWriter
 from pulse_cli.loco.status import RunStatus, describe
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.pools import Progress, Workers, all_of
+from pulse_cli.pools import Progress, Threads, all_of
+from pulse_cli.saves.gate import Gate
 from pulse_cli.staging import token
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
@@ -42,7 +42,7 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream
 
 if TYPE_CHECKING:
-    from pulse_cli.streams.signing import Signer
+    from pulse_cli.ledger.signing import Signer
 
 log = logging.getLogger("pulse")
 
@@ -101,16 +101,16 @@ def loco_init(
     check_suits_run(settings, is_signed=bool(signer), sets_lookahead=lookahead is not None)
     if not gate and gate_gain != 1:
         raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     check_apart(checkpoint, url)
-    with Locator(storage_options, workers.threads, url) as locate, open_store(url, storage_options) as store:
+    with Locator(storage_options, pool.count, url) as locate, open_store(url, storage_options) as store:
         file_gate = Gate(allow_files, allow_secrets)
         file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, file_gate))
         template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
         weights = Trained(initial, Model(template), None)
-        digest = weights.checked_digest(workers)
+        digest = weights.checked_digest(pool)
         if not Run.exists_in(store):
-            _create(store, weights, settings, trainer_dtype, signer, workers)
+            _create(store, weights, settings, trainer_dtype, signer, pool)
         run = Run(store)
         found = run.start.round.weights, run.start.settings, run.start.trainer_dtype, run.start.signer
         if found != (digest, settings, trainer_dtype, signer and signer.public_key):
@@ -119,7 +119,7 @@ def loco_init(
 
 
 def _create(
-    store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", workers: Workers
+    store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", threads: Threads
 ) -> None:
     if Stream(store).head():
         raise ConflictError(f"{store.url} holds a stream", hint="give the run a URL of its own")
@@ -132,14 +132,14 @@ def _create(
     def upload(number: int) -> tuple[bytes, bytes]:
         page = Page.of(weights.page(number))
         snapshot.put("weights", number, page)
-        workers.report("upload", 4 * sum(model.sizes[: number + 1]), 4 * sum(model.sizes))
+        threads.report("upload", 4 * sum(model.sizes[: number + 1]), 4 * sum(model.sizes))
         return page.digest, Page.of(np.zeros_like(page.values)).digest
 
-    twins = _twins(weights, workers)
+    twins = _twins(weights, threads)
     of_weights, of_velocity = zip(*all_of(upload, range(len(model.pages)), 4), strict=True)
     digests = state_digest(of_weights), state_digest(of_velocity)
     first = Round(0, id, round(time.time(), 3), 0.0, 0.0, [], {}, *digests, 0, 0, page_hashes=snapshot.finish())
-    template = _upload_template(store, model.template, id, workers)
+    template = _upload_template(store, model.template, id, threads)
     weights.checkpoint.check_unchanged()
     public_key = signer.public_key if signer else None
     start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, public_key)
@@ -148,10 +148,10 @@ def _create(
         discard(store, part_keys(template))
 
 
-def _upload_template(store: Store, template: Checkpoint, id: str, workers: Workers) -> StoredObject:
+def _upload_template(store: Store, template: Checkpoint, id: str, threads: Threads) -> StoredObject:
     with Uploads(store) as uploads:
         writer = ObjectWriter(uploads, f"snapshots/{0:010}-{id}-template.pulse")
-        encode_patch(None, template, writer.write, workers.quietly())
+        encode_patch(None, template, writer.write, threads.quietly())
         return writer.finish()
 
 
@@ -162,10 +162,10 @@ def _warn_of_odd_tensors(template: Checkpoint) -> None:
         log.warning("%s in %s (%s) and its likes will stay as they are", spec.name, path, spec.dtype)
 
 
-def _twins(weights: Trained, workers: Workers) -> list[list[str]]:
+def _twins(weights: Trained, threads: Threads) -> list[list[str]]:
     """Tensors with equal bytes. Constant ones, such as an adapter's zeros, are equal without being tied."""
     tensors, groups = weights.tensors, defaultdict(list)
-    digests = scan(Checkpoint("", {"": list(tensors.values())}), workers.quietly(), "hash")
+    digests = scan(Checkpoint("", {"": list(tensors.values())}), threads.quietly(), "hash")
     for (name, segment), digest in zip(tensors.items(), digests, strict=True):
         groups[segment.spec.shape, digest].append(name)
 

@@ -11,13 +11,13 @@ from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
 
 if TYPE_CHECKING:
-    from pulse_cli.streams.signing import Signer
+    from pulse_cli.ledger.signing import Signer
 
 
 def signer_from(sign_key: StrPath | None) -> "Signer | None":
     if sign_key is None:
         return None
-    from pulse_cli.streams.signing import Signer  # cryptography is slow to import
+    from pulse_cli.ledger.signing import Signer  # cryptography is slow to import
 
     return Signer(sign_key)
 
@@ -25,7 +25,7 @@ def signer_from(sign_key: StrPath | None) -> "Signer | None":
 def public_keys(trainer_keys: Mapping[str, StrPath] | None) -> dict[str, str]:
     if not trainer_keys:
         return {}
-    from pulse_cli.streams.signing import public_key_text
+    from pulse_cli.ledger.signing import public_key_text
 
     return {name: public_key_text(key) for name, key in trainer_keys.items()}
 
@@ -33,7 +33,7 @@ def public_keys(trainer_keys: Mapping[str, StrPath] | None) -> dict[str, str]:
 def check_signed(data: bytes, label: str, keys: Sequence[StrPath], scope: str = "") -> None:
     """Without keys, anything passes."""
     if keys:
-        from pulse_cli.streams.signing import Trust
+        from pulse_cli.ledger.signing import Trust
 
         Trust.of(keys, scope.encode()).check(data, label)
 

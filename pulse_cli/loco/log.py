@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pulse_cli.formats.loco import Round
+from pulse_cli.ledger.ledger import timestamp
 from pulse_cli.loco.run import Run
-from pulse_cli.stores.ledger import timestamp
 from pulse_cli.streams.log import Log
 
 

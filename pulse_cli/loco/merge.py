@@ -6,19 +6,19 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, HeldError, InputError, OutageError, PulseError, TimedOutError
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.closing import Merger, MergeResult, why_overdue
 from pulse_cli.loco.global_weights import global_weights
-from pulse_cli.loco.merger import Merger, MergeResult, why_overdue
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.trained import open_trained
-from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.publisher import Publisher, Rewind
+from pulse_cli.pools import Progress, Threads
+from pulse_cli.replicas.version_writer import Rewind, VersionWriter
+from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
@@ -62,7 +62,7 @@ def loco_merge(
         )
     if publish is None and publish_options:
         raise InputError(f"{option('publish_options')} needs {option('publish')}")
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     with patience(wait), opened_run(url, storage_options, trust) as run, contextlib.ExitStack() as stack:
         is_for_stream_alone = publish is not None and not run.start.signer
         sign = None if is_for_stream_alone or (dry_run and not sign_key) else run.keys.for_merge(sign_key)
@@ -70,9 +70,9 @@ def loco_merge(
         if publish is not None:
             options = storage_options if publish_options is None else publish_options
             gate = Gate(allow_files, allow_secrets, allow_missing=allow_missing, allow_nan=allow_nan)
-            publisher = stack.enter_context(opened_publisher(publish, options, None, sign_key, workers, gate))
+            publisher = stack.enter_context(opened_publisher(publish, options, None, sign_key, pool, gate))
         before = run.head().number
-        merger = Merger(run, before + 1 if round is None else round, sign, workers, dry_run=dry_run)
+        merger = Merger(run, before + 1 if round is None else round, sign, pool, dry_run=dry_run)
         if round is not None:
             run.check_is_open_or_merged(round)
 
@@ -84,7 +84,7 @@ def loco_merge(
             with contextlib.suppress(HeldError):  # the round is merged all the same
                 published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
-            locate = stack.enter_context(Locator(storage_options, workers.threads, url))
+            locate = stack.enter_context(Locator(storage_options, pool.count, url))
             merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude))
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
         for name in sorted(set(checkpoints or ()).difference(result.contributors)) if merger.number <= before else ():
@@ -118,7 +118,7 @@ def _next_to_publish(run: Run, stream: Stream, first: int) -> int:
     return number
 
 
-def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int]:
+def _publish(run: Run, publisher: VersionWriter[Checkpoint], first: int) -> list[int]:
     published: list[int] = []
     latest, head = publisher.stream.head(), run.head()
     if latest and latest.step == head.number and latest.time < head.time and not latest.restores:
@@ -132,8 +132,8 @@ def _publish(run: Run, publisher: Publisher[Checkpoint], first: int) -> list[int
     return published
 
 
-def _publish_round(run: Run, merged: Round, publisher: Publisher[Checkpoint], rewind: Rewind) -> list[int]:
-    with opened_cache(run, publisher.workers) as cache:
+def _publish_round(run: Run, merged: Round, publisher: VersionWriter[Checkpoint], rewind: Rewind) -> list[int]:
+    with opened_cache(run, publisher.threads) as cache:
         model = global_weights(cache, merged, "BF16")
         model = model.without(model.files.keys() - publisher.gate.chosen(model.files))
         return [merged.number] if publisher.publish(model, merged.number, rewind).result().pushed else []

@@ -8,7 +8,7 @@ import numpy as np
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.layout import Spec, tensor
-from pulse_cli.formats.pages import PAGE, Piece, check_page, page_body, page_digest, page_header
+from pulse_cli.formats.pages import PAGE, PagePart, check_page, page_body, page_digest, page_header
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.kernels.words import Bytes, DecodeError
@@ -38,7 +38,7 @@ def owner_of(name: str) -> tuple[int, str] | None:
 class PageFiles:
     """Files named FOLDER/NUMBER-ID-KIND-PAGE.safetensors. Reading raises DamagedError."""
 
-    def __init__(self, store: Store, folder: str, number: int, id: str, pages: Sequence[Sequence[Piece]]) -> None:
+    def __init__(self, store: Store, folder: str, number: int, id: str, pages: Sequence[Sequence[PagePart]]) -> None:
         self._store, self._prefix, self._pages = store, f"{folder}/{number:010}-{id}", pages
         self._written: list[str] = []
 

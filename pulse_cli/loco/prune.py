@@ -7,16 +7,16 @@ import time
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.loco import Delivery, Round
 from pulse_cli.formats.records import unseal
+from pulse_cli.ledger.results import PruneResult, delete
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.page_files import owner_of
 from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.run import Run, delivery_key
-from pulse_cli.pools import Workers, all_of
+from pulse_cli.pools import Threads, all_of
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.objects import DRAFT_SUFFIX
-from pulse_cli.stores.results import PruneResult, delete
 
 
 def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneResult:
@@ -71,7 +71,7 @@ def _horizon(run: Run, head: Round, keep_last: int, grace: float) -> int:
 
 
 def _is_sound(run: Run, merged: Round) -> bool:
-    with contextlib.suppress(DamagedError), opened_cache(run, Workers(), use_cache=False) as cache:
+    with contextlib.suppress(DamagedError), opened_cache(run, Threads(), use_cache=False) as cache:
         GlobalState(cache, merged, merged).verify()
         return True
     return False

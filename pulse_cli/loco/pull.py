@@ -13,7 +13,7 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import starting_weights
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.starts import StartingPoint, next_start
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
@@ -58,8 +58,8 @@ def loco_pull(
     """
     if trainer is None and (state is not None or reset_buffer):
         raise InputError(f"{option('state')} and {option('reset_buffer')} need {option('trainer')}")
-    workers = Workers(threads, progress)
-    destination = PulledFolder(dest, workers, keep_previous=False)
+    pool = Threads(threads, progress)
+    destination = PulledFolder(dest, pool, keep_previous=False)
     allegiance = Allegiance(destination, trust, switch=switch)
     with patience(wait), open_store(url, storage_options) as store:
 
@@ -67,10 +67,10 @@ def loco_pull(
             run = Run(store, allegiance.keys)
             allegiance.check(run.id, run.url)
             if trainer is None:
-                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, allegiance, workers)
+                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, allegiance, pool)
             with opened_buffers(run, trainer, state, storage_options) as buffers:
                 start = next_start(buffers, merged_round(run, round), reset=reset_buffer)
-                return _pull(run, start, buffers, destination, allegiance, workers)
+                return _pull(run, start, buffers, destination, allegiance, pool)
 
         return replace(wait_for(attempt, wait), dest=str(dest))
 
@@ -90,15 +90,15 @@ def _pull(
     buffers: Buffers | None,
     destination: PulledFolder,
     allegiance: Allegiance,
-    workers: Workers,
+    threads: Threads,
 ) -> LocoPullResult:
     number, downloaded = start.base.number, 0
     id = f"{start.base.id} {start.buffer.id} {start.lookahead}" if start.buffer else start.base.id
     identity = Identity(run.id, number, id, number)
     with destination.locked():
         allegiance.remember(run.id, run.url)
-        if is_due := not _holds(destination, identity, workers):
-            with opened_cache(run, workers) as cache:
+        if is_due := not _holds(destination, identity, threads):
+            with opened_cache(run, threads) as cache:
                 destination.stage(starting_weights(cache, start, buffers))
                 destination.commit_as(identity)
                 downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
@@ -109,9 +109,9 @@ def _pull(
     return LocoPullResult(run.url, destination.label, number, digest, is_due, downloaded, start.lookahead)
 
 
-def _holds(destination: PulledFolder, identity: Identity, workers: Workers) -> bool:
+def _holds(destination: PulledFolder, identity: Identity, threads: Threads) -> bool:
     receipt = destination.receipt()
     if not receipt or receipt.identity != identity or not destination.looks_intact(receipt):
         return False
     files = destination.checkpoint()
-    return files is not None and fingerprint_of(files, workers) == receipt.fingerprint
+    return files is not None and fingerprint_of(files, threads) == receipt.fingerprint

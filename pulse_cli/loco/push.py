@@ -14,16 +14,16 @@ from pulse_cli.formats.loco import Buffer, Delivery, Handout, Start
 from pulse_cli.formats.records import Sign
 from pulse_cli.loco.buffers import Buffers, opened_buffers
 from pulse_cli.loco.cache import opened_cache
-from pulse_cli.loco.courier import Courier, late_error
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.outliers import joined, size_of
 from pulse_cli.loco.protocol import Fate, Settlement, fate_of, settle, why_too_late
 from pulse_cli.loco.routes import Routes
 from pulse_cli.loco.run import Run, opened_run
+from pulse_cli.loco.shard_uploader import ShardUploader, late_error
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import is_sound
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -73,15 +73,15 @@ def loco_push(
     `state` holds the buffer, and must outlast the process. A straggler gets ConflictError; within the
     staleness, a later round still takes its update.
     """
-    workers = Workers(threads, progress)
-    with Locator(storage_options, workers.threads, url) as locate:
+    pool = Threads(threads, progress)
+    with Locator(storage_options, pool.count, url) as locate:
         weights = open_trained(locate(checkpoint), include, exclude)
         with (
             opened_run(url, storage_options, trust) as run,
             opened_buffers(run, trainer, state, storage_options) as own,
         ):
             sign = run.keys.for_trainer(sign_key, run.settings(), trainer)
-            return Push(own, round, partial(Trained, weights), workers, sign).run(reset=reset_buffer)
+            return Push(own, round, partial(Trained, weights), pool, sign).run(reset=reset_buffer)
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Push:
     buffers: Buffers
     number: int
     weights: Callable[[Model, Start], Trained]
-    workers: Workers
+    threads: Threads
     sign: Sign | None = None
     handout: Handout | None = None
 
@@ -113,7 +113,7 @@ class Push:
                 continue
             if gated:
                 buffer, result = gated
-                Courier(buffers, self.sign).deliver(buffer, is_fresh=True)
+                ShardUploader(buffers, self.sign).deliver(buffer, is_fresh=True)
                 return result
 
     def _gated(self, last: Buffer | None, commit: int, *, reset: bool) -> tuple[Buffer, LocoPushResult] | None:
@@ -129,7 +129,7 @@ class Push:
         earlier = last or buffers.known  # the late shards of a lost state still count
         settlement = settle(earlier, run, number, run.settings(), reset=reset)
 
-        with opened_cache(run, self.workers) as cache:
+        with opened_cache(run, self.threads) as cache:
             trained = self.weights(cache.model, run.start)
             # Before the commit, since a kill after it would leave them unsaid.
             losses = self._reported_losses(earlier, settlement, cache.model) if earlier else []
@@ -177,7 +177,7 @@ class Push:
             return None
         if not is_same:
             raise self._other_weights(f"if it trained on, pull round {number} and push round {number + 1}")
-        return result_of(run, last.delivery, pushed=Courier(buffers, self.sign).deliver(last, is_fresh=False))
+        return result_of(run, last.delivery, pushed=ShardUploader(buffers, self.sign).deliver(last, is_fresh=False))
 
     def _overtaken(self, last: Buffer) -> LocoPushResult:
         run, trainer = self.buffers.run, self.buffers.trainer
@@ -191,8 +191,8 @@ class Push:
         raise late_error(run, self.number, f"this trainer has gone on to round {last.delivery.round}")
 
     def _digest(self) -> str:
-        with opened_cache(self.buffers.run, self.workers) as cache:
-            return self.weights(cache.model, cache.run.start).checked_digest(cache.workers)
+        with opened_cache(self.buffers.run, self.threads) as cache:
+            return self.weights(cache.model, cache.run.start).checked_digest(cache.threads)
 
     def _other_weights(self, hint: str) -> ConflictError:
         trainer = self.buffers.trainer

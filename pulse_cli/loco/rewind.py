@@ -10,7 +10,7 @@ from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.routes import Routes
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.snapshots import SnapshotWriter
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.staging import token
 
 
@@ -20,10 +20,10 @@ def check_can_rewind(run: Run, number: int) -> None:
         raise InputError(f"{run.url} cannot go back to round {number}", detail=detail)
 
 
-def rewind(run: Run, number: int, sign: Sign | None, workers: Workers) -> None:
+def rewind(run: Run, number: int, sign: Sign | None, threads: Threads) -> None:
     """Nothing happens if the last round is this rewind."""
     while run.head().rewound_to != number:
-        with opened_cache(run, workers) as cache:
+        with opened_cache(run, threads) as cache:
             Routes(cache, run.round(number)).fill(_Rewind(cache, sign))
         run.refresh()
 

@@ -10,12 +10,12 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Round, Settings, Start
 from pulse_cli.formats.records import unseal
 from pulse_cli.formats.stream import RUN_KEY
+from pulse_cli.ledger.horizons import Horizons
+from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.loco.keys import RunKeys, check_signed
 from pulse_cli.loco.outliers import RECENT_ROUNDS
 from pulse_cli.pools import call_all
 from pulse_cli.staging import token
-from pulse_cli.stores.horizons import Horizons
-from pulse_cli.stores.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url

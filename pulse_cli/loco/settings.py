@@ -15,7 +15,7 @@ from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.rewind import check_can_rewind, rewind
 from pulse_cli.loco.run import Run, opened_run
 from pulse_cli.loco.status import RunStatus, describe
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
 
@@ -78,7 +78,7 @@ def loco_set(
         for name in (name for name in dict.fromkeys(members + leaving) if old.admits(name) and not new.admits(name)):
             log.warning("the buffer of %s, and any shard that is not merged yet, are dropped unless it rejoins", name)
         if rewind_to is not None:
-            rewind(run, rewind_to, sign, Workers(threads, progress))
+            rewind(run, rewind_to, sign, Threads(threads, progress))
         return describe(run)
 
 

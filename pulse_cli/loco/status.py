@@ -1,10 +1,10 @@
 from dataclasses import dataclass, field, replace
 
 from pulse_cli.formats.loco import Buffer
+from pulse_cli.ledger.ledger import timestamp
 from pulse_cli.loco.open_round import add_times, last_buffers, read_open_round
 from pulse_cli.loco.protocol import OpenRound
 from pulse_cli.loco.run import Run, opened_run
-from pulse_cli.stores.ledger import timestamp
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
 

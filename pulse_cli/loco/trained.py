@@ -4,11 +4,9 @@ import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, copy_block
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.listing import Globs, as_globs
-from pulse_cli.checkpoints.places import Source
-from pulse_cli.checkpoints.saves import SaveReader
+from pulse_cli.checkpoints.places import PathOrUrl
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
@@ -20,10 +18,12 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.gate import PageGate
 from pulse_cli.loco.model import Model, trained_tensors
 from pulse_cli.loco.page_files import Page
-from pulse_cli.pools import Workers, all_of
+from pulse_cli.pools import Threads, all_of
+from pulse_cli.saves.gate import Gate
+from pulse_cli.saves.reading import SaveReader
 
 
-def open_trained(path: Source, include: Globs, exclude: Globs, gate: Gate | None = None) -> Checkpoint:
+def open_trained(path: PathOrUrl, include: Globs, exclude: Globs, gate: Gate | None = None) -> Checkpoint:
     return SaveReader(None, (), as_globs(include), as_globs(exclude), gate or Gate()).open(path)[0]
 
 
@@ -76,13 +76,13 @@ class Trained:
     def _split(self, number: int, gate: PageGate, start: Floats, trained: Floats, buffer: Floats) -> Delta | None:
         return gate.split(start, trained, buffer)
 
-    def checked_digest(self, workers: Workers) -> str:
+    def checked_digest(self, threads: Threads) -> str:
         def check(number: int) -> bytes:
             if not np.isfinite(values := self.page(number)).all():
                 raise self._not_finite(number)
             return Page.of(values).digest
 
-        return state_digest(all_of(check, range(len(self.model.pages)), workers.threads))
+        return state_digest(all_of(check, range(len(self.model.pages)), threads.count))
 
     def _not_finite(self, number: int) -> InputError:
         values, pieces = self.page(number), self.model.pages[number]
@@ -137,5 +137,5 @@ def _raise_any(label: str, problems: list[str]) -> None:
 
 def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:
     alike = [other for other in tensors.values() if other.spec[1:] == segment.spec[1:]]
-    own, *others = scan(Checkpoint("", {"": [segment, *alike]}), Workers(), "hash")
+    own, *others = scan(Checkpoint("", {"": [segment, *alike]}), Threads(), "hash")
     return own in others

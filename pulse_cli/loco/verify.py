@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.loco import Round
+from pulse_cli.ledger.results import StoreCheck, raise_problems
 from pulse_cli.loco.cache import RunCache, opened_cache
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.run import Run
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.stores.objects import read_through
-from pulse_cli.stores.results import StoreCheck, raise_problems
 
 
-def verify_run(run: Run, deep: bool, workers: Workers) -> StoreCheck:
+def verify_run(run: Run, deep: bool, threads: Threads) -> StoreCheck:
     """Every kept record, shard and snapshot is read and hashed. `deep` also replays every round."""
     head, first_kept, problems = run.head().number, run.first_kept, list[str]()
 
@@ -27,14 +27,14 @@ def verify_run(run: Run, deep: bool, workers: Workers) -> StoreCheck:
 
     with noting("the settings"):
         run.settings()
-    with opened_cache(run, workers, use_cache=False) as cache:
-        scan(cache.model.template, workers, "verify")
+    with opened_cache(run, threads, use_cache=False) as cache:
+        scan(cache.model.template, threads, "verify")
         for number in range(first_kept, head + 1):
             with noting(f"round {number}"):
                 _verify_round(cache, run.round(number), is_first=number == first_kept, deep=deep)
     if problems and run.horizons.first_kept() != first_kept:
         run.refresh()  # a prune ran meanwhile
-        return verify_run(run, deep, workers)
+        return verify_run(run, deep, threads)
     raise_problems(run.url, problems)
     return StoreCheck("run", run.url, first_kept, head, deep)
 

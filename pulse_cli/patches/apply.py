@@ -17,7 +17,7 @@ from pulse_cli.patches.in_place import OwnFilesEditor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, patch_opener
 from pulse_cli.patches.losses import check_is_no_save, check_keeps_masters, found_at
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, is_url, local_output
 
@@ -61,23 +61,23 @@ def apply(
     if is_url(base if out is None else out):
         raise InputError("the result must go to a local path", hint=f"give one with {option('out')}")
     out_path = None if out is None else local_output(out)
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     selection = Selection(as_globs(include), as_globs(exclude))
 
     with contextlib.ExitStack() as stack:
         if out is None:
-            journal = stack.enter_context(resumed_journal(Path(base), workers))
-        locate = stack.enter_context(Locator(storage_options, workers.threads, next(filter(is_url, locations), None)))
+            journal = stack.enter_context(resumed_journal(Path(base), pool))
+        locate = stack.enter_context(Locator(storage_options, pool.count, next(filter(is_url, locations), None)))
         old = open_checkpoint(locate(base), selection, allow_missing=allow_missing)
         if out_path:
             staging.check_output(out_path, [*input_paths(old), *filter(None, map(local_path, locations))], force=force)
         chain = Chain([stack.enter_context(patch_opener(location, storage_options)) for location in locations])
         sink: staging.Sink[Checkpoint, None]
         if out_path is None:
-            sink = OwnFilesEditor(journal, old, chain.removed, workers)  # which is complete before anything is staged
+            sink = OwnFilesEditor(journal, old, chain.removed, pool)  # which is complete before anything is staged
         else:
-            sink = _Output(out_path, stack, force, workers)
-        needed = rebuild(old, chain, sink, workers)
+            sink = _Output(out_path, stack, force, pool)
+        needed = rebuild(old, chain, sink, pool)
         manifest = chain.open(len(chain) - 1).manifest
         sink.commit()
 
@@ -86,8 +86,8 @@ def apply(
 
 
 class _Output:
-    def __init__(self, out: Path, stack: contextlib.ExitStack, force: bool, workers: Workers) -> None:
-        self._out, self._stack, self._force, self._workers = out, stack, force, workers
+    def __init__(self, out: Path, stack: contextlib.ExitStack, force: bool, threads: Threads) -> None:
+        self._out, self._stack, self._force, self._threads = out, stack, force, threads
 
     @cached_property
     def _staged(self) -> Path:
@@ -99,7 +99,7 @@ class _Output:
             old, hint = found_at(self._out), "choose another output, or delete this one first"
             check_keeps_masters(old, target, hint)
             check_is_no_save(old, target, hint)
-        write_checkpoint(target, self._staged, self._workers)
+        write_checkpoint(target, self._staged, self._threads)
 
     def commit(self) -> None:
         staging.check_output(self._out, (), force=self._force)

@@ -3,7 +3,6 @@ from typing import get_args
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
@@ -11,7 +10,8 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.locations import Location, patch_output
 from pulse_cli.patches.summary import PatchInfo, summarize
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
+from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, is_url
 
@@ -42,10 +42,10 @@ def diff(
     """
     if codec not in get_args(Codec):
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     gate = Gate(allow_files, allow_secrets, training_state=True)
     selection = gate.selection(include, exclude)
-    with Locator(storage_options, workers.threads, beside=out) as locate:
+    with Locator(storage_options, pool.count, beside=out) as locate:
         places = locate(base), locate(target)
         old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
         if places[1].is_dir():
@@ -62,7 +62,7 @@ def diff(
 
             old, new = NotedCast(cast, as_globs(keep)).views(old, new)
         with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
-            encoded = encode_patch(old, new, write, workers, codec)
+            encoded = encode_patch(old, new, write, pool, codec)
     return summarize(*encoded[:3])
 
 

@@ -14,12 +14,12 @@ from pulse_cli.formats.container import Write
 from pulse_cli.formats.digests import Fingerprint, digest_of, segment_digests, tags_of
 from pulse_cli.formats.fields import from_columns
 from pulse_cli.formats.layout import block_count
-from pulse_cli.formats.manifest import Entry, Manifest, Source, literal_entry
+from pulse_cli.formats.manifest import BaseSegment, Entry, Manifest, literal_entry
 from pulse_cli.formats.patch import PatchWriter
 from pulse_cli.patches.coder import Coder
 from pulse_cli.patches.matching import Matcher
 from pulse_cli.patches.non_finite import NonFiniteSearch
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 SMALL = 1 << 16
 """Opaque segments up to this size travel in the patch, so that no base needs to have them."""
@@ -47,7 +47,7 @@ def encode_patch(
     base: Checkpoint | None,
     target: Checkpoint,
     write: Write,
-    workers: Workers,
+    threads: Threads,
     codec: Codec = "context",
     *,
     search: NonFiniteSearch | None = None,
@@ -66,15 +66,15 @@ def encode_patch(
     sizes = [0 if place in literals else spec.size for place, spec in enumerate(specs)]
 
     writer = PatchWriter(write)
-    stored, changed, source_digests, digests = _code(Coder(pairs, codec, search), sizes, writer, workers)
+    stored, changed, source_digests, digests = _code(Coder(pairs, codec, search), sizes, writer, threads)
     known = {
         source: digest
         for source, origin, size, digest in zip(sources, origins, sizes, source_digests, strict=True)
         if source is not None and origin and origin.spec.size == size
     }
-    base_digests = _complete(known, old, workers)
+    base_digests = _complete(known, old, threads)
 
-    candidates = from_columns(Source, [path for path, _ in old], [s.spec for _, s in old], tags_of(base_digests))
+    candidates = from_columns(BaseSegment, [path for path, _ in old], [s.spec for _, s in old], tags_of(base_digests))
     coded_against = [None if source is None else candidates[source] for source in sources]
     entries = from_columns(Entry, specs, tags_of(digests), changed, coded_against, [None] * len(specs))
     for place, data in literals.items():
@@ -114,13 +114,13 @@ def _literals(sourceless: dict[int, Segment]) -> dict[int, bytes]:
     return literals
 
 
-def _code(coder: Coder, sizes: list[int], writer: PatchWriter, workers: Workers) -> _Coded:
+def _code(coder: Coder, sizes: list[int], writer: PatchWriter, threads: Threads) -> _Coded:
     """Writes the blocks of segments of these sizes."""
     stored: list[int] = []
     changed: list[int] = []
     old_digests: list[bytes] = []
     new_digests: list[bytes] = []
-    with workers.batches("encode", sizes, lambda batch: [coder.encode(batch)]) as batches:
+    with threads.batches("encode", sizes, lambda batch: [coder.encode(batch)]) as batches:
         for results in batches:
             modes, payloads, counts, olds, news = zip(*results, strict=True)
             stored += writer.add(modes, payloads)
@@ -136,11 +136,11 @@ def _code(coder: Coder, sizes: list[int], writer: PatchWriter, workers: Workers)
     return _Coded(totals(stored), totals(changed), old, new)
 
 
-def _complete(known: dict[int, bytes], old: list[tuple[str, Segment]], workers: Workers) -> list[bytes]:
+def _complete(known: dict[int, bytes], old: list[tuple[str, Segment]], threads: Threads) -> list[bytes]:
     """The digests of all the base's segments, also of those that coding did not read whole."""
     unread = [number for number in range(len(old)) if number not in known]
     rest = Checkpoint("", {"": [old[number][1] for number in unread]})
-    known.update(zip(unread, scan(rest, workers.quietly(), "hash"), strict=True))
+    known.update(zip(unread, scan(rest, threads.quietly(), "hash"), strict=True))
     return [known[number] for number in range(len(old))]
 
 

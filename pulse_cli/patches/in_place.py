@@ -24,13 +24,13 @@ from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.patches.displacing import keep_aside
 from pulse_cli.patches.journal import Journal, is_editable
 from pulse_cli.patches.losses import check_keeps_masters, proven_files
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 JOURNAL = ".pulse-journal"
 
 
 @contextlib.contextmanager
-def resumed_journal(path: Path, workers: Workers) -> Iterator[Journal]:
+def resumed_journal(path: Path, threads: Threads) -> Iterator[Journal]:
     """Wait for other updates of a checkpoint, and finish one that was interrupted."""
     if not path.exists():
         raise InputError(f"{path} does not exist")
@@ -38,7 +38,7 @@ def resumed_journal(path: Path, workers: Workers) -> Iterator[Journal]:
     name = xxhash.xxh3_64_hexdigest(os.fsencode(root.name))
     journal = Journal(root / JOURNAL if root.is_dir() else root.with_name(f"{JOURNAL}-{name}"), root)
     with disk.locked(root if root.is_dir() else root.parent):
-        journal.resume(workers)
+        journal.resume(threads)
         try:
             yield journal
         finally:
@@ -53,10 +53,10 @@ class Editor:
         journal: Journal,
         base: Checkpoint,
         removed: Collection[str],
-        workers: Workers,
+        threads: Threads,
         watcher: Callable[[Stretch], object] | None = None,
     ) -> None:
-        self._journal, self._root, self._workers = journal, journal.root, workers
+        self._journal, self._root, self._threads = journal, journal.root, threads
         self._base, self._removed, self._watcher = base, removed, watcher
 
     def stage(self, target: Checkpoint, /) -> None:
@@ -76,9 +76,9 @@ class Editor:
                 self._journal.abandon()
             raise
         try:
-            self._journal.finish(self._workers)
+            self._journal.finish(self._threads)
         except KeyboardInterrupt:  # stopping here would leave a model that does not load
-            self._journal.finish(self._workers)
+            self._journal.finish(self._threads)
             raise
 
     def _prepare(self, base: Checkpoint, target: Checkpoint, gone: list[str]) -> Plan:
@@ -115,7 +115,7 @@ class Editor:
                         edits.write(packed)
                         sizes.append(len(packed))
 
-        scan(target, self._workers, "verify", bases=bases, sink=sink)
+        scan(target, self._threads, "verify", bases=bases, sink=sink)
         edits.flush()
         replaced = [path for path in fresh if path in differing]
         for number, path in enumerate(replaced):

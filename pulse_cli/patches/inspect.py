@@ -9,7 +9,7 @@ from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.patches.locations import Location, local_path, names_patch, opened_patch
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, scheme_of
 
@@ -48,10 +48,10 @@ def inspect(
     progress: Progress | None = None,
 ) -> PatchInfo | CheckpointInfo:
     """Describe a patch, without its base, or a checkpoint."""
-    workers, selection = Workers(threads, progress), Selection(as_globs(include), as_globs(exclude))
-    with Locator(storage_options, workers.threads) as locate:
+    pool, selection = Threads(threads, progress), Selection(as_globs(include), as_globs(exclude))
+    with Locator(storage_options, pool.count) as locate:
         if place := _checkpoint_at(location, locate):
-            return _described(open_checkpoint(place, selection, allow_missing=allow_missing), workers)
+            return _described(open_checkpoint(place, selection, allow_missing=allow_missing), pool)
     with opened_patch(location, storage_options) as patch:
         return summarize_patch(patch)
 
@@ -66,12 +66,12 @@ def _checkpoint_at(location: Location, locate: Locator) -> Place | None:
     return place if place.is_dir() or is_weights_file else None
 
 
-def _described(checkpoint: Checkpoint, workers: Workers) -> CheckpointInfo:
+def _described(checkpoint: Checkpoint, threads: Threads) -> CheckpointInfo:
     tensors = [
         TensorInfo(spec.name, file, spec.dtype, spec.shape, spec.elements, spec.size)
         for file, (spec, *_) in checkpoint.segments()
         if spec.is_tensor
     ]
-    weights, files = fingerprint_of(checkpoint, workers)
+    weights, files = fingerprint_of(checkpoint, threads)
     elements = sum(tensor.elements for tensor in tensors)
     return CheckpointInfo("checkpoint", weights, files, checkpoint.size, elements, list(checkpoint.files), tensors)

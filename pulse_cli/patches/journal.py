@@ -22,7 +22,7 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
 from pulse_cli.kernels.words import Bytes, as_bytes
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 class Journal:
@@ -41,17 +41,17 @@ class Journal:
         disk.rename(self.folder / "draft", self._plan)
         disk.sync(self.folder)
 
-    def resume(self, workers: Workers) -> None:
+    def resume(self, threads: Threads) -> None:
         """Finish what an earlier process left, if the files are still those that it was changing."""
         if plan := self._committed():
-            self._check(plan, workers)
-        self.finish(workers)
+            self._check(plan, threads)
+        self.finish(threads)
 
-    def finish(self, workers: Workers) -> None:
+    def finish(self, threads: Threads) -> None:
         """Carry out the update if it is committed, and drop the journal."""
         if plan := self._committed():
             self._mark(plan)
-            self._edit(plan, workers)
+            self._edit(plan, threads)
             self._unmark(plan)
         self.abandon()
 
@@ -70,13 +70,13 @@ class Journal:
             disk.sync(self.folder)
         disk.remove(self.folder)
 
-    def _for_each(self, plan: Plan, workers: Workers, phase: str, work: Callable[[tuple[int, int]], None]) -> None:
+    def _for_each(self, plan: Plan, threads: Threads, phase: str, work: Callable[[tuple[int, int]], None]) -> None:
         """`work` gets the offset and size of each edit."""
         places = list(zip(accumulate(plan.edit_sizes, initial=0), plan.edit_sizes, strict=False))
-        with workers.blocks(phase, [BLOCK] * len(places), lambda number, _: work(places[number])) as results:
+        with threads.blocks(phase, [BLOCK] * len(places), lambda number, _: work(places[number])) as results:
             list(results)
 
-    def _check(self, plan: Plan, workers: Workers) -> None:
+    def _check(self, plan: Plan, threads: Threads) -> None:
         def rehearse(place: tuple[int, int]) -> None:
             if not Edit.is_intact(data := edits.read(*place)):
                 raise ValueError("an edit does not match its checksum")
@@ -91,7 +91,7 @@ class Journal:
                 raise ValueError("a file that it edits is gone, or has become a link")
             if (edits := InputFile(self.edits)).size != sum(plan.edit_sizes):
                 raise ValueError("its edits are cut off")
-            self._for_each(plan, workers, "check", rehearse)
+            self._for_each(plan, threads, "check", rehearse)
         except (ValueError, InputError, FileNotFoundError) as error:
             hint = f"restore the checkpoint if you have not yet, and delete {self.folder}"
             raise DamagedError("cannot finish the interrupted update", detail=str(error), hint=hint) from None
@@ -119,7 +119,7 @@ class Journal:
                 disk.rename(self.folder / "mark", path)
         self._sync_folders(others)
 
-    def _edit(self, plan: Plan, workers: Workers) -> None:
+    def _edit(self, plan: Plan, threads: Threads) -> None:
         edits, files = InputFile(self.edits), [self.root / path for path in plan.numbered]
 
         def write(place: tuple[int, int]) -> None:
@@ -130,7 +130,7 @@ class Journal:
                 block = self._edited_block(plan, edit)
                 disk.write_at(files[edit.file], len(UPDATING), block[len(UPDATING) - edit.offset :].data)
 
-        self._for_each(plan, workers, "update", write)
+        self._for_each(plan, threads, "update", write)
         for path in plan.edited:
             disk.sync(self.root / path)
 

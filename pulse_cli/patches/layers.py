@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from pulse_cli.checkpoints.contents import Piece
+from pulse_cli.checkpoints.contents import PayloadRange
 from pulse_cli.formats.blocks import Mode
 from pulse_cli.formats.layout import Read
 from pulse_cli.formats.manifest import Column
@@ -70,7 +70,7 @@ class Layers:
             layers.append(Layer(mode, length, partial(self._reads[patch], offset, size)))
         return top, layers[::-1]
 
-    def sparse_up_to(self, top: int, length: int) -> tuple[Piece, ...] | None:
+    def sparse_up_to(self, top: int, length: int) -> tuple[PayloadRange, ...] | None:
         """A block's payloads, if all are sparse over the inner content, and leave it of this length."""
         pieces = []
         while top >= 0:

@@ -18,24 +18,24 @@ from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.views import Catalog, patched
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.staging import Stage
 
 
-def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], workers: Workers) -> int:
+def rebuild(base: Checkpoint, chain: Chain, sink: Stage[Checkpoint], threads: Threads) -> int:
     """Stage the last target, and give the number of patches that it needed. Each is opened before that.
 
     At first the base is taken on trust, since a right result proves it right, and hashing it would cost a whole pass.
     """
     base = _as_the_patch_sees_it(base, chain.open(0))
     try:
-        _check_overwritten_sources(base, chain.open(0), workers)
+        _check_overwritten_sources(base, chain.open(0), threads)
         sink.stage(chain.over(base))
         return sum(link.changes_anything for link in chain.links.values())
     except (DecodeError, WrongBaseError):
         base.check_unchanged()
 
-    base = tagged(base, workers)
+    base = tagged(base, threads)
     done = _done_already(base, chain)
     target = chain.over(patched(base, chain.open(done - 1), reuse=True) if done else base, done)
     try:
@@ -80,7 +80,7 @@ def seen_as(base: Checkpoint, sources: Sequence[Spec], view: str | None) -> Chec
     return replace(base, files=files, expected=None)
 
 
-def _check_overwritten_sources(base: Checkpoint, patch: Patch, workers: Workers) -> None:
+def _check_overwritten_sources(base: Checkpoint, patch: Patch, threads: Threads) -> None:
     """Dense and plain blocks overwrite their source, so a right result says nothing about it."""
     modes = np.frombuffer(patch.modes, np.uint8)
     overwriting = set(np.flatnonzero((modes == Mode.DENSE) | (modes == Mode.PLAIN)).tolist())
@@ -94,4 +94,4 @@ def _check_overwritten_sources(base: Checkpoint, patch: Patch, workers: Workers)
     catalog = Catalog(base)
     unproven = [found._replace(tag=source.tag) for source in sources if (found := catalog.find(source))]
     if unproven:
-        scan(Checkpoint(base.label, {"": unproven}), workers, "check base")
+        scan(Checkpoint(base.label, {"": unproven}), threads, "check base")

@@ -13,7 +13,7 @@ from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec, block_count
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.words import Bytes
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 
 class Updated:
@@ -122,7 +122,7 @@ class _Search:
         return Delta(indices, values)
 
 
-def find_deltas(target: Checkpoint, bases: Mapping[tuple[str, Spec], Content], workers: Workers) -> list[Delta]:
+def find_deltas(target: Checkpoint, bases: Mapping[tuple[str, Spec], Content], threads: Threads) -> list[Delta]:
     """For each segment of the target, its delta over the base of the same file and spec.
 
     A delta is whole if there is no such base. Raises DecodeError if the target does not verify.
@@ -130,7 +130,7 @@ def find_deltas(target: Checkpoint, bases: Mapping[tuple[str, Spec], Content], w
     beside = [bases.get((path, segment.spec)) for path, segment in target.segments()]
     searches = [_Search(segment.spec, base) for (_, segment), base in zip(target.segments(), beside, strict=True)]
     lock = threading.Lock()
-    scan(target, workers, "decode", lambda block: searches[block.place].add(block, lock), beside)
+    scan(target, threads, "decode", lambda block: searches[block.place].add(block, lock), beside)
     searches.reverse()
     return [searches.pop().finish() for _ in beside]  # each lets go of its pieces before the next
 
@@ -139,10 +139,10 @@ def tensor_contents(checkpoint: Checkpoint) -> dict[tuple[str, Spec], Content]:
     return {(path, s.spec): s.content for path, s in checkpoint.segments() if s.spec.is_tensor and s.spec.size}
 
 
-def in_memory(target: Checkpoint, base: Checkpoint, workers: Workers) -> Checkpoint:
+def in_memory(target: Checkpoint, base: Checkpoint, threads: Threads) -> Checkpoint:
     """The verified target, as deltas over a base in memory wherever that has the tensor. Raises DecodeError."""
     bases = {place: content for place, content in tensor_contents(base).items() if isinstance(content, Memory)}
-    deltas = iter(find_deltas(target, bases, workers))
+    deltas = iter(find_deltas(target, bases, threads))
 
     def held(path: str, spec: Spec, delta: Delta) -> Segment:
         below = bases.get((path, spec))

@@ -6,7 +6,7 @@ from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions
 
@@ -23,21 +23,18 @@ class PatchCheck:
 
 
 def verify_patch(
-    location: Location, base: StrPath | None, storage_options: StorageOptions | None, workers: Workers
+    location: Location, base: StrPath | None, storage_options: StorageOptions | None, threads: Threads
 ) -> PatchCheck:
-    with (
-        opened_patch(location, storage_options) as patch,
-        Locator(storage_options, workers.threads, location) as locate,
-    ):
+    with opened_patch(location, storage_options) as patch, Locator(storage_options, threads.count, location) as locate:
         needed = 1
         if base is not None:
-            needed = rebuild(open_checkpoint(locate(base)), Chain.of(patch), _Nowhere(workers), workers)
+            needed = rebuild(open_checkpoint(locate(base)), Chain.of(patch), _Nowhere(threads), threads)
         return PatchCheck("patch", patch.manifest.base, patch.manifest.target.weights, base is not None, not needed)
 
 
 class _Nowhere:
-    def __init__(self, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
 
     def stage(self, target: Checkpoint, /) -> None:
-        scan(target, self._workers, "verify")
+        scan(target, self._threads, "verify")

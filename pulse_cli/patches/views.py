@@ -14,7 +14,7 @@ from pulse_cli.checkpoints.contents import Content, Overlay, Route, Zeros, origi
 from pulse_cli.formats.blocks import Mode, decode_block
 from pulse_cli.formats.errors import WrongBaseError
 from pulse_cli.formats.layout import BLOCK, Spec
-from pulse_cli.formats.manifest import Entry, Source
+from pulse_cli.formats.manifest import BaseSegment, Entry
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.words import Bytes, WordFormat, word_format
 from pulse_cli.patches.layers import INNER, NOTHING, Layers
@@ -80,7 +80,7 @@ class Catalog:
     def _by_tag(self) -> dict[tuple[int | None, str, int], Segment]:
         return {(segment.tag, segment.spec.dtype, segment.spec.size): segment for _, segment in self._base.segments()}
 
-    def find(self, wanted: Source) -> Segment | None:
+    def find(self, wanted: BaseSegment) -> Segment | None:
         path, spec, tag = wanted
         for segment in self._by_place.get((path, spec), ()):
             if segment.tag in (None, tag):
@@ -89,7 +89,7 @@ class Catalog:
             return moved
         return self._by_tag.get((tag, spec.dtype, spec.size))
 
-    def find_near(self, wanted: Source, place: int) -> Segment | None:
+    def find_near(self, wanted: BaseSegment, place: int) -> Segment | None:
         """`find`, with no index if a tensor is at this place of its file, as it usually is."""
         path, spec, tag = wanted
         segments = self._base.files.get(path, ())
@@ -99,7 +99,7 @@ class Catalog:
 
     def find_result(self, path: str, entry: Entry) -> Segment | None:
         """The segment that already is what an entry would make."""
-        return self.find(Source(path, entry.spec, entry.tag))
+        return self.find(BaseSegment(path, entry.spec, entry.tag))
 
     def has_target_of(self, patch: Patch) -> bool:
         """Whether the weights are the patch's target already. The base must be tagged."""
@@ -135,7 +135,7 @@ def _sources(base: Checkpoint, patch: Patch, reuse: bool) -> list[Content | Segm
     """For each entry, the content that it is decoded from; or its segment, if there is nothing to decode."""
     catalog = Catalog(base)
     sources: list[Content | Segment] = []
-    missing: list[Source] = []
+    missing: list[BaseSegment] = []
     for path, entries in patch.manifest.files.items():
         is_left_out = base.is_tensors_only and not any(entry.spec.dtype for entry in entries)
         for place, entry in enumerate(entries):
@@ -174,7 +174,7 @@ def _add_layers(layers: Layers, patch: Patch, sources: list[Content | Segment]) 
     return array("q", layers.add(patch, np.asarray(below), lengths, cut).tobytes())
 
 
-def _wrong_base(base: Checkpoint, patch: Patch, missing: list[Source]) -> WrongBaseError:
+def _wrong_base(base: Checkpoint, patch: Patch, missing: list[BaseSegment]) -> WrongBaseError:
     hint = f"`pulse inspect {patch.label}` shows the base that it needs"
     if not (names := [source.spec.name for source in missing if source.spec.is_tensor]):
         files = ", ".join(sorted({source.path or "its one file" for source in missing}))

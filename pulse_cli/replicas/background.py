@@ -7,18 +7,18 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Self, TypeVar
 
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
 class Background:
-    """One job at a time. Leaving the block ends a job at the next block that it reads through `workers`."""
+    """One job at a time. Leaving the block ends a job at the next block that it reads through `threads`."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, threads: Threads) -> None:
         self._pool, self._is_left = ThreadPoolExecutor(1, "pulse-background"), threading.Event()
-        self._report, self.workers = workers.report, Workers(workers.threads, self._report_or_stop)
+        self._report, self.threads = threads.report, Threads(threads.count, self._report_or_stop)
 
     def __enter__(self) -> Self:
         return self

@@ -14,7 +14,7 @@ from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.stream import StoredObject, Version
 from pulse_cli.kernels.words import DecodeError
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.replicas.replica import Receipt, Replica
@@ -23,7 +23,7 @@ from pulse_cli.streams.writer import StreamWriter, Upload
 
 T_contra = TypeVar("T_contra", contravariant=True)
 
-AnchorJob = Callable[[Workers], StoredObject]
+AnchorJob = Callable[[Threads], StoredObject]
 
 log = logging.getLogger("pulse")
 
@@ -57,12 +57,12 @@ class Base(Protocol[T_contra]):
 
 
 class ReplicaBase:
-    def __init__(self, writer: StreamWriter, replica: Replica, workers: Workers, public: str | None = None) -> None:
+    def __init__(self, writer: StreamWriter, replica: Replica, threads: Threads, public: str | None = None) -> None:
         """A new stream starts from the `public` model, if one is named."""
         check_is_public(public)
         self._public, self._is_first = public, False
-        self._writer, self._replica, self.workers = writer, replica, workers
-        self._follower = Follower(writer.stream, replica, workers)
+        self._writer, self._replica, self.threads = writer, replica, threads
+        self._follower = Follower(writer.stream, replica, threads)
         self._beside = contextlib.ExitStack()
         self._copying: Future[None] | None = None
         self.receipt = replica.receipt
@@ -76,7 +76,7 @@ class ReplicaBase:
                 self._stop_copying()
 
     def fingerprint(self, target: Checkpoint) -> Fingerprint:
-        return fingerprint_of(target, self.workers)
+        return fingerprint_of(target, self.threads)
 
     def outline(self, target: Checkpoint) -> Checkpoint:
         return target
@@ -99,18 +99,18 @@ class ReplicaBase:
         if is_patch and self._is_first and self._public:
             return self._upload_over(self._public, target, key)
         if is_patch and (base := self._replica.checkpoint()):
-            return self._writer.upload_version(replace(base, expected=self._fetched), target, key, self.workers)
+            return self._writer.upload_version(replace(base, expected=self._fetched), target, key, self.threads)
         # A whole checkpoint waits for the link, so the next base is written in that time.
-        beside = self._beside.enter_context(Background(self.workers.quietly()))
-        self._copying = beside.submit(lambda: self._replica.stage_published(target, beside.workers))
-        return self._writer.upload_version(None, target, key, self.workers)
+        beside = self._beside.enter_context(Background(self.threads.quietly()))
+        self._copying = beside.submit(lambda: self._replica.stage_published(target, beside.threads))
+        return self._writer.upload_version(None, target, key, self.threads)
 
     def keep(self, target: Checkpoint, version: Version) -> None:
         try:
             if self._copying:
                 self._copying.result()
             else:
-                self._replica.stage_published(target, self.workers)
+                self._replica.stage_published(target, self.threads)
             self._replica.commit(Receipt.of(version))
         except (DecodeError, PulseError, OSError) as error:  # the version is committed whatever happens here
             log.warning("no copy was kept as the next base (%s); it will be rebuilt from the stream", error)
@@ -131,14 +131,14 @@ class ReplicaBase:
     @contextlib.contextmanager
     def _job(self, frozen: AbstractContextManager[Checkpoint], version: Version, key: str) -> Iterator[AnchorJob]:
         with frozen as source:
-            yield lambda workers: self._writer.upload_anchor(
-                replace(source, expected=version.fingerprint), key, workers
+            yield lambda threads: self._writer.upload_anchor(
+                replace(source, expected=version.fingerprint), key, threads
             )
 
     def _upload_over(self, public: str, target: Checkpoint, key: str) -> Upload:
-        pinned, base = pin_base(public, target, self.workers)
+        pinned, base = pin_base(public, target, self.threads)
         self._writer.gate.check_tensors(target, lambda: base)
-        upload = self._writer.upload_version(base, target, key, self.workers, is_first=True)
+        upload = self._writer.upload_version(base, target, key, self.threads, is_first=True)
         if 2 * upload.stored.size > target.size:
             log.warning("%s is far from %s, so it saves little; is it the right base?", public, target.label)
         return upload._replace(base=pinned)

@@ -15,7 +15,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING, Copy, Receipt, Replica
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import BrokenObjectError
@@ -60,9 +60,9 @@ class Fetched:
 class Follower:
     """The caller holds the replica's lock from `stage` to `commit`."""
 
-    def __init__(self, stream: Stream, replica: Replica, workers: Workers, tag: str | None = None) -> None:
+    def __init__(self, stream: Stream, replica: Replica, threads: Threads, tag: str | None = None) -> None:
         """With a `tag`, it follows that in place of the head."""
-        self._stream, self._replica, self._workers, self._tag = stream, replica, workers, tag
+        self._stream, self._replica, self._threads, self._tag = stream, replica, threads, tag
 
     def stage(self, choose: Callable[[], Version], seeds: Seeds = tuple) -> Fetched:
         """Stage the version that `choose` gives, which is usually by `select`."""
@@ -86,7 +86,7 @@ class Follower:
             return fetched
         held, fetched.is_news = self._replica.receipt(), True
         with self._replica.downloads() as folder:
-            downloads = Downloads(self._stream.store, folder, self._workers.report)
+            downloads = Downloads(self._stream.store, folder, self._threads.report)
             route = self._stage_by_any_route(fetched, downloads, seeds)
             downloads.keep_only([])
         versions = [version for _, version in route.hops] or [target]
@@ -160,7 +160,7 @@ class Follower:
                 log.warning("%s is damaged or incomplete; looking for another route", damaged.label)
 
     def _as_copy(self, seed: Checkpoint, target: Version) -> Copy:
-        copy = Copy.of(seed, self._workers)
+        copy = Copy.of(seed, self._threads)
         if seed.is_tensors_only and copy.fingerprint.weights == target.weights:  # its files do not matter
             return Copy(target.fingerprint, seed)
         return copy
@@ -173,7 +173,7 @@ class Follower:
             chain = self._chain(route, downloads.fetch([stored for stored, _ in route.hops]))
         with fetched.timing("apply"):
             if chain:
-                rebuild(base, chain, self._replica, self._workers)
+                rebuild(base, chain, self._replica, self._threads)
             else:
                 self._replica.stage(replace(base, expected=fetched.version.fingerprint))
 

@@ -13,13 +13,13 @@ from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.words import DecodeError
 from pulse_cli.patches.updates import folded, in_memory
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
 
 
 class MemoryReplica:
-    def __init__(self, label: str, workers: Workers) -> None:
-        self.label, self._workers = label, workers
+    def __init__(self, label: str, threads: Threads) -> None:
+        self.label, self._threads = label, threads
         self.committed = NOTHING
         self.staged: Checkpoint | None = None
         self.was_damaged = False
@@ -53,7 +53,7 @@ class MemoryReplica:
     def distrust(self) -> None:
         if self.committed.expected:
             try:
-                scan(self.committed, self._workers, "hash")
+                scan(self.committed, self._threads, "hash")
             except DecodeError:
                 self.committed, self._receipt, self.was_damaged = NOTHING, None, True
 
@@ -62,9 +62,9 @@ class MemoryReplica:
 
     def stage(self, checkpoint: Checkpoint, /) -> None:
         self.staged = None  # frees its memory first
-        self.staged = in_memory(checkpoint, self.committed, self._workers)
+        self.staged = in_memory(checkpoint, self.committed, self._threads)
 
-    def stage_published(self, checkpoint: Checkpoint, workers: Workers) -> None:
+    def stage_published(self, checkpoint: Checkpoint, threads: Threads) -> None:
         self.staged = checkpoint
 
     def commit(self, receipt: Receipt) -> None:

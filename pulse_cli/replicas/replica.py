@@ -9,7 +9,7 @@ from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.stream import Identity, Version
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 NOTHING = Checkpoint("nothing")
 
@@ -59,8 +59,8 @@ class Copy(NamedTuple):
     checkpoint: Checkpoint
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, workers: Workers) -> "Copy":
-        return cls(checkpoint.expected or fingerprint_of(checkpoint, workers), checkpoint)
+    def of(cls, checkpoint: Checkpoint, threads: Threads) -> "Copy":
+        return cls(checkpoint.expected or fingerprint_of(checkpoint, threads), checkpoint)
 
 
 class Replica(Protocol):
@@ -92,7 +92,7 @@ class Replica(Protocol):
     def stage(self, checkpoint: Checkpoint, /) -> None:
         """Read and verify it, in place of whatever was staged. Nothing shows yet. Raises DecodeError."""
 
-    def stage_published(self, checkpoint: Checkpoint, workers: Workers) -> None:
+    def stage_published(self, checkpoint: Checkpoint, threads: Threads) -> None:
         """The same for a checkpoint that its publisher hashes anyway."""
 
     def commit(self, receipt: Receipt) -> None:

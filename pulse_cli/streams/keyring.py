@@ -9,8 +9,8 @@ from pulse_cli.formats.errors import DamagedError, InputError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Handover, Tags
 from pulse_cli.formats.wording import option
-from pulse_cli.stores.ledger import Ledger
-from pulse_cli.streams.signing import Trust, public_key_text
+from pulse_cli.ledger.ledger import Ledger
+from pulse_cli.ledger.signing import Trust, public_key_text
 
 
 class _Linked(NamedTuple):

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 
 from pulse_cli.formats.paths import is_bookkeeping
 from pulse_cli.formats.stream import Horizon, NonFinite, Tags, Version
-from pulse_cli.stores.ledger import timestamp
+from pulse_cli.ledger.ledger import timestamp
 from pulse_cli.stores.store import Store
 from pulse_cli.streams.routes import abandoned_among
 from pulse_cli.streams.stream import Stream

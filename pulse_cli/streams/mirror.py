@@ -10,8 +10,8 @@ from itertools import compress
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
 from pulse_cli.formats.stream import Horizon, StoredObject, Tags, Version
+from pulse_cli.ledger.ledger import Ledger, R
 from pulse_cli.pools import Pool, Progress, all_of, in_order
-from pulse_cli.stores.ledger import Ledger, R
 from pulse_cli.stores.objects import is_present, is_sound, read_through
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.routes import anchor_places

@@ -6,8 +6,8 @@ from functools import cache, partial
 
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.stream import Horizon, Version
+from pulse_cli.ledger.results import PruneResult, delete
 from pulse_cli.stores import objects
-from pulse_cli.stores.results import PruneResult, delete
 from pulse_cli.streams.reports import expired_reports
 from pulse_cli.streams.routes import anchor_places, contested, doomed
 from pulse_cli.streams.stream import Stream

@@ -9,7 +9,7 @@ from pulse_cli.formats.errors import InputError, SetupError
 from pulse_cli.formats.stream import PublicBase
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.rebuilding import seen_as
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.stores.urls import is_url, scheme_of
 
 log = logging.getLogger("pulse")
@@ -21,7 +21,7 @@ def check_is_public(base: str | None) -> None:
         raise SetupError(f"{option('base')} must be a model on the hub", detail=detail, hint="write hf://org/model")
 
 
-def pin_base(base: str, target: Checkpoint, workers: Workers) -> tuple[PublicBase, Checkpoint]:
+def pin_base(base: str, target: Checkpoint, threads: Threads) -> tuple[PublicBase, Checkpoint]:
     """The model as the hub now has it, and the view of it that has the target's types."""
     from pulse_cli.stores.hub import on_hub
 
@@ -31,9 +31,9 @@ def pin_base(base: str, target: Checkpoint, workers: Workers) -> tuple[PublicBas
         model = open_checkpoint(folder)
     except InputError as error:
         raise SetupError(error.message, detail=error.detail, hint=error.hint) from None
-    fingerprint = fingerprint_of(model, workers)
+    fingerprint = fingerprint_of(model, threads)
     view = seen_as(model, [segment.spec for segment in target.tensors().values()], target.view)
-    digests = dict.fromkeys([fingerprint.weights, fingerprint_of(view, workers).weights])
+    digests = dict.fromkeys([fingerprint.weights, fingerprint_of(view, threads).weights])
     return PublicBase(str(folder), tuple(model.files), tuple(digests)), view
 
 

@@ -7,8 +7,8 @@ from pulse_cli.formats.errors import ConflictError, InputError
 from pulse_cli.formats.records import open_envelope
 from pulse_cli.formats.stream import Handover
 from pulse_cli.formats.wording import option
+from pulse_cli.ledger.signing import Signer
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.signing import Signer
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
 

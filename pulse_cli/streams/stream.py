@@ -9,8 +9,8 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.stream import RUN_KEY, Anchor, Handover, Horizon, Resume, StoredObject, Tags, Version
 from pulse_cli.formats.wording import option, some_of
-from pulse_cli.stores.horizons import Horizons
-from pulse_cli.stores.ledger import Ledger
+from pulse_cli.ledger.horizons import Horizons
+from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.placement import check_is_no_model
 from pulse_cli.stores.store import Store

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.formats.errors import DamagedError, HeldError, InputError, RefusedError, SetupError
@@ -17,7 +16,8 @@ from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import Encoded, encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch, added_up
 from pulse_cli.patches.summary import PatchInfo, summarize
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
+from pulse_cli.saves.gate import Gate
 from pulse_cli.staging import token
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.urls import StorageOptions, Url
@@ -25,7 +25,7 @@ from pulse_cli.streams.routes import is_anchor_due, object_key
 from pulse_cli.streams.stream import Keys, Stream, listed_keys, opened_stream
 
 if TYPE_CHECKING:
-    from pulse_cli.streams.signing import Signer
+    from pulse_cli.ledger.signing import Signer
 
 _OPEN = Gate(allow_files="*", allow_secrets="*", allow_missing=True, allow_nan=True)
 
@@ -72,7 +72,7 @@ class StreamWriter:
         self.stream, self._anchor_every, self.gate = stream, anchor_every, gate or _OPEN
         self._signer: Signer | None = None
         if sign_key is not None:
-            from pulse_cli.streams import signing
+            from pulse_cli.ledger import signing
 
             self._signer = signing.Signer(sign_key)
 
@@ -98,11 +98,11 @@ class StreamWriter:
         return object_key(number, kind, token())
 
     def upload_version(
-        self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers, *, is_first: bool = False
+        self, base: Checkpoint | None, target: Checkpoint, key: str, threads: Threads, *, is_first: bool = False
     ) -> Upload:
         """A patch, or without a base an anchor. One that the gate refuses leaves nothing in the store."""
         self.gate.check_files(target)
-        stored, encoded = self._upload(base, target, key, workers, search := NonFiniteSearch(is_first=is_first))
+        stored, encoded = self._upload(base, target, key, threads, search := NonFiniteSearch(is_first=is_first))
         try:
             self.gate.check_values(target.label, found := search.result(), may_be_masks=search.may_be_masks)
         except RefusedError:
@@ -110,16 +110,16 @@ class StreamWriter:
             raise
         return Upload(stored, summarize(*encoded[:3]), found, encoded.digests)
 
-    def upload_anchor(self, checkpoint: Checkpoint, key: str, workers: Workers) -> StoredObject:
-        return self._upload(None, checkpoint, key, workers, None)[0]
+    def upload_anchor(self, checkpoint: Checkpoint, key: str, threads: Threads) -> StoredObject:
+        return self._upload(None, checkpoint, key, threads, None)[0]
 
     def _upload(
-        self, base: Checkpoint | None, target: Checkpoint, key: str, workers: Workers, search: NonFiniteSearch | None
+        self, base: Checkpoint | None, target: Checkpoint, key: str, threads: Threads, search: NonFiniteSearch | None
     ) -> tuple[StoredObject, Encoded]:
         """Raises DecodeError if either side is not what it is expected to be."""
         with Uploads(self.stream.store) as uploads:
             writer = ObjectWriter(uploads, key)
-            encoded = encode_patch(base, target, writer.write, workers, search=search)
+            encoded = encode_patch(base, target, writer.write, threads, search=search)
             return writer.finish(), encoded
 
     def discard(self, stored: StoredObject) -> None:
@@ -196,7 +196,7 @@ def opened_writer(
     """For a writer that signs what it has read from the stream, and so must first check who wrote that."""
     keys = listed_keys(trust)
     if sign_key is not None:
-        from pulse_cli.streams import signing
+        from pulse_cli.ledger import signing
 
         keys.append(signing.Signer(sign_key).public_key)
     with opened_stream(url, storage_options, keys) as stream:

@@ -7,19 +7,19 @@ from pathlib import Path
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.checkpoints.saves import open_seed
-from pulse_cli.folders.checks import Check
+from pulse_cli.fleet.reporter import Reporter
+from pulse_cli.fleet.status import status
+from pulse_cli.folders.checks import CheckCommand
 from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hooks import CommandHook, Hook
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import PulseError
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
+from pulse_cli.saves.reading import open_seed
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, opened_stream
-from pulse_cli.sync.puller import Plan, Puller, PullResult
-from pulse_cli.sync.reporter import Reporter
-from pulse_cli.sync.status import status
+from pulse_cli.sync.folder_update import Plan, Puller, PullResult
 from pulse_cli.waiting import patience, poll, wait_for
 
 _HOOK_ATTEMPTS = 3
@@ -56,18 +56,18 @@ def pull(
     `dest` remembers the keys in `trust`, and takes no other stream unless it is told to `switch`.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
-    workers = Workers(threads, progress)
-    allegiance = Allegiance(PulledFolder(dest, workers), trust, switch=switch)
+    pool = Threads(threads, progress)
+    allegiance = Allegiance(PulledFolder(dest, pool), trust, switch=switch)
     with (
         patience(wait),
         opened_stream(url, storage_options, allegiance.keys) as stream,
         contextlib.ExitStack() as stack,
     ):
-        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
-        checking = None if check is None else Check(check, hook_timeout, stream.url)
-        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
+        locate = stack.enter_context(Locator(storage_options, pool.count, beside=url))
+        checking = None if check is None else CheckCommand(check, hook_timeout, stream.url)
+        puller = Puller(stream, dest, pool, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
         if report is not None:
-            stack.callback(Reporter(stream.store, report, puller, tag).send_once)
+            stack.callback(Reporter(stream.store, report, puller.folder, tag, lambda: puller.problem).send_once)
         update = partial(puller.update, step, version, is_waiting=wait is not None)
         fetched = puller.monitor.attempt(partial(wait_for, update, wait))
         result = puller.conclude(fetched, _HOOK_ATTEMPTS)
@@ -107,15 +107,17 @@ def follow(
     `metrics` is an address, such as 127.0.0.1:9400, at which it serves /metrics, /healthz and /readyz.
     """
     hooks = _hooks(on_update, engines, hook_timeout, max_paused, audit_every)
-    workers = Workers(threads, progress)
-    allegiance = Allegiance(PulledFolder(dest, workers), trust, switch=switch)
+    pool = Threads(threads, progress)
+    allegiance = Allegiance(PulledFolder(dest, pool), trust, switch=switch)
     with opened_stream(url, storage_options, allegiance.keys) as stream, contextlib.ExitStack() as stack:
-        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
-        checking = None if check is None else Check(check, hook_timeout, stream.url)
-        puller = Puller(stream, dest, workers, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
+        locate = stack.enter_context(Locator(storage_options, pool.count, beside=url))
+        checking = None if check is None else CheckCommand(check, hook_timeout, stream.url)
+        puller = Puller(stream, dest, pool, Plan(hooks, tag, _seed_at(seed, locate), checking, in_place, allegiance))
         stack.enter_context(puller.monitor.serving(metrics, lambda: status(url, dest, local=True).reason))
         if report is not None:
-            stack.enter_context(Reporter(stream.store, report, puller, tag).running(interval))
+            stack.enter_context(
+                Reporter(stream.store, report, puller.folder, tag, lambda: puller.problem).running(interval)
+            )
         yield from poll(partial(puller.monitor.attempt, puller.follow_once), interval, stop, puller.tend_hooks)
 
 
@@ -127,7 +129,7 @@ def hold(dest: StrPath, *, wait: float | None = None) -> Iterator[Path]:
     """
     with contextlib.ExitStack() as stack:
         with patience(wait):
-            path, _ = stack.enter_context(PulledFolder(dest, Workers(1)).pinned())
+            path, _ = stack.enter_context(PulledFolder(dest, Threads(1)).pinned())
         yield path
 
 

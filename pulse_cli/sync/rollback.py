@@ -17,10 +17,10 @@ from pulse_cli.formats.errors import DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import Version, lane_key
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.words import DecodeError
-from pulse_cli.pools import Progress, Workers
+from pulse_cli.pools import Progress, Threads
 from pulse_cli.replicas.follower import Follower
-from pulse_cli.replicas.publisher import Publisher, Rewind
 from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.replicas.version_writer import Rewind, VersionWriter
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload, opened_writer
@@ -60,13 +60,13 @@ def rollback(
     """
     if [step, version, tag].count(None) != 2:
         raise InputError(f"give one of {option('step')}, {option('version')} and {option('tag')}")
-    workers = Workers(threads, progress)
+    pool = Threads(threads, progress)
     with opened_writer(url, storage_options, sign_key, trust) as writer:
         old = writer.stream.select_to_keep(step=step, number=version, tag=tag)
         head = writer.stream.require_head()
         if (old.files, old.step) == (head.files, head.step) and writer.stream.is_held(head):
             return RollbackResult(writer.stream.url, head.number, head.step, head.weights, old.number, False, None)
-        with Publisher(writer, _Head(writer, workers), workers) as publisher:
+        with VersionWriter(writer, _Head(writer, pool), pool) as publisher:
             done = publisher.publish(old, old.step, Rewind.ROLLBACK).committed
         _warn_of_tags(writer.stream)
     return RollbackResult(done.url, done.version, done.step, done.digest, old.number, True, done.patch_bytes)
@@ -106,8 +106,8 @@ def _warn_of_tags(stream: Stream) -> None:
 class _Head:
     """The publisher's base, where the target is an earlier version. Both are rebuilt from the stream, lane by lane."""
 
-    def __init__(self, writer: StreamWriter, workers: Workers) -> None:
-        self._writer, self._workers, self._is_usable = writer, workers, True
+    def __init__(self, writer: StreamWriter, threads: Threads) -> None:
+        self._writer, self._threads, self._is_usable = writer, threads, True
 
     def locked(self) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -154,13 +154,13 @@ class _Head:
             except DamagedError as error:
                 log.warning("%s; the rollback sends the whole checkpoint", error)
                 raise DecodeError(str(error)) from None
-            return self._writer.upload_version(base, old, key, self._workers)
+            return self._writer.upload_version(base, old, key, self._threads)
 
     @contextlib.contextmanager
     def _rebuilt(self, version: Version, seed: Checkpoint | None) -> Iterator[Checkpoint]:
         with staging.workspace(Path(tempfile.gettempdir())) as folder:
-            copy = PulledFolder(folder / "copy", self._workers, keep_previous=False)
-            follower = Follower(self._writer.stream, copy, self._workers)
+            copy = PulledFolder(folder / "copy", self._threads, keep_previous=False)
+            follower = Follower(self._writer.stream, copy, self._threads)
             with copy.locked():
                 follower.commit(follower.stage_version(version, lambda: [seed] if seed else []))
             yield replace(copy.checkpoint() or NOTHING, expected=version.fingerprint)

@@ -7,25 +7,25 @@ from pulse_cli import staging
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.stream import Horizon, StoredObject, Version
+from pulse_cli.ledger.results import StoreCheck, raise_problems
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.rebuilding import rebuild
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING, Receipt
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.objects import read_through
-from pulse_cli.stores.results import StoreCheck, raise_problems
 from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.public_bases import open_base
 from pulse_cli.streams.stream import Stream
 
 
-def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
+def verify_stream(stream: Stream, deep: bool, threads: Threads) -> StoreCheck:
     """Every kept record and object is read and hashed. `deep` also decodes them, in a temporary folder."""
     head, horizon = stream.require_head(), stream.horizons.current()
     kept = [number for number in range(horizon.oldest_kept, head.number + 1) if horizon.keeps(number)]
     problems = list(_problems_of_tags(stream, head, horizon))
     with staging.workspace(Path(tempfile.gettempdir())) as folder:
-        check = _Rebuilder(stream, folder, workers).check if deep else partial(_hash, stream)
+        check = _Rebuilder(stream, folder, threads).check if deep else partial(_hash, stream)
         parent: Version | None = None  # the version before, if it can be rebuilt
         for place, number in enumerate(kept):
             if place % 64 == 0:
@@ -34,7 +34,7 @@ def verify_stream(stream: Stream, deep: bool, workers: Workers) -> StoreCheck:
             problems += [f"version {number}: {problem}" for problem in found]
 
     if (now := stream.horizons.current()) != horizon and problems:
-        return verify_stream(stream, deep, workers)  # a prune ran meanwhile
+        return verify_stream(stream, deep, threads)  # a prune ran meanwhile
     raise_problems(stream.url, problems)
     return StoreCheck("stream", stream.url, max(now.first_kept, 1), head.number, deep)
 
@@ -48,12 +48,12 @@ def _problems_of_tags(stream: Stream, head: Version, horizon: Horizon) -> Iterat
         yield str(error)
 
 
-Check = Callable[[StoredObject, Version, bool], None]
+ObjectCheck = Callable[[StoredObject, Version, bool], None]
 """Takes an object, the version that it gives, and whether what it applies to has been checked."""
 
 
 def _check_version(
-    stream: Stream, number: int, parent: Version | None, check: Check
+    stream: Stream, number: int, parent: Version | None, check: ObjectCheck
 ) -> tuple[Version | None, list[str]]:
     try:
         version = stream.versions.get(number)
@@ -76,10 +76,10 @@ def _hash(stream: Stream, stored: StoredObject, version: Version, is_applicable:
 
 
 class _Rebuilder:
-    def __init__(self, stream: Stream, folder: Path, workers: Workers) -> None:
-        self._stream, self._workers = stream, workers
-        self._copy = PulledFolder(folder / "copy", workers, keep_previous=False)
-        self._downloads = Downloads(stream.store, folder / "downloads", workers.report)
+    def __init__(self, stream: Stream, folder: Path, threads: Threads) -> None:
+        self._stream, self._threads = stream, threads
+        self._copy = PulledFolder(folder / "copy", threads, keep_previous=False)
+        self._downloads = Downloads(stream.store, folder / "downloads", threads.report)
 
     def check(self, stored: StoredObject, version: Version, is_applicable: bool) -> None:
         self._downloads.keep_only([])
@@ -89,5 +89,5 @@ class _Rebuilder:
                 base = self._copy.checkpoint() if patch.manifest.base else None
                 if version.base and patch.manifest.base:
                     base = open_base(version.base)
-                rebuild(base or NOTHING, Chain.of(patch), self._copy, self._workers)
+                rebuild(base or NOTHING, Chain.of(patch), self._copy, self._threads)
                 self._copy.commit(Receipt.of(version))

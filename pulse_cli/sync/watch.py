@@ -12,22 +12,22 @@ from functools import partial
 
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.checkpoints.saves import SaveReader
-from pulse_cli.checkpoints.series import Save, Series
+from pulse_cli.fleet.monitor import Monitor
 from pulse_cli.formats.errors import ConflictError, DamagedError, HeldError, InputError, RefusedError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
-from pulse_cli.pools import Progress, Workers
-from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
+from pulse_cli.pools import Progress, Threads
+from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
+from pulse_cli.saves.gate import Gate
+from pulse_cli.saves.reading import SaveReader
+from pulse_cli.saves.series import Save, Series
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url, is_url, scheme_of
 from pulse_cli.streams.outlines import stored_outline
-from pulse_cli.sync.monitor import Monitor
 from pulse_cli.sync.push import opened_publisher
 from pulse_cli.waiting import poll
 
@@ -76,12 +76,12 @@ def watch(
     casting.check_cast(cast, reader.keep)
     if is_url(folder) and scheme_of(str(folder)) == "hf":
         raise InputError("a model on the hub has no saves to watch")
-    workers, monitor = Workers(threads, progress), Monitor()
+    pool, monitor = Threads(threads, progress), Monitor()
     monitor.problem = "it has not reached the store yet"
     with contextlib.ExitStack() as stack:
-        locate = stack.enter_context(Locator(storage_options, workers.threads, beside=url))
+        locate = stack.enter_context(Locator(storage_options, pool.count, beside=url))
         series = Series(locate(folder), reader, settle, step_pattern)
-        opening = opened_publisher(url, storage_options, anchor_every, sign_key, workers, gate, base)
+        opening = opened_publisher(url, storage_options, anchor_every, sign_key, pool, gate, base)
         watcher = _Watcher(series, reader, stack.enter_context(opening), rewind, monitor)
         stack.enter_context(monitor.serving(metrics, lambda: monitor.problem or watcher.problem))
         yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
@@ -92,10 +92,10 @@ class _Watcher:
     """Decides what each save is to the stream: its next step, more files for its head, a restart, or the past."""
 
     def __init__(
-        self, series: Series, reader: SaveReader, publisher: Publisher[Checkpoint], rewind: bool, monitor: Monitor
+        self, series: Series, reader: SaveReader, publisher: VersionWriter[Checkpoint], rewind: bool, monitor: Monitor
     ) -> None:
         self._series, self._reader, self._monitor = series, reader, monitor
-        self._publisher, self._stream, self._workers = publisher, publisher.stream, publisher.workers
+        self._publisher, self._stream, self._threads = publisher, publisher.stream, publisher.threads
         self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
         self._judged: dict[Place, Save] = {}  # as each was when it was published, or passed over for good
@@ -237,7 +237,7 @@ class _Watcher:
     def _amend(self, save: Save, head: Version) -> Published | None:
         """The head's own save is seen for the first time, has gained files, or was saved again."""
         target, left_out = self._open(save)
-        source, found = self._source_of(head), fingerprint_of(target, self._workers)
+        source, found = self._source_of(head), fingerprint_of(target, self._threads)
         if found.files == head.files:
             if save == self._under_way:  # its result, and perhaps its anchor, are still owed
                 return self._push(save, target, left_out, may_go_back=False)
@@ -360,5 +360,5 @@ class _Watcher:
             version = self._stream.select(step=save.step)
         except InputError:
             return False
-        found = fingerprint_of(target, self._workers)
+        found = fingerprint_of(target, self._threads)
         return found.weights == version.weights if target.tensors() else found.files == version.files

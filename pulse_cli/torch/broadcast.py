@@ -18,13 +18,13 @@ from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.patches.updates import folded
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
-from pulse_cli.torch.capture import Capture, with_captured
+from pulse_cli.torch.capture import Capture
 from pulse_cli.torch.fp8_source import Fp8Source
-from pulse_cli.torch.loading import Loader
-from pulse_cli.torch.tensors import Weights
+from pulse_cli.weights.loading import Loader
+from pulse_cli.weights.tensors import Weights
 
 
 class Broadcaster:
@@ -50,11 +50,11 @@ class Broadcaster:
         check_cast(cast, as_globs(keep))
         if bucket_bytes < 1:
             raise InputError("bucket_bytes must be 1 or more")
-        self._group, self._bucket_bytes, self._workers = _Group(group, src), bucket_bytes, Workers(threads)
-        self._capture = Capture(cast, as_globs(keep), self._workers.threads, lora)
-        fp8 = Fp8Source(as_globs(keep), self._workers, needs_config=False)
-        self._next = fp8.version if cast == "fp8" else with_captured
-        self._loader = Loader(self._workers.threads)
+        self._group, self._bucket_bytes, self._threads = _Group(group, src), bucket_bytes, Threads(threads)
+        self._capture = Capture(cast, as_globs(keep), self._threads.count, lora)
+        fp8 = Fp8Source(as_globs(keep), self._threads, needs_config=False)
+        self._next = fp8.version if cast == "fp8" else lambda before, changes, files: changes.over(before, files)
+        self._loader = Loader(self._threads.count)
         self._base = self._latest = NOTHING
 
     def send(self, weights: Weights) -> int:
@@ -71,7 +71,7 @@ class Broadcaster:
                     self._capture.reset()
                     raise
                 spool = stack.enter_context(tempfile.TemporaryFile())
-                encoded = encode_patch(base, self._latest, spool.write, self._workers)
+                encoded = encode_patch(base, self._latest, spool.write, self._threads)
                 spool.seek(0)
             with self._all_or_none():  # the receivers verify
                 self._transfer(spool, encoded.size)
@@ -88,11 +88,11 @@ class Broadcaster:
             with self._all_or_none():  # the sender encodes
                 spool = stack.enter_context(tempfile.TemporaryFile())
             with self._all_or_none():
-                size, replica = self._transfer(spool), MemoryReplica("the last broadcast", self._workers)
+                size, replica = self._transfer(spool), MemoryReplica("the last broadcast", self._threads)
                 spool.flush()
                 replica.committed, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
                 patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
-                rebuild(replica.committed, Chain.of(patch), replica, self._workers)
+                rebuild(replica.committed, Chain.of(patch), replica, self._threads)
                 self._base, received = replica.committed, replica.staged or NOTHING
                 load = self._loader.plan(model, received)
         load.commit()

@@ -13,10 +13,10 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from transformers.trainer_callback import CallbackHandler
 
 from pulse_cli.formats.errors import HeldError, InputError, RefusedError
-from pulse_cli.replicas.publisher import PushResult, Rewind
+from pulse_cli.replicas.version_writer import PushResult, Rewind
 from pulse_cli.stores.urls import Url
 from pulse_cli.torch.publisher import Publisher
-from pulse_cli.torch.tensors import Weights
+from pulse_cli.weights.tensors import Weights
 
 log = logging.getLogger("pulse")
 

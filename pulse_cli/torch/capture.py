@@ -1,35 +1,24 @@
 """Takes a model's weights out of the training loop. Only what changed leaves the device."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
 import torch
 
 from pulse_cli.checkpoints.casting import is_kept
-from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safetensors_file
-from pulse_cli.checkpoints.configs import parsed_config
-from pulse_cli.checkpoints.contents import Memory
-from pulse_cli.checkpoints.sensitive import spared_names
 from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.wording import option
-from pulse_cli.kernels.deltas import Delta
-from pulse_cli.patches.updates import Updated
-from pulse_cli.torch.conversions import Group, Piece
-from pulse_cli.torch.layouts import Layout, Layouts, Part
-from pulse_cli.torch.lora import check_lora
-from pulse_cli.torch.mirrors import Mirrors, Source
-from pulse_cli.torch.pretrained import declared_fp32, own_config
-from pulse_cli.torch.splits import check_is_not_split
-from pulse_cli.torch.tensors import Weights, spec_of, torch_dtype
-from pulse_cli.torch.wrappers import gathers_on_rank_0, transformers_model
+from pulse_cli.patches.tensor_changes import Changes
+from pulse_cli.weights.conversions import Group, SavedTensor
+from pulse_cli.weights.layouts import Layout, Layouts, Part
+from pulse_cli.weights.lora import check_lora
+from pulse_cli.weights.shadows import Shadows, Watched
+from pulse_cli.weights.source import rounded_pieces
+from pulse_cli.weights.splits import check_is_not_split
+from pulse_cli.weights.tensors import Weights, spec_of, torch_dtype
+from pulse_cli.weights.wrappers import gathers_on_rank_0
 
 log = logging.getLogger("pulse")
-
-WEIGHTS_FILE = "model.safetensors"
-
-Captured = dict[Spec, Delta]
-"""For each tensor, what changed since the capture before. A tensor that is new to it is whole."""
 
 
 class Capture:
@@ -44,13 +33,13 @@ class Capture:
         self._layouts = Layouts()
         self.groups: list[Group] = []  # a new list whenever the model's tensors, or its active adapter, change
         self.specs: dict[str, Spec] = {}  # of the pieces of those groups, as they are sent
-        self._mirrors = Mirrors[tuple[Spec, ...]](threads)
+        self._mirrors = Shadows[tuple[Spec, ...]](threads)
 
     def reset(self) -> None:
         """The next capture will be whole. Call it whenever one is lost."""
         self._mirrors.reset()
 
-    def take(self, weights: Weights) -> Captured:
+    def take(self, weights: Weights) -> Changes:
         return self.changes(self.layout(weights).parts())
 
     def layout(self, weights: Weights, *, is_stage: bool = False) -> Layout:
@@ -61,13 +50,13 @@ class Capture:
                 self._warn_of_idle_keep(layout)
         return layout
 
-    def specs_of(self, pieces: Iterable[Piece]) -> tuple[Spec, ...]:
+    def specs_of(self, pieces: Iterable[SavedTensor]) -> tuple[Spec, ...]:
         """As they are sent. They must be of the last layout."""
         return tuple(self.specs[piece.names[0]] for piece in pieces)
 
-    def changes(self, parts: Iterable[Part]) -> Captured:
+    def changes(self, parts: Iterable[Part]) -> Changes:
         deltas = self._mirrors.catch_up(source for part in parts for source in self._sources(part))
-        captured: Captured = {}
+        captured = Changes()
         for specs, delta in deltas.items():
             captured |= zip(specs, delta.split([spec.elements for spec in specs]), strict=True)
         return captured
@@ -99,57 +88,12 @@ class Capture:
             if not any(is_kept(name, [glob]) for name in names):
                 log.warning("%s matches no tensor that the model saves", option("keep", glob))
 
-    def _sources(self, part: Part) -> Iterator[Source[tuple[Spec, ...]]]:
+    def _sources(self, part: Part) -> Iterator[Watched[tuple[Spec, ...]]]:
         """A part is compared in one go, unless `keep` names only some of its pieces."""
         whole = part.tensor.cpu() if any(named.is_sharded for named in part.held) else part.tensor
         specs = self.specs_of(part.pieces)
         if len({spec.dtype for spec in specs}) == 1:
-            yield Source(specs, whole, torch_dtype(specs[0]), part.is_live)
+            yield Watched(specs, whole, torch_dtype(specs[0]), part.is_live)
         else:
             for piece, spec in zip(part.pieces, specs, strict=True):
-                yield Source((spec,), piece.cut_from(whole), torch_dtype(spec), part.is_live)
-
-
-def rounded_pieces(
-    weights: Weights, layout: Layout, keep: Sequence[str] = (), lora: str = "merged", config: bytes = b""
-) -> set[str]:
-    """The first names of the pieces that a cast rounds. It spares what a cast of files does, and asks the model too."""
-    model = transformers_model(weights) if lora == "merged" else None
-    declared = declared_fp32(model, layout.tensors) if model else set()
-    specs = [spec_of(name, piece.dtype, piece.shape) for piece in layout.pieces for name in piece.names]
-    spared = spared_names(specs, parsed_config(config) or (own_config(weights) if lora == "merged" else {}))
-    rounded = set()
-    for group in layout.groups:
-        held = [name for place in group.held.values() for name in layout.tensors[place].names]
-        if any(name in declared or is_kept(name, keep) for name in held):
-            continue
-        for piece in group.pieces:
-            if piece.dtype == torch.float32 and not any(name in spared or is_kept(name, keep) for name in piece.names):
-                rounded.add(piece.names[0])
-    return rounded
-
-
-def merged(earlier: Captured, later: Captured) -> Captured:
-    """One capture in place of two in a row, which stay as they are. It takes at most the model and a bit a weight."""
-    return {
-        spec: earlier[spec].then(delta, spec.elements) if spec in earlier else delta for spec, delta in later.items()
-    }
-
-
-def with_captured(
-    previous: Checkpoint, captured: Captured, side_files: Mapping[str, bytes], path: str = WEIGHTS_FILE
-) -> Checkpoint:
-    """The checkpoint of a capture, given that of the capture before."""
-    below = {segment.spec: segment.content for segment in previous.files.get(path, [])}
-
-    def segment(spec: Spec, delta: Delta) -> Segment:
-        if not delta.needs_base or not spec.size:
-            return Segment(spec, Memory(delta.values.view(np.uint8)))
-        content = below[spec]
-        assert isinstance(content, Memory | Updated)
-        return Segment(spec, content if delta.is_empty else Updated(content, delta))
-
-    files = {name: [literal(data)] for name, data in side_files.items()}
-    if captured:
-        files[path] = safetensors_file([segment(*item) for item in captured.items()], b'{"format":"pt"}')
-    return Checkpoint("the model", dict(sorted(files.items())))
+                yield Watched((spec,), piece.cut_from(whole), torch_dtype(spec), part.is_live)

@@ -5,19 +5,19 @@ from dataclasses import replace
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import PulseError
-from pulse_cli.pools import Workers
+from pulse_cli.patches.tensor_changes import Changes
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
-from pulse_cli.torch.capture import Captured, with_captured
 from pulse_cli.torch.fp8_source import Fp8Source
 
 
 class HostCopy:
     """With `fp8_keep`, which may be empty, it holds the FP8 view of what it is given."""
 
-    def __init__(self, workers: Workers, fp8_keep: Sequence[str] | None) -> None:
-        self.base = MemoryReplica("the published weights", workers)
-        self._fp8 = None if fp8_keep is None else Fp8Source(fp8_keep, workers)
+    def __init__(self, threads: Threads, fp8_keep: Sequence[str] | None) -> None:
+        self.base = MemoryReplica("the published weights", threads)
+        self._fp8 = None if fp8_keep is None else Fp8Source(fp8_keep, threads)
         self._latest = NOTHING
 
     @property
@@ -31,7 +31,7 @@ class HostCopy:
         return replace(self._latest, last_check=self._check_undamaged)
 
     def advance(
-        self, captured: Captured, side_files: Mapping[str, bytes], path: str, quantised: Collection[str] | None = None
+        self, captured: Changes, side_files: Mapping[str, bytes], path: str, quantised: Collection[str] | None = None
     ) -> None:
         """`quantised` is for a lane, which cannot tell from its own tensors which those are."""
         if self.is_damaged and any(delta.needs_base for spec, delta in captured.items() if spec.size):
@@ -41,7 +41,7 @@ class HostCopy:
             if self._fp8 and captured:
                 self._latest = self._fp8.version(previous, captured, side_files, path, quantised)
             else:
-                self._latest = with_captured(previous, captured, side_files, path)
+                self._latest = captured.over(previous, side_files, path)
         except BaseException:  # the next capture builds on this one
             self.base.was_damaged = True
             raise

@@ -18,24 +18,24 @@ from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import check_member, opened_buffers
 from pulse_cli.loco.cache import RunCache, opened_cache, shared_cache
-from pulse_cli.loco.courier import Courier, LateError
+from pulse_cli.loco.closing import Merger
 from pulse_cli.loco.global_weights import cache_state, starting_weights
-from pulse_cli.loco.merger import Merger
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.protocol import Fate, fate_of
 from pulse_cli.loco.push import LocoPushResult, Push, result_of
 from pulse_cli.loco.run import Run
+from pulse_cli.loco.shard_uploader import LateError, ShardUploader
 from pulse_cli.loco.starts import StartingPoint, next_start
 from pulse_cli.loco.trained import check_fits
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, listed_keys
-from pulse_cli.torch.layouts import Layout
-from pulse_cli.torch.loading import Loader
 from pulse_cli.torch.loco_weights import TrainedInMemory
-from pulse_cli.torch.tensors import Named, is_partitioned, spec_of
 from pulse_cli.waiting import NotYetError, patience, wait_for
+from pulse_cli.weights.layouts import Layout
+from pulse_cli.weights.loading import Loader
+from pulse_cli.weights.tensors import Named, is_partitioned, spec_of
 
 log = logging.getLogger("pulse")
 
@@ -83,11 +83,11 @@ class LoCo:
             group = dist.group.WORLD
         self._model, self._optimizer, self._url, self._group = model, optimizer, url, group
         self._trainer, self._every, self._state, self._wait = trainer, every, state, wait
-        self._reset, self._options, self._workers = reset_buffer, storage_options, Workers(threads)
+        self._reset, self._options, self._threads = reset_buffer, storage_options, Threads(threads)
         self._is_leader, self._steps = group is None or dist.get_rank(group) == 0, 0
         self._merge, self._sign_key, self._merge_key, self._trust = merge, sign_key, merge_key, listed_keys(trust)
         self._warnings: set[str] = set()  # each is given once
-        self._loader = Loader(self._workers.threads)
+        self._loader = Loader(self._threads.count)
         self.round = 0  # the last merged round that the model was loaded from
         self.last_push: LocoPushResult | None = None
 
@@ -98,7 +98,7 @@ class LoCo:
             self._buffers = stack.enter_context(opened_buffers(run, self._trainer, self._state, self._options))
             self._sign = run.keys.for_trainer(self._sign_key, run.settings(), self._trainer)
             self._merge_sign = self._signing_for_merge(run)
-            with opened_cache(run, self._workers) as cache:
+            with opened_cache(run, self._threads) as cache:
                 self._names = list(cache.model.specs)
                 self._check_fits(cache.model)
             self._load(self._as_leader(self._resume))
@@ -132,7 +132,7 @@ class LoCo:
             else:
                 commit = self._buffers.next_number()
                 try:
-                    push = Push(self._buffers, handout.round, weights, self._workers, self._sign, handout)
+                    push = Push(self._buffers, handout.round, weights, self._threads, self._sign, handout)
                     self.last_push = push.run(reset=self._reset)
                 except LateError as error:
                     log.warning("%s", error)
@@ -144,7 +144,7 @@ class LoCo:
         if last and fate_of(last.delivery, run) is Fate.PENDING:
             harmless = (LateError, DamagedError) if self._reset else (LateError,)
             with contextlib.suppress(*harmless):
-                pushed = Courier(self._buffers, self._sign).deliver(last, is_fresh=False)
+                pushed = ShardUploader(self._buffers, self._sign).deliver(last, is_fresh=False)
                 self.last_push = result_of(run, last.delivery, pushed=pushed)
         return wait_for(self._next_start, self._wait, _POLL)
 
@@ -155,7 +155,7 @@ class LoCo:
         except NotYetError:
             if not self._merge:
                 raise
-        Merger(run, run.head().number + 1, self._merge_sign, self._workers, warned=self._warnings).insist()
+        Merger(run, run.head().number + 1, self._merge_sign, self._threads, warned=self._warnings).insist()
         return next_start(self._buffers, self._reopened().head(), reset=self._reset)
 
     def _reopened(self) -> Run:
@@ -216,8 +216,8 @@ class LoCo:
 
     def _cache_for(self, run: Run, base: Round) -> contextlib.AbstractContextManager[RunCache]:
         if self._group is None:
-            return opened_cache(run, self._workers)
-        return shared_cache(run, self._workers, base, partial(cache_state, target=base))
+            return opened_cache(run, self._threads)
+        return shared_cache(run, self._threads, base, partial(cache_state, target=base))
 
     def _do_all_ranks_see(self, buffer: Buffer) -> bool:
         if self._group is None:

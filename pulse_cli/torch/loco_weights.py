@@ -10,9 +10,9 @@ from pulse_cli.kernels.loco_reference import Floats
 from pulse_cli.loco.gate import PageGate
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.trained import Trained
-from pulse_cli.torch.capture import WEIGHTS_FILE
-from pulse_cli.torch.tensors import Named, spec_of
-from pulse_cli.torch.views import TensorContent
+from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
+from pulse_cli.weights.tensors import Named, spec_of
+from pulse_cli.weights.views import TensorContent
 
 
 class TrainedInMemory(Trained):

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from pulse_cli.formats.errors import HeldError, RefusedError
-from pulse_cli.replicas.publisher import Published, PushResult, Rewind
-from pulse_cli.torch.capture import Captured, merged
+from pulse_cli.patches.tensor_changes import Changes
+from pulse_cli.replicas.version_writer import Published, PushResult, Rewind
 from pulse_cli.waiting import may_pass, pauses
 
 log = logging.getLogger("pulse")
@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 8.0
 class Parcel:
     """One version to be. `captured` is None once the sender has taken it over."""
 
-    captured: Captured | None
+    captured: Changes | None
     step: int | None
     rewind: Rewind
     side_files: dict[str, bytes] | None = None
@@ -39,7 +39,7 @@ def combined(parcels: Sequence[Parcel]) -> Parcel:
     captures = [parcel.captured for parcel in parcels if parcel.captured is not None]
     return replace(
         parcels[-1],
-        captured=functools.reduce(merged, captures) if captures else None,
+        captured=functools.reduce(Changes.then, captures) if captures else None,
         rewind=max(parcel.rewind for parcel in parcels),
         futures=[future for parcel in parcels for future in parcel.futures],
         since=parcels[0].since,
@@ -126,7 +126,7 @@ class Outbox:
         """A brief delay costs no version. A long one must cost neither memory nor freshness."""
         if not self._waiting:
             return False
-        captures = [parcel.captured or {} for parcel in self._waiting]
+        captures = [parcel.captured or Changes() for parcel in self._waiting]
         held = sum(delta.nbytes for captured in captures for delta in captured.values())
         return held >= sum(spec.size for spec in captures[-1]) or time.monotonic() - self._waiting[0].since > _STALE
 

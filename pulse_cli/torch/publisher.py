@@ -13,22 +13,22 @@ from typing import Self
 import torch.distributed as dist
 
 from pulse_cli.checkpoints.casting import check_cast
-from pulse_cli.checkpoints.gate import Gate
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, PulseError
-from pulse_cli.pools import Workers
-from pulse_cli.replicas.publisher import PushResult, Rewind
+from pulse_cli.pools import Threads
+from pulse_cli.replicas.version_writer import PushResult, Rewind
+from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.public_bases import check_is_public
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.torch.groups.sender import GroupSender
-from pulse_cli.torch.lora import check_lora
+from pulse_cli.torch.group_sender import GroupSender
 from pulse_cli.torch.sender import LoneSender, Sender, Settings
-from pulse_cli.torch.side_files import SideFiles, read_side_files
-from pulse_cli.torch.tensors import Weights
-from pulse_cli.torch.wrappers import policy_in
+from pulse_cli.weights.lora import check_lora
+from pulse_cli.weights.side_files import SideFiles, read_side_files
+from pulse_cli.weights.tensors import Weights
+from pulse_cli.weights.wrappers import policy_in
 
 log = logging.getLogger("pulse")
 
@@ -81,11 +81,11 @@ class Publisher:
         check_is_public(base)
         check_lora(lora, cast)
         gate = Gate(allow_files, allow_secrets, False, allow_missing, allow_nan, refuse_nan)
-        given, workers = read_side_files(files, gate), Workers(threads)
+        given, pool = read_side_files(files, gate), Threads(threads)
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(opened_stream(url, storage_options))
             writer = StreamWriter(stream, anchor_every, sign_key, gate)
-            settings = Settings(writer, workers, given, cast, as_globs(keep), lora, max_pending, keep_going, base)
+            settings = Settings(writer, pool, given, cast, as_globs(keep), lora, max_pending, keep_going, base)
             self._sender: Sender = LoneSender(settings, rank) if group is None else GroupSender(settings, group)
             self._resources = stack.pop_all()
         self._lock, self._is_closed = threading.Lock(), False

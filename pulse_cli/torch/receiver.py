@@ -6,15 +6,15 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.streams.stream import Stream
-from pulse_cli.torch.loading import Loader
-from pulse_cli.torch.tensors import Weights
-from pulse_cli.torch.views import seeds_in
 from pulse_cli.waiting import wait_for
+from pulse_cli.weights.loading import Loader
+from pulse_cli.weights.tensors import Weights
+from pulse_cli.weights.views import seeds_in
 
 log = logging.getLogger("pulse")
 
@@ -43,9 +43,9 @@ class Receiver(Protocol):
 
 
 class LoneReceiver:
-    def __init__(self, stream: Stream, workers: Workers, tag: str | None) -> None:
-        self.replica = MemoryReplica("this subscriber", workers)
-        self._follower, self._loader = Follower(stream, self.replica, workers, tag), Loader(workers.threads)
+    def __init__(self, stream: Stream, threads: Threads, tag: str | None) -> None:
+        self.replica = MemoryReplica("this subscriber", threads)
+        self._follower, self._loader = Follower(stream, self.replica, threads, tag), Loader(threads.count)
 
     def receive(self, model: Weights | None, choice: Choice, needs_load: bool) -> Arrival:
         self.replica.fold()  # here, and not in the pause

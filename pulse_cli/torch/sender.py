@@ -7,22 +7,23 @@ from typing import Protocol
 
 import torch.distributed as dist
 
-from pulse_cli.pools import Workers
+from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import ReplicaBase
-from pulse_cli.replicas.publisher import Published, Publisher, PushResult, Rewind
+from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.torch.capture import WEIGHTS_FILE, Capture
+from pulse_cli.torch.capture import Capture
 from pulse_cli.torch.host_copy import HostCopy
-from pulse_cli.torch.lora import ADAPTER_FILE, adapter_files
 from pulse_cli.torch.outbox import Outbox, Parcel
-from pulse_cli.torch.side_files import with_own_config
-from pulse_cli.torch.tensors import Weights
+from pulse_cli.weights.lora import ADAPTER_FILE, adapter_files
+from pulse_cli.weights.side_files import with_own_config
+from pulse_cli.weights.tensors import Weights
 
 
 @dataclass(frozen=True)
 class Settings:
     writer: StreamWriter
-    workers: Workers
+    threads: Threads
     files: dict[str, bytes]
     cast: str | None
     keep: tuple[str, ...]
@@ -40,7 +41,7 @@ class Settings:
         return self.keep if self.cast == "fp8" else None
 
     def new_capture(self) -> Capture:
-        return Capture(self.cast, self.keep, self.workers.threads, self.lora, self.files.get("config.json", b""))
+        return Capture(self.cast, self.keep, self.threads.count, self.lora, self.files.get("config.json", b""))
 
     def side_files(self, weights: Weights) -> dict[str, bytes]:
         if self.lora == "adapter":
@@ -62,10 +63,10 @@ class LoneSender:
 
     def __init__(self, settings: Settings, rank: int) -> None:
         self._settings, self._rank, self._capture = settings, rank, settings.new_capture()
-        self._copy, self._files = HostCopy(settings.workers, settings.fp8_keep), dict[str, bytes]()
+        self._copy, self._files = HostCopy(settings.threads, settings.fp8_keep), dict[str, bytes]()
         self._described: object = None  # the layout that those files are for
-        base = ReplicaBase(settings.writer, self._copy.base, settings.workers, settings.base)
-        self._publisher = Publisher(settings.writer, base, settings.workers)
+        base = ReplicaBase(settings.writer, self._copy.base, settings.threads, settings.base)
+        self._publisher = VersionWriter(settings.writer, base, settings.threads)
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going)
         self.flush = self._outbox.flush
 

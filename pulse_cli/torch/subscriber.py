@@ -7,14 +7,14 @@ import torch.distributed as dist
 
 from pulse_cli.formats.errors import ConflictError
 from pulse_cli.patches.updates import Updated
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.torch.groups.receiver import GroupReceiver
+from pulse_cli.torch.group_receiver import GroupReceiver
 from pulse_cli.torch.receiver import Arrival, Choice, LoneReceiver, Receiver
-from pulse_cli.torch.tensors import Weights, from_bits, local_part, to_tensor
+from pulse_cli.weights.tensors import Weights, from_bits, local_part, to_tensor
 
 
 class TensorUpdate(NamedTuple):
@@ -80,13 +80,13 @@ class Subscriber:
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
     ) -> None:
-        self._store, self._workers = open_store(url, storage_options), Workers(threads)
+        self._store, self._threads = open_store(url, storage_options), Threads(threads)
         stream = Stream(self._store, trust)
         self._receiver: Receiver
         self._receiver = (
-            LoneReceiver(stream, self._workers, tag)
+            LoneReceiver(stream, self._threads, tag)
             if group is None
-            else GroupReceiver(stream, self._workers, group, tag)
+            else GroupReceiver(stream, self._threads, group, tag)
         )
         self._prepared: Prepared | None = None
         self._loaded: object = None  # the storages that hold the replica's weights

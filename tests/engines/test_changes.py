@@ -10,7 +10,7 @@ from examples.simulated import save
 from pulse_cli.folders.changes import ChangesFile, NeedsReloadError
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.streams.stream import opened_stream
 
@@ -30,7 +30,7 @@ LAYOUT = {
 
 def pulled(folder):
     with opened_stream("stream", None, ()) as stream, folder.locked():
-        follower = Follower(stream, folder, Workers(2))
+        follower = Follower(stream, folder, Threads(2))
         follower.commit(fetched := follower.stage_version(follower.select(None, None, is_waiting=False)))
     return fetched.version.weights
 
@@ -59,7 +59,7 @@ def first(random):
 @pytest.mark.parametrize("patches", [1, 2])
 @pytest.mark.parametrize("kind", [PulledFolder, InPlaceFolder])
 def test_they_lead_from_the_old_bits_to_the_new(first, random, kind, patches):
-    folder, last = kind("dest", Workers(2), records_changes=True), first
+    folder, last = kind("dest", Threads(2), records_changes=True), first
     push(first)
     base = pulled(folder)
     for _ in range(patches):
@@ -76,7 +76,7 @@ def test_they_lead_from_the_old_bits_to_the_new(first, random, kind, patches):
 
 @pytest.mark.parametrize("kind", [PulledFolder, InPlaceFolder])
 def test_there_are_none_between_other_tensors_or_for_another_version(first, kind):
-    folder = kind("dest", Workers(2), records_changes=True)
+    folder = kind("dest", Threads(2), records_changes=True)
     push(first)
     base = pulled(folder)
     push(first | {"after": first["after"].reshape(30, 30)})

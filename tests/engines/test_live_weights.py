@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pulse_cli.engines.worker.landings import as_bits
-from pulse_cli.engines.worker.live_weights import LiveWeights, NeedsReloadError
+from pulse_cli.engines.inside.landings import as_bits
+from pulse_cli.engines.inside.live_weights import LiveWeights, NeedsReloadError
 from pulse_cli.folders.changes import TensorChanges
 
 SHAPES = {"w": (6, 8), "large": (40, 50)}

@@ -24,7 +24,7 @@ from pulse_cli.formats.stream import Version
 from pulse_cli.kernels.choice import available, kernel
 from pulse_cli.kernels.loco_reference import OuterStep
 from pulse_cli.kernels.words import DecodeError, word_format
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 
 GOLDEN = Path(__file__).parents[1] / "golden/1"
 ODD_VALUES = [None, -1, 0, 1, 2**31, 2**63, 1e300, True, "", "../x", "\ud800", [], [[]], {}, "BF16", "from", "header"]
@@ -138,7 +138,7 @@ def checkpoint(draws):
     with contextlib.suppress(pulse_cli.InputError):
         opened = open_checkpoint("folder")
         assert opened.size == sum(map(len, files.values()))
-        fingerprint_of(opened, Workers(1))
+        fingerprint_of(opened, Threads(1))
 
 
 def fuzz(cases, first_seed):

@@ -15,7 +15,7 @@ import pulse_cli
 from examples.simulated import Simulation, save
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.patches.encoding import encode_patch
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from tests.support import runs
 
 
@@ -44,7 +44,7 @@ def make(out):
     for codec in ("context", "plain"):
         pulse_cli.diff("base", "target", f"{codec}.pulse", codec=codec)
     with Path("anchor.pulse").open("wb") as file:
-        encode_patch(None, open_checkpoint("target"), file.write, Workers())
+        encode_patch(None, open_checkpoint("target"), file.write, Threads())
 
     pulse_cli.keygen("key")
     for step, name in enumerate(["base", "target", "base", "target"]):

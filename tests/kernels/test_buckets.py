@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from pulse_cli.kernels import devices, loco_reference
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.loco_reference import Gate, Gated, Grid
-from pulse_cli.torch.mirrors import Mirrors, Source
+from pulse_cli.weights.shadows import Shadows, Watched
 
 KINDS = [(torch.float32, torch.bfloat16), *((t, t) for t in (torch.bfloat16, torch.float32, torch.uint8, torch.int64))]
 
@@ -40,7 +40,7 @@ class Calls(TorchFunctionMode):
 
 def check_steps(device):
     """Deltas bring a copy to the model's bits, also when a tensor leaves and comes back."""
-    draws, mirrors, copies = np.random.default_rng(0), Mirrors(1), {}
+    draws, mirrors, copies = np.random.default_rng(0), Shadows(1), {}
     model = {
         (held, sent, size): np.zeros(size * held.itemsize, np.uint8)
         for (held, sent), size in itertools.product(KINDS, [300, 0, 1, 450, 2100, 400])
@@ -50,7 +50,7 @@ def check_steps(device):
         for key in keys:
             held, sent, size = key
             tensor = torch.tensor(model[key], device=device).view(held) if size else torch.empty(0, dtype=held)
-            yield Source(key, tensor.to(device), sent, is_live=size != 450)
+            yield Watched(key, tensor.to(device), sent, is_live=size != 450)
             if size == 450:
                 tensor.zero_()  # as when a gathered tensor is released
 
@@ -104,8 +104,8 @@ def test_plain_torch_gives_the_bits_of_the_reference(caplog):
 
 @pytest.mark.parametrize("sizes", [[10] * 500, [5000]], ids=["small tensors", "a large tensor"])
 def test_the_host_waits_twice_a_bucket_and_nothing_larger_is_made(sizes):
-    weights, mirrors = torch.zeros(5000), Mirrors(1)
-    sources = [Source(key, tensor, torch.bfloat16, True) for key, tensor in enumerate(weights.split(sizes))]
+    weights, mirrors = torch.zeros(5000), Shadows(1)
+    sources = [Watched(key, tensor, torch.bfloat16, True) for key, tensor in enumerate(weights.split(sizes))]
     mirrors.catch_up(sources)
     weights[::50] = 1
     with Calls() as calls:

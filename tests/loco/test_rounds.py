@@ -18,7 +18,7 @@ from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
 from pulse_cli.loco.next_buffer import NextBuffer
 from pulse_cli.loco.run import opened_run
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from tests.support.files import contents, flip, only
 from tests.support.runs import bits, forget_cache, initial, play, pulled, save, start, trained
 
@@ -227,7 +227,7 @@ def test_weights_whose_pages_are_lost_after_they_were_verified_come_by_the_next_
     play("run", 1, "a")
     pulse_cli.loco_merge("run")
     expected = pulled("run")["embed.weight"].tobytes()
-    with opened_run("run", None) as run, opened_cache(run, Workers()) as cache:
+    with opened_run("run", None) as run, opened_cache(run, Threads()) as cache:
         weights = global_weights(cache, run.head(), "F32")
         flip(only(Path(os.environ["PULSE_CACHE_DIR"]).rglob("*-weights-*")))
         assert read_all(weights.tensors()["embed.weight"].content) == expected

@@ -24,7 +24,7 @@ from pulse_cli.kernels.words import BF16, BYTE, DecodeError, as_bytes
 from pulse_cli.patches import coder
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from tests.support.files import contents
 
 pytestmark = pytest.mark.skipif(kernel().name == "numpy", reason="the C extension is not built")
@@ -104,7 +104,7 @@ def test_one_new_nan_is_found_in_any_place(dtype, unsigned, largest, bad, place)
     for value, found in ((largest, None), (bad, (1, 1, ("w",)))):
         target, search = base.copy(), NonFiniteSearch()
         target[place] = value
-        encode_patch(holding(base), holding(target), io.BytesIO().write, Workers(1), search=search)
+        encode_patch(holding(base), holding(target), io.BytesIO().write, Threads(1), search=search)
         assert search.result() == (found and type(search.result())(*found))
 
 
@@ -112,8 +112,8 @@ def test_memory_is_rounded_as_by_the_general_path():
     floats = Memory(as_bytes(np.random.default_rng(0).bytes(2 * BLOCK + 70004)))
     view = Checkpoint("", {"": [Segment(tensor("w", "BF16", (floats.size // 4,)), RoundedToBf16(floats))]})
     with without_batches():
-        general = hashing.scan(view, Workers(1), "")
-    assert hashing.scan(view, Workers(1), "") == general
+        general = hashing.scan(view, Threads(1), "")
+    assert hashing.scan(view, Threads(1), "") == general
 
 
 def test_a_damaged_payload_stops_a_batch_or_decodes_as_it_does_alone():
@@ -173,15 +173,15 @@ def test_a_file_that_goes_or_shrinks_is_named_and_no_descriptor_stays_open(harm)
     harm("step-1/a.safetensors")
     before = len(os.listdir("/dev/fd"))  # noqa: PTH208
     with pytest.raises(InputError, match="changed while it was read"):
-        hashing.scan(target, Workers(2), "")
+        hashing.scan(target, Threads(2), "")
     with pytest.raises(InputError, match="changed while it was read"):
-        encode_patch(base, target, io.BytesIO().write, Workers(2))
+        encode_patch(base, target, io.BytesIO().write, Threads(2))
     assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
 
 
 def test_turns_of_several_batches_give_each_block_once_and_in_order():
     sizes, reports = [0, 3, 301 * BLOCK + 1, BLOCK], []
-    workers = Workers(1, lambda phase, done, total: reports.append(done))
+    workers = Threads(1, lambda phase, done, total: reports.append(done))
     with workers.batches("", sizes, list, has_small_results=True) as results:
         assert list(results) == [(1, 0), *((2, number) for number in range(302)), (3, 0)]
     assert len(reports) < 30

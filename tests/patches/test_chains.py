@@ -16,7 +16,7 @@ from pulse_cli.formats.patch import JoinedPatch, Patch
 from pulse_cli.patches import layers
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.views import patched
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from tests.support.files import contents, flip
 
 
@@ -97,7 +97,7 @@ def test_lanes_are_read_as_one_patch_though_their_files_sort_otherwise():
     stored = [bytearray(), bytearray()]
     for data, (name, bits) in zip(stored, weights.items(), strict=True):
         save(Path(name, f"{name}.safetensors"), {name: ("BF16", bits)})
-        encode_patch(None, open_checkpoint(name), data.extend, Workers())
+        encode_patch(None, open_checkpoint(name), data.extend, Threads())
     lanes, whole = list(map(opened, stored)), b"".join(stored)
     joined = JoinedPatch(lanes, lambda offset, size: whole[offset : offset + size], "both", lanes[0].manifest.target)
     tensors = patched(Checkpoint("nothing"), joined).tensors()

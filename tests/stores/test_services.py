@@ -13,7 +13,7 @@ from google.oauth2.credentials import Credentials
 import pulse_cli
 from pulse_cli import InputError, StoreError
 from pulse_cli.formats.stream import Version
-from pulse_cli.stores.ledger import Ledger
+from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.stores.opening import open_store
 from tests.support.files import contents
 from tests.support.link import link_to

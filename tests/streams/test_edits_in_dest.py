@@ -9,7 +9,7 @@ import pytest
 import pulse_cli
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.stream import Identity
-from pulse_cli.pools import Workers
+from pulse_cli.pools import Threads
 from tests.support.files import contents, flip
 
 SHARD = "model-00001-of-00002.safetensors"
@@ -71,7 +71,7 @@ def test_of_a_large_file_only_the_last_edit_stays(dest, steps, in_place, monkeyp
 
 
 def test_a_copy_of_pulses_own_keeps_nothing(dest):
-    folder = PulledFolder(dest, Workers(1), keep_previous=False, keeps_edits=False)
+    folder = PulledFolder(dest, Threads(1), keep_previous=False, keeps_edits=False)
     (dest / "config.json").write_text("damage")
     with folder.locked():
         folder.stage(folder.checkpoint())

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 import pulse_cli
 from pulse_cli import InputError
 from pulse_cli.checkpoints.checkpoint import literal
-from pulse_cli.checkpoints.secrets import secret_in
 from pulse_cli.formats.layout import BLOCK
+from pulse_cli.saves.secrets import secret_in
 from tests.support.cli import pulse
 from tests.support.files import contents
 

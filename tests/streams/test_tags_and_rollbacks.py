@@ -11,8 +11,8 @@ import pytest
 import pulse_cli
 from examples.simulated import Simulation
 from pulse_cli import ConflictError, DamagedError, InputError, PulseError
+from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.pools import Pool
-from pulse_cli.stores.ledger import Ledger
 from pulse_cli.streams import mirror
 from pulse_cli.streams.writer import StreamWriter
 from tests.support.cli import eventually, pulse, pulse_json

@@ -12,8 +12,8 @@ import pytest
 import pulse_cli
 from examples.simulated import Simulation
 from pulse_cli import InputError, disk
-from pulse_cli.checkpoints import series, step_names
 from pulse_cli.formats.errors import OutageError
+from pulse_cli.saves import series, step_names
 from pulse_cli.stores.store import Store
 from tests.support.cli import eventually
 from tests.support.files import contents

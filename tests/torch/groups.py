@@ -21,8 +21,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pulse_cli
 from pulse_cli import InputError, PulseError, StoreError
 from pulse_cli.stores.store import Store
-from pulse_cli.torch import Publisher, Subscriber, loading, outbox
-from pulse_cli.torch.groups import sender
+from pulse_cli.torch import Publisher, Subscriber, group_sender as sender, outbox
+from pulse_cli.weights import loading
 from tests.support.cli import eventually
 from tests.support.models import bits, logits, tiny_llama, tiny_moe
 

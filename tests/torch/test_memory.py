@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.patches.tensor_changes import Changes
 from pulse_cli.patches.updates import folded, in_memory
-from pulse_cli.pools import Workers
-from pulse_cli.torch import Publisher, Subscriber, loading
-from pulse_cli.torch.capture import Capture, merged, with_captured
-from pulse_cli.torch.tensors import to_tensor
+from pulse_cli.pools import Threads
+from pulse_cli.torch import Publisher, Subscriber
+from pulse_cli.torch.capture import Capture
+from pulse_cli.weights import loading
+from pulse_cli.weights.tensors import to_tensor
 from tests.support.models import bits
 
 
@@ -29,15 +31,15 @@ def held_bits(checkpoint):
 
 def test_a_hundred_pending_captures_cost_about_one_model():
     weights, capture = state(2, 50_001) | {"empty": torch.zeros(0).bfloat16()}, Capture("bf16", (), 1)
-    base = latest = with_captured(Checkpoint("nothing"), capture.take(weights), {})
-    pending, most = {}, 1.07 * base.size
+    base = latest = capture.take(weights).over(Checkpoint("nothing"), {})
+    pending, most = Changes(), 1.07 * base.size
     for _ in range(100):
         move(weights, 0.02)
         captured = capture.take(weights)
-        pending, latest = merged(pending, captured), with_captured(latest, captured, {})
+        pending, latest = pending.then(captured), captured.over(latest, {})
         assert sum(delta.nbytes for delta in pending.values()) < most
         assert sum(s.content.delta.nbytes for s in latest.tensors().values() if s.spec.size) < most
-    assert held_bits(with_captured(base, pending, {})) == held_bits(latest) == bits(weights)
+    assert held_bits(pending.over(base, {})) == held_bits(latest) == bits(weights)
     assert held_bits(folded(latest)) == bits(weights)
 
 
@@ -105,9 +107,9 @@ def test_a_dense_step_is_undone_to_what_the_model_held_and_then_mends_it(drift, 
 @pytest.mark.parametrize("dense", [slice(0, 0), slice(-100, None), slice(0, 1 << 20)])
 def test_a_tensor_with_dense_and_sparse_blocks_takes_the_smaller_form(dense):
     weights = state(1, (2 << 20) + 100)
-    base = with_captured(Checkpoint("nothing"), Capture(None, (), 1).take(weights), {})
+    base = Capture(None, (), 1).take(weights).over(Checkpoint("nothing"), {})
     move(weights, 0.001)
     weights["w0"][dense].neg_()
-    found = in_memory(with_captured(base, Capture(None, (), 1).take(weights), {}), base, Workers(2))
+    found = in_memory(Capture(None, (), 1).take(weights).over(base, {}), base, Threads(2))
     assert found.tensors()["w0"].content.delta.is_whole == (dense.stop == 1 << 20)
     assert held_bits(found) == held_bits(folded(found)) == bits(weights)

@@ -12,7 +12,7 @@ import pulse_cli
 from pulse_cli import ConflictError, PulseError, StoreError
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import Publisher, Subscriber, outbox
-from pulse_cli.torch.loading import Loader
+from pulse_cli.weights.loading import Loader
 from tests.support.cli import eventually
 from tests.support.models import bits, nudge, tiny_llama
 from tests.support.proxy import proxy_to
@@ -215,7 +215,7 @@ def test_a_capture_that_the_sender_failed_to_take_is_not_lost(monkeypatch):
     with Publisher("stream") as publisher:
         publisher.publish(trainer, 0).result()
         with monkeypatch.context() as patched:
-            patched.setattr("pulse_cli.torch.host_copy.with_captured", out_of_memory)
+            patched.setattr("pulse_cli.patches.tensor_changes.Changes.over", out_of_memory)
             publisher.publish(nudge(trainer), 1)
             with pytest.raises(MemoryError):
                 publisher.flush()

@@ -1,0 +1,1 @@
+"""Whether workers are ready: lag, status, reports and metrics."""

@@ -1,0 +1,1 @@
+"""What streams and runs share: numbered records, horizons and signatures."""

@@ -1,0 +1,236 @@
+"""Brings one folder to a version: choose, stage, check, switch, and run the hooks."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.fleet.lag import Goal
+from pulse_cli.fleet.monitor import Monitor
+from pulse_cli.folders.checks import CheckCommand, RejectedError
+from pulse_cli.folders.following import Allegiance
+from pulse_cli.folders.hook_runner import HookRunner
+from pulse_cli.folders.hooks import EngineUpdate, Hook
+from pulse_cli.folders.in_place import InPlaceFolder
+from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.stream import Identity, NonFinite, Version
+from pulse_cli.formats.wording import option
+from pulse_cli.pools import Threads
+from pulse_cli.replicas.follower import Fetched, Follower
+from pulse_cli.stores.urls import is_url
+from pulse_cli.streams.stream import Stream
+
+log = logging.getLogger("pulse")
+
+
+@dataclass(frozen=True)
+class PullResult:
+    """`anchor` is the version whose anchor the route started from, and `base` the public model in its place.
+
+    `non_finite` is that of the last version on the route that brought NaN or infinity.
+    `seconds` has an entry for each phase, and `engines` for each server that was updated.
+    """
+
+    url: str
+    dest: str
+    version: int
+    step: int
+    digest: str
+    updated: bool
+    anchor: int | None
+    patches: int
+    downloaded_bytes: int
+    seconds: dict[str, float]
+    hook_errors: list[str]
+    non_finite: NonFinite | None = None
+    engines: list[EngineUpdate] = field(default_factory=list)
+    base: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How a folder is pulled."""
+
+    hooks: list[Hook]
+    tag: str | None
+    seed: Callable[[], Checkpoint] | None
+    check: CheckCommand | None
+    in_place: bool
+    allegiance: Allegiance
+
+
+class _RejectedBeforeError(Exception):
+    """The chosen version has failed the check already."""
+
+
+class Puller:
+    def __init__(self, stream: Stream, dest: StrPath, threads: Threads, plan: Plan) -> None:
+        if is_url(dest):
+            raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
+        if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
+            raise InputError(f"{dest} is the stream itself")
+        if plan.check and plan.in_place:
+            detail = "an update in place has no copy of the new version to check"
+            raise InputError(f"{option('check')} cannot go with {option('in_place', True)}", detail=detail)
+        kind = InPlaceFolder if plan.in_place else PulledFolder
+        is_sparse = any(hook.takes_changes for hook in plan.hooks)
+        self.folder = kind(dest, threads, keep_previous=not plan.in_place, records_changes=is_sparse)
+        self.folder.distrust()  # anything may have happened to it since the last process
+        self.monitor = Monitor()
+        self._stream, self._plan, self._seed = stream, plan, plan.seed
+        self._follower = Follower(stream, self.folder, threads, plan.tag)
+        self._hooks = HookRunner(plan.hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
+        self._reported: str | None = None
+        self._rejected: tuple[str, RejectedError] | None = None  # a version's id, and why
+        self._judged: tuple[Version | None, Version | None, bool] = None, None, False
+        self._is_registered = False
+        self._hooks.finish_interrupted()
+
+    @property
+    def problem(self) -> str | None:
+        return self.monitor.problem or (str(self._rejected[1]) if self._rejected else None)
+
+    def tend_hooks(self) -> None:
+        """A restarted server need not wait for the store."""
+        if self._is_registered and self.folder.receipt():
+            with contextlib.suppress(PulseError, OSError):  # the next poll reports it
+                self._hooks.run_due()
+            _log_updates(self._engine_updates())
+
+    def follow_once(self) -> PullResult | None:
+        try:
+            fetched = self.update()
+        except (PulseError, _RejectedBeforeError) as error:
+            self.tend_hooks()
+            if isinstance(error, RejectedError):
+                self.monitor.failed(error.kind)
+                log.warning("%s; waiting for the next version", error, extra={"fault": error})
+            elif isinstance(error, PulseError):
+                raise
+            return None
+        result = self.conclude(fetched, 1)
+        is_news = fetched.is_news or self._reported != fetched.version.id
+        self._reported, self._seed = fetched.version.id, None
+        if not is_news:
+            _log_updates(result.engines)
+        return result if is_news else None
+
+    def update(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
+        if not self.folder.own.exists():
+            self._is_registered = False
+            self._stream.select(step=step, number=number, tag=self._plan.tag)  # a mistyped URL leaves no folder
+        with self.folder.locked():
+            if not self._is_registered or self._hooks.is_lost():
+                self._hooks.register()
+                self._is_registered = True
+            fetched = self._follower.stage(partial(self._choose, step, number, is_waiting), self._seeds)
+            if self._seed and (fetched.anchor or fetched.base):
+                log.warning("the seed matches no version near %d, so it was not used", fetched.version.number)
+            self._check(fetched)
+            self._plan.allegiance.remember(
+                fetched.version.stream, self._stream.url, self._if_abandoned(fetched.version)
+            )
+            self._follower.commit(fetched)
+        if metrics := self.monitor.metrics:
+            metrics.saw(0, None)
+        return fetched
+
+    def conclude(self, done: Fetched, attempts: int) -> PullResult:
+        marked = next((version for version in [done.version, *reversed(done.passed)] if version.non_finite), None)
+        if marked and done.is_news:
+            log.warning("version %d, step %d, brought %s", marked.number, marked.step, marked.non_finite)
+        with done.timing("hooks"):
+            ran, errors = self._hooks.run_due()
+            for _ in range(attempts - 1):
+                if errors:
+                    self._hooks.pause()
+                    ran, errors = self._hooks.run_due()
+        if not ran:
+            del done.seconds["hooks"]
+        if metrics := self.monitor.metrics:
+            metrics.holds(done.version.number, done.version.step)
+            if done.is_news:
+                metrics.transferred(done.downloaded_bytes)
+                metrics.updated(done.seconds)
+        return PullResult(
+            url=self._stream.url,
+            dest=str(self.folder.path),
+            version=done.version.number,
+            step=done.version.step,
+            digest=done.version.weights,
+            updated=done.is_news,
+            anchor=done.anchor,
+            patches=done.patches,
+            downloaded_bytes=done.downloaded_bytes,
+            seconds={phase: round(seconds, 4) for phase, seconds in done.seconds.items()},
+            hook_errors=errors,
+            non_finite=marked.non_finite if marked else None,
+            engines=self._engine_updates(),
+            base=done.base,
+        )
+
+    def _choose(self, step: int | None, number: int | None, is_waiting: bool) -> Version:
+        held = receipt.identity if (receipt := self.folder.receipt()) else None
+        if held and self.monitor.metrics:
+            self.monitor.metrics.holds(held.number, held.step)
+        target = self._follower.select(step, number, is_waiting=is_waiting)
+        self._plan.allegiance.check(target.stream, self._stream.url)
+        self._measure_lag(held, target)
+        if self._rejected and self._rejected[0] == target.id:
+            raise _RejectedBeforeError
+        self._rejected = None
+        return target
+
+    def _measure_lag(self, held: Identity | None, target: Version) -> None:
+        if not self.monitor.metrics:
+            return
+        is_current = held and held.id == target.id
+        goal = Goal(self._stream, target, target) if is_current else Goal.of(self._stream, target, self._plan.tag)
+        lag = goal.lag_of(held)
+        self.monitor.metrics.saw(target.number if lag is None else lag, goal.behind_since(held))
+
+    def _seeds(self) -> list[Checkpoint]:
+        try:
+            return [self._seed()] if self._seed else []
+        except InputError as error:
+            if not self.folder.receipt():
+                raise
+            log.info("%s; going on without the seed", error)  # it has served, and may be gone
+            self._seed = None
+            return []
+
+    def _if_abandoned(self, version: Version) -> str | None:
+        """Only a tag can keep a follower on such a version. It is judged again whenever the head or the tag moves."""
+        if self._plan.tag is None:
+            return None
+        if self._judged[:2] != (version, head := self._stream.seen_head):
+            self._judged = version, head, bool(head and self._stream.is_abandoned(version, head))
+        return version.id if self._judged[2] else None
+
+    def _check(self, fetched: Fetched) -> None:
+        if self._plan.check and self.folder.staged_folder():
+            try:
+                with fetched.timing("check"):
+                    self._plan.check.judge(self.folder, fetched.receipt)
+            except RejectedError as error:
+                self._rejected = fetched.version.id, error
+                raise
+        elif self._plan.check and self._reported is None:
+            log.info("%s has version %d already, so it is not checked", self.folder.path, fetched.version.number)
+
+    def _engine_updates(self) -> list[EngineUpdate]:
+        updates = self._hooks.take_reports()
+        for update in updates:
+            if self.monitor.metrics:
+                self.monitor.metrics.paused(update.name, update.pause_seconds)
+        return updates
+
+
+def _log_updates(updates: list[EngineUpdate]) -> None:
+    for update in updates:
+        log.info("%s", update)

@@ -1,1 +1,0 @@
-"""Publishing and subscribing across the ranks of a process group, each of which takes its share."""
