@@ -1,0 +1,72 @@
+"""A digest of a torch tensor's bits, taken where it lies. It is never stored, and catches accidents, not forgeries."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import xxhash
+
+from pulse_cli.kernels import devices
+
+_PIECE = 1 << 24  # bytes; a device needs up to three times as many for its temporaries
+_WORTH_THREADS = 1 << 22  # bytes
+_STEP, _FIRST, _SECOND = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x369DEA0F31A53F85  # odd, so nothing is lost
+
+
+def checksums(tensors: Sequence[torch.Tensor], threads: int) -> list[int]:
+    """Tensors of one shape and the same bits agree, whatever their strides, if both or neither are on the host."""
+    places: dict[torch.device | None, list[int]] = {}
+    for place, tensor in enumerate(tensors):
+        places.setdefault(None if devices.is_on_host(tensor) else tensor.device, []).append(place)
+    on_host = places.pop(None, [])
+    running = [torch.stack([_on_device(tensors[place]) for place in own]) for own in places.values()]
+    found = dict(zip(on_host, _all_on_host([tensors[place] for place in on_host], threads), strict=True))
+    for own, sums in zip(places.values(), running, strict=True):
+        found.update(zip(own, sums.cpu().tolist(), strict=True))
+    return [found[place] for place in range(len(tensors))]
+
+
+def _all_on_host(tensors: list[torch.Tensor], threads: int) -> list[int]:
+    if threads < 2 or sum(tensor.nbytes for tensor in tensors) < _WORTH_THREADS:
+        return list(map(_on_host, tensors))
+    with ThreadPoolExecutor(threads, "pulse-checksums") as pool:
+        return list(pool.map(_on_host, tensors))
+
+
+def _on_host(tensor: torch.Tensor) -> int:
+    digest, bits = xxhash.xxh3_64(), devices.bits_of(tensor)
+    for piece in [bits] if bits.is_contiguous() else _pieces(bits):
+        digest.update(piece.contiguous().numpy().data)  # it lets go of the GIL
+    return digest.intdigest()
+
+
+def _on_device(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum of a one-to-one mix of each word with its place. So one changed word always shows."""
+    total, start = torch.zeros((), dtype=torch.int64, device=tensor.device), 1
+    for piece in _pieces(devices.bits_of(tensor)):
+        words = _long_words(piece)
+        mixed = torch.arange(start, start + len(words), device=words.device).mul_(_STEP).bitwise_xor_(words)
+        for factor in (_FIRST, _SECOND):
+            mixed.bitwise_xor_((mixed >> 32).bitwise_and_(0xFFFFFFFF)).mul_(factor)
+        total += mixed.bitwise_xor_((mixed >> 32).bitwise_and_(0xFFFFFFFF)).sum()
+        start += len(words)
+    return total
+
+
+def _pieces(bits: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Views of bounded size, in order. Where they are cut depends on the shape alone."""
+    if bits.nbytes > _PIECE:
+        rows = _PIECE // bits[0].nbytes
+        for part in bits.split(rows) if rows else bits:
+            yield from _pieces(part)
+    elif bits.nbytes:
+        yield bits
+
+
+def _long_words(piece: torch.Tensor) -> torch.Tensor:
+    """Eight bytes each, which is a quarter of the work for BF16."""
+    if piece.is_contiguous() and not piece.nbytes % 8 and not piece.storage_offset() * piece.element_size() % 8:
+        return piece.as_strided([piece.numel()], [1]).view(torch.int64)
+    padded = piece.new_zeros(-(-piece.nbytes // 8), dtype=torch.int64)
+    padded.view(piece.dtype)[: piece.numel()].view(piece.shape).copy_(piece)
+    return padded
