@@ -5,7 +5,7 @@ A transformers model holds fused experts and renamed prefixes. Its layout is tha
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +14,11 @@ from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.weights import pretrained
 from pulse_cli.weights.conversions import Conversion, Group, SavedTensor, as_they_are, reassembled, traced
-from pulse_cli.weights.lora import adapter_conversion, has_adapters
+from pulse_cli.weights.lora import adapter_conversion, check_base_can_be_remade, has_adapters
 from pulse_cli.weights.merging import merged_tensors
-from pulse_cli.weights.splits import check_is_not_split
+from pulse_cli.weights.readable import readable
 from pulse_cli.weights.tensors import Gather, Named, Weights, named_tensors
-from pulse_cli.weights.wholeness import check_is_whole
+from pulse_cli.weights.wholeness import check_is_not_split, check_is_whole
 from pulse_cli.weights.wrappers import inner_module, is_a, transformers_model
 
 
@@ -82,9 +82,12 @@ class Layouts:
         """The config is not held against what `is_stage`, since other ranks may have the rest."""
         check_is_not_split(weights)
         if lora == "adapter":
-            return self._of_adapter(weights, is_stage=is_stage)
+            check_base_can_be_remade(weights)
+            layout = self._of_adapter(weights, named_tensors(weights, may_be_offloaded=True), is_stage=is_stage)
+            sent = {place for group in layout.groups for place in group.held.values()}  # the base may be quantised
+            return replace(layout, tensors=readable(weights, layout.tensors, sent))
         tensors = merged_tensors(weights) if isinstance(weights, torch.nn.Module) and has_adapters(weights) else None
-        tensors = tensors or named_tensors(weights)
+        tensors = readable(weights, tensors or named_tensors(weights, may_be_offloaded=True))
         self._remember(weights, tensors)
         if not self._groups:
             check_is_whole(weights, tensors, by_config=not is_stage)
@@ -120,7 +123,7 @@ class Layouts:
         self._remember(weights, tensors)
         if is_a(inner_module(weights), "PeftModel"):
             with contextlib.suppress(PulseError):
-                yield self._of_adapter(weights)
+                yield self._of_adapter(weights, tensors)
         elif model := transformers_model(weights):
             for number, convert in enumerate(pretrained.conversions(model, tensors)):
                 with contextlib.suppress(PulseError):
@@ -130,8 +133,8 @@ class Layouts:
     def _as_held(self, weights: Weights, tensors: list[Named]) -> Layout:
         return Layout(tensors, self._learned("as held", weights, lambda: as_they_are(tensors)))
 
-    def _of_adapter(self, weights: Weights, *, is_stage: bool = False) -> Layout:
-        convert, tensors = adapter_conversion(weights), named_tensors(weights)
+    def _of_adapter(self, weights: Weights, tensors: list[Named], *, is_stage: bool = False) -> Layout:
+        convert = adapter_conversion(weights)
         self._remember(weights, tensors)
         check_is_whole(weights, tensors, by_config=not is_stage and not self._groups)
         places = {name: place for place, named in enumerate(tensors) for name in named.names}

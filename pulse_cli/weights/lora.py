@@ -18,6 +18,10 @@ ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json
 
 _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
+# Initialisations that alter the base's weights. A loader repeats the first kind exactly; the second draws on chance
+# or on data.
+_REPEATABLE, _UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "lora_ga")
+
 _PEFT_PREFIX, _PEFT_WRAPPERS = "base_model.model.", ("base_layer", "original_module", "token_adapter")
 
 
@@ -54,6 +58,22 @@ def check_is_no_prompt(model: Any) -> None:
         raise InputError("cannot publish a learned prompt from memory", hint="save it, and push that")
 
 
+def _alteration(init: object) -> str | None:
+    """What this `init_lora_weights` does to the base."""
+    name = str(init).lower()
+    return name if name.startswith(_REPEATABLE + _UNREPEATABLE) else None
+
+
+def check_base_can_be_remade(weights: object) -> None:
+    alteration = _alteration(getattr(_peft_model(weights).active_peft_config, "init_lora_weights", None))
+    if alteration and alteration.startswith(_UNREPEATABLE):
+        raise InputError(
+            "cannot publish this adapter alone",
+            detail=f"init_lora_weights='{alteration}' has altered the base in a way that no loader can repeat",
+            hint="publish it merged; or serve the altered base, and set init_lora_weights=True in the adapter's config",
+        )
+
+
 def adapter_conversion(weights: object) -> Callable[[State], State]:
     model = _peft_model(weights)
     from peft import get_peft_model_state_dict
@@ -62,7 +82,7 @@ def adapter_conversion(weights: object) -> Callable[[State], State]:
 
 
 def check_takes_adapter(weights: object, config: bytes | None) -> None:
-    """The same tensors are another model under another scaling, or beside a copy of them that is merged in."""
+    """The same tensors are another model under another scaling, on an altered base, or beside a merged copy."""
     model = inner_module(weights)
     if not is_a(model, "PeftModel"):
         return
@@ -73,6 +93,18 @@ def check_takes_adapter(weights: object, config: bytes | None) -> None:
         if name in published and (own := getattr(model.active_peft_config, name, None)) != published[name]:
             detail = f"its {name} is {published[name]}, and the model's is {own}"
             raise WrongBaseError("this adapter is for another configuration", detail=detail)
+    own = getattr(model.active_peft_config, "init_lora_weights", None)
+    if "init_lora_weights" in published and _alteration(init := published["init_lora_weights"]) != _alteration(own):
+        raise WrongBaseError(
+            "this adapter is for another base",
+            detail=f"its init_lora_weights is {init}, and the model's is {own}, which leaves other weights in the base",
+            hint="make the model with the trainer's LoraConfig, or publish the adapter merged",
+        )
+
+
+def adapter_settings(weights: object) -> str:
+    """All that `adapter_files` depends on."""
+    return repr(_peft_model(weights).active_peft_config)
 
 
 def adapter_files(weights: object) -> dict[str, bytes]:

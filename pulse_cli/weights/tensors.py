@@ -27,6 +27,12 @@ DTYPES = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
+# torchao's subclasses that only change how a layer computes, and the attribute that holds the weight itself.
+_TRAINING_WRAPPERS = {
+    "WeightWithDynamicFloat8CastTensor": "_tensor",
+    "Int8MixedPrecisionTrainingLinearWeight": "_data",
+    "BitNetTrainingLinearWeight": "_data",
+}
 
 Gather = Callable[[torch.Tensor], torch.Tensor]
 """Gives the whole of a tensor that may be sharded."""
@@ -45,6 +51,8 @@ class Named(NamedTuple):
     names: list[str]
     tensor: torch.Tensor
     merge: Merge | None = None
+    fetch: Callable[[], torch.Tensor] | None = None  # where it is offloaded, and `tensor` has no data
+    is_frozen: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -56,10 +64,12 @@ class Named(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return not self.is_sharded and self.merge is None
+        return not self.is_sharded and self.merge is None and self.fetch is None
 
     def whole(self, gather: Gather | None = None) -> torch.Tensor:
         """If it is sharded, every rank must ask for it."""
+        if self.fetch:
+            return self.fetch()
         gather = gather or gathered
         return self.merge.compute(gather) if self.merge else gather(self.tensor)
 
@@ -73,16 +83,25 @@ def spec_of(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> Spec:
     return tensor(name, _NAMES[dtype], shape)
 
 
-def named_tensors(weights: Weights) -> list[Named]:
+def named_tensors(weights: Weights, *, may_be_offloaded: bool = False) -> list[Named]:
     """Parameters and persistent buffers, each once."""
     if not isinstance(weights, torch.nn.Module | Mapping):
         raise InputError(f"weights must be a module or a state dict, not {type(weights).__name__}")
     if not isinstance(weights, torch.nn.Module):
-        return tensors_of(weights, {})
-    state = weights.state_dict()
-    if "deepspeed" in sys.modules and any(map(is_partitioned, weights.parameters())):
+        state = weights
+    elif "deepspeed" in sys.modules and any(map(is_partitioned, weights.parameters())):
         state = weights.state_dict(keep_vars=True)  # only the parameters themselves know their other parts
-    return tensors_of(state, {})
+    else:
+        state = weights.state_dict()
+    tensors = tensors_of(state, {})
+    for named in tensors:
+        if named.tensor.is_meta and not may_be_offloaded:
+            raise unusable(named.names[0], named.tensor)
+    return tensors
+
+
+def unusable(name: str, value: torch.Tensor) -> InputError:
+    return InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
 
 
 def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[Named]:
@@ -92,17 +111,18 @@ def tensors_of(state: Mapping[str, Any], computed: Mapping[str, Merge]) -> list[
     for name, value in tensors.items():
         if type(value).__name__ == "ShardedTensor":
             raise InputError(f"cannot use {name}", detail="it is a shard of FSDP1", hint="use FSDP2")
-        if value.dtype not in _NAMES or value.is_meta or value.layout != torch.strided:
-            raise InputError(f"cannot use {name}", detail=f"it is {value.dtype}, {value.layout}, on {value.device}")
+        if value.dtype not in _NAMES or value.layout != torch.strided:
+            raise unusable(name, value)
         if not isinstance(value, DTensor) and not is_partitioned(value):  # that would be slow, or lose their parts
-            value = value.detach()
-        found.setdefault(_identity(value), Named([], value, computed.get(name))).names.append(saved[name])
+            value = local_part(value)
+        found.setdefault(identity(value), Named([], value, computed.get(name))).names.append(saved[name])
     if not found:
         raise InputError("there are no tensors in this model or state dict")
     return list(found.values())
 
 
-def _identity(value: torch.Tensor) -> object:
+def identity(value: torch.Tensor) -> object:
+    """Equal for a parameter, its entry in a state dict, and whatever is tied to it."""
     if is_partitioned(value):
         return id(value)
     own = attached_part(value)
@@ -121,7 +141,9 @@ def local_part(value: torch.Tensor) -> torch.Tensor:
 
 def attached_part(value: torch.Tensor) -> torch.Tensor:
     """Autograd may still know it. `to_local` takes several times as long, and each step asks this of every tensor."""
-    return value._local_tensor if isinstance(value, DTensor) else value
+    own = value._local_tensor if isinstance(value, DTensor) else value
+    inner = _TRAINING_WRAPPERS.get(type(own).__name__)
+    return getattr(own, inner) if inner else own
 
 
 def gathered(value: torch.Tensor) -> torch.Tensor:
@@ -129,7 +151,7 @@ def gathered(value: torch.Tensor) -> torch.Tensor:
     if is_partitioned(value):
         return _from_partitions(value)
     value = value.detach()
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    return attached_part(value.full_tensor() if isinstance(value, DTensor) else value)
 
 
 def _from_partitions(weight: Any) -> torch.Tensor:
