@@ -97,6 +97,7 @@ def call_all(calls: Sequence[Callable[[], R]], threads: int) -> list[R]:
 
 class Threads:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
+        self.batch_bytes = _BATCH_BYTES
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be 1 or more, not {threads}")
         kernel_name()
@@ -140,7 +141,7 @@ class Threads:
 
     def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
         """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""
-        enough = min(_BATCH_BYTES, max(BLOCK, sum(sizes) // self.count))
+        enough = min(self.batch_bytes, max(BLOCK, sum(sizes) // self.count))
         batch, cost, done = [], 0, 0
         for segment, size in enumerate(sizes):
             for start in range(0, size, BLOCK):

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
-from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import Content, Overlay, Route, read_block
 from pulse_cli.checkpoints.recipes import recipes_of, route_of, runs
 from pulse_cli.formats.digests import Fingerprint, block_digest, segment_digests, tag_of
@@ -25,26 +25,12 @@ class MismatchError(DecodeError):
     """Bytes are not what their digest says. Only the caller can tell whose fault that is."""
 
 
-class Block(NamedTuple):
-    place: int  # of its segment, in the order of `Checkpoint.segments`
-    path: str
-    segment: Segment
-    segment_offset: int
-    number: int  # within the segment
-    data: Bytes
-    base: Bytes | None  # the same block of the segment's base, if the scan was given one
-
-    @property
-    def offset(self) -> int:
-        """Within the file."""
-        return self.segment_offset + self.number * BLOCK
-
-
 class Stretch(NamedTuple):
     """One or more blocks that lie end to end in a file."""
 
     path: str
     offset: int
+    blocks: Batch  # their segments count in the order of `Checkpoint.segments`
     data: Bytes
     words: WordFormat
     changes: Delta | None  # the words that differ from the base, if the scan was given one
@@ -55,26 +41,22 @@ class _Pass:
     """Makes and hashes blocks, one at a time or, where their contents allow it, many in a native call."""
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        visit: Callable[[Block], object] | None,
-        bases: Sequence[Content | None],
-        sink: Callable[[Stretch], object] | None,
+        self, checkpoint: Checkpoint, bases: Sequence[Content | None], sink: Callable[[Stretch], object] | None
     ) -> None:
         self.places = [
             (path, offset, segment)
             for path, segments in checkpoint.files.items()
             for segment, offset in zip(segments, accumulate([s.spec.size for s in segments], initial=0), strict=False)
         ]
-        self._visit, self._bases, self._sink = visit, bases or [None] * len(self.places), sink
-        self._batches = None if visit else kernel().batches()
+        self._bases, self._sink = bases or [None] * len(self.places), sink
+        self._batches = kernel().batches()
         self._buffer, self._base_buffer = Scratch(), Scratch()
 
     def digests(self, batch: Batch) -> list[bytes]:
         routes, kinds = self._routes(batch)
         digests = []
         for run, is_native in runs(kinds, routes):
-            together = self._together(batch[run][0], routes[run]) if is_native else None
+            together = self._together(batch[run], routes[run]) if is_native else None
             digests += together or [self._alone(place, number) for place, number in batch[run]]
         return digests
 
@@ -93,17 +75,16 @@ class _Pass:
                 kinds.append(route and (path,))
         return routes, kinds
 
-    def _together(self, first: tuple[int, int], routes: list[Route | None]) -> list[bytes] | None:
+    def _together(self, blocks: Batch, routes: list[Route | None]) -> list[bytes] | None:
         assert self._batches
-        place, number = first
+        place, number = blocks[0]
         has_base = bool(self._sink) and self._bases[place] is not None
         recipes = recipes_of(routes)
         scanned = self._batches.scan(recipes, keep=bool(self._sink), list_changes=has_base)
         if scanned and self._sink:
             path, offset, _ = self.places[place]
-            self._sink(
-                Stretch(path, offset + number * BLOCK, scanned.data, recipes[0][1], scanned.changes, scanned.replaced)
-            )
+            _, data, changes, replaced = scanned
+            self._sink(Stretch(path, offset + number * BLOCK, blocks, data, recipes[0][1], changes, replaced))
         return scanned.digests if scanned else None
 
     def _alone(self, place: int, number: int) -> bytes:
@@ -114,12 +95,10 @@ class _Pass:
             data = content.block(number, self._buffer.take(len(old)), old)
         else:
             data = read_block(content, number, self._buffer)
-        if self._visit:
-            self._visit(Block(place, path, segment, offset, number, data, old))
         if self._sink:
             words = word_format(segment.spec.dtype)
             changes, replaced = (None, None) if old is None else _changes(old, data, words)
-            self._sink(Stretch(path, offset + number * BLOCK, data, words, changes, replaced))
+            self._sink(Stretch(path, offset + number * BLOCK, [(place, number)], data, words, changes, replaced))
         return block_digest(data)
 
 
@@ -136,18 +115,16 @@ def scan(
     checkpoint: Checkpoint,
     threads: Threads,
     phase: str,
-    visit: Callable[[Block], object] | None = None,
-    bases: Sequence[Content | None] = (),
     *,
+    bases: Sequence[Content | None] = (),
     sink: Callable[[Stretch], object] | None = None,
 ) -> list[bytes]:
     """The digest of each segment. Raises DecodeError at the first sign of a wrong byte.
 
-    `visit` sees each block on a worker thread, before it is verified; the block's bytes last until it returns.
-    `sink` sees the same bytes in the same way, but in stretches, which is faster.
+    `sink` sees all bytes on worker threads, before they are verified. A stretch's arrays last until it returns.
     `bases` has for each segment a content of its size to read beside it, or None.
     """
-    work = _Pass(checkpoint, visit, bases, sink)
+    work = _Pass(checkpoint, bases, sink)
     digests, sizes = [], [segment.spec.size for _, _, segment in work.places]
     with threads.batches(phase, sizes, work.digests, has_small_results=True) as results:
         for (path, _, segment), digest in zip(work.places, segment_digests(results, sizes), strict=True):

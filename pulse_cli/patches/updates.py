@@ -1,19 +1,22 @@
 """A checkpoint in memory under deltas that are not written into it yet, and the pass that finds them."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Content, Memory, blocks_of, copy_block
-from pulse_cli.checkpoints.hashing import Block, scan
-from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec, block_count
+from pulse_cli.checkpoints.hashing import Stretch, scan
+from pulse_cli.formats.layout import BLOCK, DTYPE_BITS, Spec
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.pools import Threads
+
+_ELEMENT_TYPES = {name: np.dtype(f"<u{max(bits // 8, 1)}") for name, bits in DTYPE_BITS.items()}
 
 
 class Updated:
@@ -56,97 +59,96 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def element_type(spec: Spec) -> np.dtype:
-    return np.dtype(f"<u{max(DTYPE_BITS.get(spec.dtype, 8) // 8, 1)}")
+    return _ELEMENT_TYPES.get(spec.dtype, _ELEMENT_TYPES["U8"])
 
 
-def _differences(old: Bytes, new: np.ndarray) -> np.ndarray:
-    """The rising positions of the elements that differ within one block."""
-    found = kernel().differences(old, new.view(np.uint8), min(new.itemsize, 4))
-    return np.unique(found // 2) if new.itemsize == 8 else found
+def _in_elements(positions: np.ndarray, width: int, elements: np.ndarray) -> Delta:
+    """The elements that hold the words at these rising positions."""
+    indices = positions if width == elements.itemsize else np.unique(positions // (elements.itemsize // width))
+    return Delta(indices, elements.take(indices))
 
 
 def sparse_between(old: Content, new: Content, dtype: np.dtype) -> Delta:
     pieces = []
     for number, (before, after) in enumerate(zip(blocks_of(old), blocks_of(new), strict=True)):
-        found = _differences(before, elements := after.view(dtype))
-        pieces.append(Delta(found.astype(np.int64) + number * BLOCK // dtype.itemsize, elements.take(found)))
+        words = kernel().differences(before, after, width := min(dtype.itemsize, 4))
+        found, values, _ = _in_elements(words, width, after.view(dtype))
+        pieces.append(Delta(found.astype(np.int64) + number * BLOCK // dtype.itemsize, values))
     return Delta.joined(pieces)
 
 
-class _Search:
-    """Gathers one segment's delta from its blocks, which come in any order."""
+class _Gatherer:
+    """Makes each segment's new content from the stretches of a scan, which come in any order."""
 
-    def __init__(self, spec: Spec, base: Content | None) -> None:
-        self._size, self._dtype, self._base = spec.size, element_type(spec), base
-        self._pieces: dict[int, Delta] = {}  # by block, and counted from its start
-        self._whole: Bytes | None = None  # the other blocks go straight to their place
-        self._counts: list[int] = []
+    def __init__(self, specs: Sequence[Spec], bases: Sequence[Memory | None]) -> None:
+        self._specs, self._bases, self._lock = specs, bases, threading.Lock()
+        self._sparse: list[dict[tuple[int, int], Delta]] = [{} for _ in specs]  # by the range of bytes they cover
+        self._wholes: dict[int, Bytes] = {}  # all other bytes go straight to their place
+        self._dense_counts = [0] * len(specs)
 
-    def add(self, block: Block, lock: threading.Lock) -> None:
-        if block.base is not None:
-            new = block.data.view(self._dtype)
-            found = _differences(block.base, new)
-            self._counts.append(len(found))
-            if is_worth_indices(len(found), len(new), new.itemsize):
-                self._pieces[block.number] = Delta(found, new.take(found))
-                return
-        with lock:
-            if self._whole is None:
-                self._whole = np.empty(self._size, np.uint8)
-        self._whole[block.number * BLOCK : (block.number + 1) * BLOCK] = block.data
+    def add(self, stretch: Stretch) -> None:
+        lasts, firsts = dict(stretch.blocks), dict(reversed(stretch.blocks))
+        ranges, starts = [], [0]
+        for place, last in lasts.items():
+            start, end = firsts[place] * BLOCK, min((last + 1) * BLOCK, self._specs[place].size)
+            ranges.append((place, start, end))
+            starts.append(starts[-1] + end - start)
+        if stretch.changes is None:
+            for (place, start, end), at in zip(ranges, starts, strict=False):
+                self._keep_whole(place, start, stretch.data[at : at + end - start], 0)
+            return
+        (positions, values, _), width = stretch.changes, stretch.words.width
+        cuts = positions.searchsorted(np.array(starts, positions.dtype) // width).tolist()
+        for (place, start, end), at, (first, last) in zip(ranges, starts, pairwise(cuts), strict=False):
+            dtype = element_type(self._specs[place])
+            if not is_worth_indices(last - first, (end - start) // dtype.itemsize, dtype.itemsize):
+                self._keep_whole(place, start, stretch.data[at : at + end - start], last - first)
+            elif dtype.itemsize == width:
+                indices = np.add(positions[first:last], (start - at) // width, dtype=np.int64)
+                self._sparse[place][start, end] = Delta(indices, values[first:last].copy())
+            else:
+                elements = stretch.data[at : at + end - start].view(dtype)
+                found, new, _ = _in_elements(positions[first:last] - at // width, width, elements)
+                self._sparse[place][start, end] = Delta(found.astype(np.int64) + start // dtype.itemsize, new)
 
-    def finish(self) -> Delta:
-        if self._whole is None:
-            return self._joined()
-        if self._base is not None:
-            self._fill(self._whole, self._base)
-            # Only where a few blocks are dense: near the balance, both forms at once would be the peak of memory.
-            if is_worth_indices(4 * sum(self._counts), self._size // self._dtype.itemsize, self._dtype.itemsize):
-                return sparse_between(self._base, Memory(self._whole), self._dtype)
-        return Delta.whole(self._whole.view(self._dtype))
+    def _keep_whole(self, place: int, start: int, data: Bytes, changes: int) -> None:
+        with self._lock:
+            self._dense_counts[place] += changes
+            if place not in self._wholes:
+                self._wholes[place] = np.empty(self._specs[place].size, np.uint8)
+        self._wholes[place][start : start + len(data)] = data
 
-    def _fill(self, whole: Bytes, base: Content) -> None:
-        while self._pieces:
-            number, piece = self._pieces.popitem()
-            copy_block(base, number, block := whole[number * BLOCK : (number + 1) * BLOCK])
-            kernel().write(piece, block)
-
-    def _joined(self) -> Delta:
-        count = sum(self._counts)
-        indices, values, end = np.empty(count, np.int64), np.empty(count, self._dtype), 0
-        for number in range(block_count(self._size)):
-            piece = self._pieces.pop(number)
-            place = slice(end, end := end + len(piece.values))
-            indices[place], values[place] = piece.indices, piece.values
-            indices[place] += number * BLOCK // values.itemsize
-        return Delta(indices, values)
-
-
-def find_deltas(target: Checkpoint, bases: Mapping[tuple[str, Spec], Content], threads: Threads) -> list[Delta]:
-    """For each segment of the target, its delta over the base of the same file and spec.
-
-    A delta is whole if there is no such base. Raises DecodeError if the target does not verify.
-    """
-    beside = [bases.get((path, segment.spec)) for path, segment in target.segments()]
-    searches = [_Search(segment.spec, base) for (_, segment), base in zip(target.segments(), beside, strict=True)]
-    lock = threading.Lock()
-    scan(target, threads, "decode", lambda block: searches[block.place].add(block, lock), beside)
-    searches.reverse()
-    return [searches.pop().finish() for _ in beside]  # each lets go of its pieces before the next
-
-
-def tensor_contents(checkpoint: Checkpoint) -> dict[tuple[str, Spec], Content]:
-    return {(path, s.spec): s.content for path, s in checkpoint.segments() if s.spec.is_tensor and s.spec.size}
+    def take(self, place: int) -> Memory | Updated:
+        """It lets go of the segment's pieces, so that they and the results are never all held at once."""
+        base, whole, pieces = self._bases[place], self._wholes.pop(place, None), self._sparse[place]
+        if base is None:
+            return Memory(np.empty(0, np.uint8) if whole is None else whole)
+        if whole is None:
+            return Updated(base, Delta.joined([pieces.pop(span) for span in sorted(pieces)]))
+        dtype, changes = element_type(self._specs[place]), self._dense_counts[place]
+        while pieces:
+            (start, end), piece = pieces.popitem()
+            whole[start:end] = base.data[start:end]
+            kernel().write(piece, whole)
+            changes += len(piece.values)
+        # Only where little is dense: near the balance, both forms at once would be the peak of memory.
+        if is_worth_indices(4 * changes, base.size // dtype.itemsize, dtype.itemsize):
+            return Updated(base, sparse_between(base, Memory(whole), dtype))
+        return Updated(base, Delta.whole(whole.view(dtype)))
 
 
 def in_memory(target: Checkpoint, base: Checkpoint, threads: Threads) -> Checkpoint:
     """The verified target, as deltas over a base in memory wherever that has the tensor. Raises DecodeError."""
-    bases = {place: content for place, content in tensor_contents(base).items() if isinstance(content, Memory)}
-    deltas = iter(find_deltas(target, bases, threads))
-
-    def held(path: str, spec: Spec, delta: Delta) -> Segment:
-        below = bases.get((path, spec))
-        return Segment(spec, Updated(below, delta) if below else Memory(delta.values.view(np.uint8)))
-
-    files = {path: [held(path, s.spec, next(deltas)) for s in segments] for path, segments in target.files.items()}
+    held = {
+        (path, spec): content
+        for path, (spec, content, _) in base.segments()
+        if spec.dtype and spec.size and isinstance(content, Memory)
+    }
+    bases = [held.get((path, segment.spec)) for path, segment in target.segments()]
+    gatherer = _Gatherer([segment.spec for _, segment in target.segments()], bases)
+    threads = Threads(threads.count, threads.report)
+    threads.batch_bytes = BLOCK  # listing changes takes five times as much room
+    scan(target, threads, "decode", bases=bases, sink=gatherer.add)
+    contents = map(gatherer.take, range(len(bases)))
+    files = {path: [Segment(s.spec, next(contents)) for s in segments] for path, segments in target.files.items()}
     return Checkpoint("the copy in memory", files, expected=target.expected, is_tensors_only=target.is_tensors_only)

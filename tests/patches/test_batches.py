@@ -1,5 +1,6 @@
 """The native batches against the general path, which goes block by block."""
 
+import contextlib
 import io
 import os
 import shutil
@@ -14,16 +15,19 @@ import pulse_cli
 from examples.simulated import save
 from pulse_cli.checkpoints import hashing, recipes
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.contents import Memory, RoundedToBf16
+from pulse_cli.checkpoints.contents import Memory, RoundedToBf16, read_all
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.formats.digests import block_digest
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK, tensor
+from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import BF16, BYTE, DecodeError, as_bytes
 from pulse_cli.patches import coder
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
+from pulse_cli.patches.updates import element_type, folded, in_memory
+from pulse_cli.patches.views import patched
 from pulse_cli.pools import Threads
 from tests.support.files import contents
 
@@ -81,6 +85,28 @@ def test_a_chain_is_written_and_applied_in_place(budget, monkeypatch):
         assert general.call_count <= (4 if budget > BLOCK else 10)  # of 16 blocks, and what overwrites its source
         pulse_cli.apply(shutil.copytree(steps[0], f"own-{count}"), patches[:count], in_place=True)
         assert contents(f"out-{count}") == contents(f"own-{count}") == contents(steps[count])
+
+
+@pytest.mark.parametrize("way", [contextlib.nullcontext, without_batches])
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_copy_in_memory_takes_its_deltas_from_the_decoder(count, way):
+    steps = saves(count + 1)
+    old, new = (open_checkpoint(steps[number]).tensors() for number in (0, -1))
+    target = base = in_memory(open_checkpoint(steps[0]), Checkpoint("nothing"), Threads(2))
+    for before, after in pairwise(steps):
+        pulse_cli.diff(before, after, "patch", force=True)
+        data = Path("patch").read_bytes()
+        target = patched(target, Patch(lambda at, size, data=data: data[at : at + size], len(data), ""))
+    with way(), mock.patch.object(hashing, "block_digest", wraps=block_digest) as general:
+        found = in_memory(target, base, Threads(2))
+    assert (general.call_count <= 2) == (way is not without_batches)
+    for name, (spec, content, _) in found.tensors().items():
+        before, after = (as_bytes(read_all(side[name].content)).view(element_type(spec)) for side in (old, new))
+        if len(after) > 1 and name != "t10":
+            assert (content.delta.indices.dtype, content.delta.values.dtype) == (np.int64, after.dtype)
+            assert np.array_equal(content.delta.indices, np.flatnonzero(before != after))
+    assert found.tensors()["t10"].content.delta.is_whole
+    assert hashing.fingerprint_of(folded(found), Threads(1)) == target.expected
 
 
 @pytest.mark.parametrize("place", [0, 2049, 4098])
