@@ -1,6 +1,7 @@
 """Models on the Hugging Face Hub, through huggingface_hub and its cache."""
 
 import contextlib
+import logging
 import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,6 +21,8 @@ try:
     from huggingface_hub import constants, errors
 except ImportError:
     raise SetupError("hf:// needs a package that is not installed", hint="pip install 'pulse-delta[hub]'") from None
+
+log = logging.getLogger("pulse")
 
 _URL = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
 _OTHER_RUNTIMES = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel")
@@ -66,8 +69,14 @@ class HubTree:
 def on_hub(url: str) -> RemotePath:
     """The file or the model at this URL, which is pinned to the commit that it now names."""
     address = _Address.of(url)
-    with _translated(url):
-        commit, keys = _listed_in_cache(address) if constants.HF_HUB_OFFLINE else _listed_on_hub(address)
+    try:
+        commit, keys = _listed_on_hub(url, address)
+    except OutageError:
+        commit, keys = _listed_in_cache(address)
+        if not any(key == address.key or _is_weights_in(address.key, key) for key in keys):
+            raise
+        if not constants.HF_HUB_OFFLINE:
+            log.warning("cannot reach %s; using the files of commit %s that the hub's cache has", url, commit)
     if address.key not in keys:
         prefix = f"{address.key}/".lstrip("/")
         keys = [prefix + name for name in _one_model([k.removeprefix(prefix) for k in keys if k.startswith(prefix)])]
@@ -80,16 +89,24 @@ def pinned_on_hub(url: str, paths: Sequence[str]) -> RemotePath:
     return RemotePath(HubTree(repository, commit or "", [posixpath.join(key, path) for path in paths]), key)
 
 
-def _listed_on_hub(address: _Address) -> tuple[str, list[str]]:
-    info = huggingface_hub.model_info(address.repository, revision=address.revision, timeout=timeout())
+def _listed_on_hub(url: str, address: _Address) -> tuple[str, list[str]]:
+    with _translated(url):
+        info = huggingface_hub.model_info(address.repository, revision=address.revision, timeout=timeout())
     return str(info.sha), [file.rfilename for file in info.siblings or []]
 
 
 def _listed_in_cache(address: _Address) -> tuple[str, list[str]]:
-    config = posixpath.join(address.key, "config.json") if not Path(address.key).suffix else address.key
-    cached = huggingface_hub.hf_hub_download(address.repository, config, revision=address.revision)
-    folder = Path(cached.removesuffix(config))
-    return folder.name, [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
+    """The commit that the revision last named, and those of its files that have been downloaded."""
+    root = Path(constants.HF_HUB_CACHE, "--".join(["models", *address.repository.split("/")]))
+    revision = address.revision or "main"
+    commit = reference.read_text().strip() if (reference := root / "refs" / revision).is_file() else revision
+    folder = root / "snapshots" / commit
+    files = folder.rglob("*") if re.fullmatch("[0-9a-f]{40}", commit) else ()
+    return commit, [file.relative_to(folder).as_posix() for file in files if file.is_file()]
+
+
+def _is_weights_in(folder: str, key: str) -> bool:
+    return key.startswith(f"{folder}/".lstrip("/")) and key.endswith(WEIGHT_SUFFIXES)
 
 
 def _one_model(names: list[str]) -> list[str]:

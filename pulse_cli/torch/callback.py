@@ -5,10 +5,12 @@ import inspect
 import logging
 import time
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 
@@ -16,7 +18,7 @@ from pulse_cli.formats.errors import HeldError, InputError, RefusedError
 from pulse_cli.replicas.version_writer import PushResult, Rewind
 from pulse_cli.stores.urls import Url
 from pulse_cli.torch.publisher import Publisher
-from pulse_cli.weights.tensors import Weights
+from pulse_cli.weights.tensors import local_part
 
 log = logging.getLogger("pulse")
 
@@ -28,6 +30,7 @@ class PublishCallback(TrainerCallback):
 
     `options` are those of `Publisher`, with `keep_going` on. A run that resumes from a checkpoint rewinds the
     stream to its step; a run from step 0 does so only with `rewind`, and only that lifts the hold of a rollback.
+    A Trainer that starts again after a failure goes back over its own steps.
     The Trainer's logs get the figures of the newest version that is in the store, and tell of steps that are not.
     """
 
@@ -36,29 +39,36 @@ class PublishCallback(TrainerCallback):
             raise InputError("every must be 1 or more")
         self._url, self._every, self._rewind, self._options = url, every, rewind, options
         self._published, self._unfinished = -1, contextlib.ExitStack()
+        self._has_own_steps = False  # the run that has not ended yet has reached the stream
         self._reporter = _Reporter(self)
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        model, tokenizer = kwargs["model"], kwargs.get("processing_class")
+        tokenizer = kwargs.get("processing_class")
         options: dict[str, Any] = {"files": [] if tokenizer is None else [tokenizer], "keep_going": True}
         self._end_failed_run()
         self._publisher = self._unfinished.enter_context(Publisher(self._url, **options | self._options))
         self._reporter.start()
-        restart = Rewind.RESTART if state.global_step > 0 else Rewind.NO
-        self._publish(model, state, max(restart, Rewind.asked(self._rewind)))
+        if self._rewind and not self._has_own_steps:
+            rewind = Rewind.ON_PURPOSE
+        else:
+            rewind = Rewind.RESTART if self._has_own_steps or state.global_step > 0 else Rewind.NO
+        self._publish(state, kwargs["model"], kwargs.get("optimizer"), rewind)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % self._every == 0:
-            self._publish(kwargs["model"], state)
+            self._publish(state, kwargs["model"], kwargs.get("optimizer"))
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        with contextlib.suppress(HeldError), self._unfinished:  # a hold is the operator's will, and no failure
-            self._reporter.stop()
-            self._finish(kwargs["model"], state)
+        try:
+            with contextlib.suppress(HeldError), self._unfinished:  # a hold is the operator's will, and no failure
+                if not self._reporter.stop():
+                    self._finish(args, state, kwargs["model"], kwargs.get("optimizer"))
+        finally:
+            self._has_own_steps = False
 
     def _end_failed_run(self) -> None:
         """A run that raised got no `on_train_end`. What its publisher still retries would land after the rewind."""
@@ -67,17 +77,47 @@ class PublishCallback(TrainerCallback):
         except Exception as error:
             log.warning("the last upload of the run before failed: %s", error)
 
-    def _finish(self, model: Weights, state: TrainerState) -> None:
-        if self._published != state.global_step:
-            self._publish(model, state)
+    def _finish(self, args: TrainingArguments, state: TrainerState, model: torch.nn.Module, optimizer: Any) -> None:
+        is_published = self._published == state.global_step
+        if args.load_best_model_at_end and state.best_model_checkpoint:  # the weights are no longer the optimizer's
+            with contextlib.suppress(RefusedError):
+                self._publisher.flush()  # a stream that is another run's must be found out before it is rewound
+            self._publish(state, model, None, Rewind.RESTART if is_published else Rewind.NO)
+        elif not is_published:
+            self._publish(state, model, optimizer)
         self._publisher.flush()
 
-    def _publish(self, model: Weights, state: TrainerState, rewind: Rewind = Rewind.NO) -> None:
+    def _publish(self, state: TrainerState, model: torch.nn.Module, optimizer: Any, rewind: Rewind = Rewind.NO) -> None:
         start = time.monotonic()
-        upload = self._publisher._publish(model, state.global_step, rewind)
+        with _as_evaluated(optimizer):
+            upload = self._publisher._publish(model, state.global_step, rewind)
         self._published = state.global_step
         if upload is not None:
-            upload.add_done_callback(partial(self._reporter.note, start, time.monotonic() - start))
+            upload.add_done_callback(partial(self._note, start, time.monotonic() - start))
+
+    def _note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
+        self._has_own_steps |= upload.exception() is None
+        self._reporter.note(start, blocked, upload)
+
+
+@contextlib.contextmanager
+def _as_evaluated(optimizer: Any) -> Iterator[None]:
+    """A schedule-free optimizer trains at another point than the one that is evaluated and served."""
+    while hasattr(optimizer, "optimizer"):  # accelerate's wrapper
+        optimizer = optimizer.optimizer
+    groups = getattr(optimizer, "param_groups", [])
+    if not (getattr(optimizer, "train_mode", False) or any(group.get("train_mode") for group in groups)):
+        yield
+        return
+    weights = [local_part(weight) for group in groups for weight in group["params"]]
+    kept = [weight.to("cpu", copy=True) for weight in weights]  # the way there and back rounds, and would alter the run
+    optimizer.eval()
+    try:
+        yield
+    finally:
+        optimizer.train()
+        for weight, value in zip(weights, kept, strict=True):
+            weight.copy_(value)
 
 
 class _Reporter(TrainerCallback):
@@ -95,12 +135,14 @@ class _Reporter(TrainerCallback):
         if self._handler is not None:  # a new list, since the handler is walking the old one
             self._handler.callbacks = [self, *self._others(self._handler)]
 
-    def stop(self) -> None:
-        if self._handler is not None:
-            self._handler.callbacks = self._others(self._handler)
-        self._handler = None
+    def stop(self) -> bool:
+        """Whether it was among the Trainer's callbacks, and so has finished the run already."""
+        handler, self._handler = self._handler, None
+        if handler is not None:
+            handler.callbacks = self._others(handler)
         if self._failure is not None:
             raise self._failure
+        return handler is not None
 
     def note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
         failure = upload.exception()
@@ -125,7 +167,7 @@ class _Reporter(TrainerCallback):
         """The last version is logged before the loggers close. A failure is kept until they have."""
         assert self._handler is not None
         try:
-            self._owner._finish(kwargs["model"], state)
+            self._owner._finish(args, state, kwargs["model"], kwargs.get("optimizer"))
         except Exception as error:
             self._failure = error
         self._handler.on_log(args, state, control, self._take_newest(state))  # on every rank, as all logging is

@@ -3,7 +3,7 @@
 import functools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
 
 # Initialisations that alter the base's weights. A loader repeats the first kind exactly; the second draws on chance
 # or on data.
-_REPEATABLE, _UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "lora_ga")
+_REPEATABLE, _UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "astra", "lora_ga")
 
 _PEFT_PREFIX, _PEFT_WRAPPERS = "base_model.model.", ("base_layer", "original_module", "token_adapter")
 
@@ -58,14 +58,16 @@ def check_is_no_prompt(model: Any) -> None:
         raise InputError("cannot publish a learned prompt from memory", hint="save it, and push that")
 
 
-def _alteration(init: object) -> str | None:
-    """What this `init_lora_weights` does to the base."""
-    name = str(init).lower()
+def _alteration(config: Mapping[str, Any]) -> str | None:
+    """What an adapter with this config has done to the base."""
+    name = str(config.get("init_lora_weights")).lower()
+    if name == "loftq":
+        return f"loftq with {json.dumps(config.get('loftq_config'), sort_keys=True)}"
     return name if name.startswith(_REPEATABLE + _UNREPEATABLE) else None
 
 
 def check_base_can_be_remade(weights: object) -> None:
-    alteration = _alteration(getattr(_peft_model(weights).active_peft_config, "init_lora_weights", None))
+    alteration = _alteration(_peft_model(weights).active_peft_config.to_dict())
     if alteration and alteration.startswith(_UNREPEATABLE):
         raise InputError(
             "cannot publish this adapter alone",
@@ -93,12 +95,12 @@ def check_takes_adapter(weights: object, config: bytes | None) -> None:
         if name in published and (own := getattr(model.active_peft_config, name, None)) != published[name]:
             detail = f"its {name} is {published[name]}, and the model's is {own}"
             raise WrongBaseError("this adapter is for another configuration", detail=detail)
-    own = getattr(model.active_peft_config, "init_lora_weights", None)
-    if "init_lora_weights" in published and _alteration(init := published["init_lora_weights"]) != _alteration(own):
+    needed, done = _alteration(published), _alteration(model.active_peft_config.to_dict())
+    if published and needed != done:
         raise WrongBaseError(
             "this adapter is for another base",
-            detail=f"its init_lora_weights is {init}, and the model's is {own}, which leaves other weights in the base",
-            hint="make the model with the trainer's LoraConfig, or publish the adapter merged",
+            detail=f"its base was altered by {needed or 'nothing'}, and the model's by {done or 'nothing'}",
+            hint="make the model with the trainer's `init_lora_weights`, or publish the adapter merged",
         )
 
 

@@ -32,6 +32,8 @@ _TRAINING_WRAPPERS = {
     "WeightWithDynamicFloat8CastTensor": "_tensor",
     "Int8MixedPrecisionTrainingLinearWeight": "_data",
     "BitNetTrainingLinearWeight": "_data",
+    "Float8TrainingWeightWrapperTensor": "_data",
+    "MXFP8TrainingWeightWrapperTensor": "_data",
 }
 
 Gather = Callable[[torch.Tensor], torch.Tensor]

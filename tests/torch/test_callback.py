@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Trainer,
 import pulse_cli
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import PublishCallback
-from tests.support.models import logits, tiny_llama, tiny_moe
+from tests.support.models import bits, logits, tiny_llama, tiny_moe
 
 QUIET = {"use_cpu": True, "report_to": "none", "save_strategy": "no", "logging_steps": 1, "disable_tqdm": True}
 ROWS = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
@@ -120,7 +120,7 @@ def test_a_second_run_leaves_no_upload_of_a_failed_one_to_land_after_its_rewind(
 
     def call(event, step):
         weights["w"][0] = step
-        event(None, SimpleNamespace(global_step=step), None, model=weights)
+        event(SimpleNamespace(load_best_model_at_end=False), SimpleNamespace(global_step=step), None, model=weights)
 
     def refuse(*_, **__):
         failed.set()
@@ -138,6 +138,80 @@ def test_a_second_run_leaves_no_upload_of_a_failed_one_to_land_after_its_rewind(
     call(callback.on_train_end, 41)
     with pytest.raises(pulse_cli.InputError, match="closed"):
         first.publish(weights)
-    steps = [version.step for version in pulse_cli.log("stream").versions]
-    assert steps[-1] == 41
-    assert (steps[1] == 50) == (50 in steps) == is_back_in_time
+    assert steps()[-1] == 41
+    assert (steps()[1] == 50) == (50 in steps()) == is_back_in_time
+
+
+def pulled_bits():
+    pulse_cli.pull("stream", "dest")
+    return bits(AutoModelForCausalLM.from_pretrained("dest"))
+
+
+def steps():
+    return [version.step for version in pulse_cli.log("stream").versions]
+
+
+@pytest.mark.parametrize(("every", "expected"), [(1, [0, 1, 2, 3, 3]), (2, [0, 2, 3])])
+def test_the_stream_ends_with_the_best_model(every, expected):
+    evaluating = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    arguments = TrainingArguments(
+        "out", max_steps=3, learning_rate=0.01, load_best_model_at_end=True, **QUIET | evaluating
+    )
+    unlike = [{"input_ids": [1, 2, 3], "labels": [9, 9, 9]}]
+    callbacks = [PublishCallback("stream", every, cast=None, keep_going=False)]
+    trainer = Trainer(tiny_llama(), arguments, train_dataset=ROWS, eval_dataset=unlike, callbacks=callbacks)
+    trainer.train()
+    assert not trainer.state.best_model_checkpoint.endswith("-3")
+    assert pulled_bits() == bits(AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint))
+    assert steps() == expected
+
+
+def trainer_that_runs_out_of_memory(callback, before=lambda: None):
+    class Tight(Trainer):
+        def training_step(self, model, inputs, *others):
+            if self.state.global_step == 2 and len(inputs["input_ids"]) == 8:
+                before()
+                raise RuntimeError("CUDA out of memory.")
+            return super().training_step(model, inputs, *others)
+
+    arguments = TrainingArguments("out", max_steps=3, auto_find_batch_size=True, **QUIET)
+    return Tight(tiny_llama(), arguments, train_dataset=ROWS * 4, callbacks=[callback])
+
+
+def test_a_trainer_that_starts_again_goes_back_over_its_own_steps_and_no_others():
+    trainer = trainer_that_runs_out_of_memory(PublishCallback("stream", cast=None, keep_going=False))
+    trainer.train()
+    assert steps() == [0, 1, 2, 0, 1, 2, 3]
+    assert pulled_bits() == bits(trainer.model)
+    for _ in range(2):  # a new run, and that run's second attempt
+        with pytest.raises(pulse_cli.ConflictError, match="does not advance"):
+            trainer.train()
+    assert steps() == [0, 1, 2, 0, 1, 2, 3]
+
+
+def test_a_trainer_that_starts_again_lifts_no_hold():
+    def roll_back():
+        callback._publisher.flush()
+        pulse_cli.rollback("stream", step=steps()[-2])
+
+    callback = PublishCallback("stream", rewind=True, cast=None)
+    trainer_that_runs_out_of_memory(callback, roll_back).train()
+    assert pulse_cli.log("stream").versions[-1].restores
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_schedule_free_run_publishes_the_weights_that_are_evaluated_and_is_not_altered():
+    schedulefree = pytest.importorskip("schedulefree")
+
+    def train(*callbacks):
+        model = tiny_llama()
+        optimizers = schedulefree.AdamWScheduleFree(model.parameters(), lr=0.01), None
+        arguments = TrainingArguments("out", max_steps=3, lr_scheduler_type="constant", **QUIET)
+        Trainer(model, arguments, train_dataset=ROWS, optimizers=optimizers, callbacks=list(callbacks)).train()
+        trained = bits(model)
+        optimizers[0].eval()
+        return trained, bits(model)
+
+    trained, evaluated = train(PublishCallback("stream", cast=None))
+    assert pulled_bits() == evaluated != trained
+    assert train() == (trained, evaluated)

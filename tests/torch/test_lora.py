@@ -146,3 +146,31 @@ def test_another_adapter_goes_out_with_its_own_config_and_a_worker_must_fit_it()
             subscriber.sync(served)
     pulse_cli.pull("stream", "dest")
     assert logits(PeftModel.from_pretrained(tiny_llama(dtype=torch.bfloat16), "dest")) == logits(model)
+
+
+def initialised(init):
+    return get_peft_model(tiny_llama(), LoraConfig(target_modules=PROJECTIONS, init_lora_weights=init))
+
+
+@pytest.mark.parametrize(("sent", "held"), [("pissa", True), ("olora", "pissa"), ("gaussian", "olora")])
+def test_an_adapter_is_loaded_only_onto_a_base_that_was_altered_as_its_own(sent, held):
+    model, alike, other = trained(initialised(sent)), initialised(sent), initialised(held)
+    before = bits(other)
+    with Publisher("stream", lora="adapter", cast=None) as publisher:
+        publisher.publish(model)
+    with Subscriber("stream") as subscriber, pytest.raises(pulse_cli.WrongBaseError, match="for another base"):
+        subscriber.sync(other)
+    assert bits(other) == before
+    with Subscriber("stream") as subscriber:
+        subscriber.sync(alike)
+    assert logits(alike) == logits(model)
+
+
+def test_an_adapter_whose_base_was_altered_by_chance_is_published_only_merged():
+    model = trained(initialised("pissa_niter_2"))
+    with Publisher("adapter", lora="adapter") as publisher, pytest.raises(InputError, match="no loader can repeat"):
+        publisher.publish(model)
+    with Publisher("stream", cast=None) as publisher:
+        publisher.publish(model)
+    pulse_cli.pull("stream", "dest")
+    assert bits(AutoModelForCausalLM.from_pretrained("dest")) == bits(model.merge_and_unload())
