@@ -170,3 +170,10 @@ def test_a_subclass_for_training_in_fp8_is_sent_as_the_weight_that_it_holds():
     assert type(model.lm_head.weight) is not torch.nn.Parameter
     publish_and_pull(model)
     assert bits(AutoModelForCausalLM.from_pretrained("pulled")) == bits(tiny_moe())
+
+
+def test_any_subclass_that_keeps_its_values_elsewhere_is_refused():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    with Publisher("stream") as publisher, pytest.raises(InputError, match="cannot publish w"):
+        publisher.publish({"w": TwoTensor(torch.ones(4), torch.ones(4))})
