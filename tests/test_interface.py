@@ -59,7 +59,10 @@ def spans():
 
 
 def keywords_of(function):
-    return set(inspect.signature(function).parameters)
+    """With those that `**options: Unpack[...]` stands for."""
+    parameters = inspect.signature(function).parameters
+    hints = [one.annotation for one in parameters.values() if typing.get_origin(one.annotation) is typing.Unpack]
+    return set(parameters).union(*(typing.get_args(hint)[0].__annotations__ for hint in hints))
 
 
 def words_of(value):

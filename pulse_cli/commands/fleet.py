@@ -33,9 +33,18 @@ def tag(
     Example:
       pulse tag s3://bucket/policy stable --step 40
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.tag(url, name, **o.keywords(pulse_cli.tag, flags))
+        result = pulse_cli.tag(
+            url,
+            name,
+            step=step,
+            version=version,
+            delete=delete,
+            force=force,
+            sign_key=sign_key,
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+        )
         output.result(result, lambda: [_tag_line(result)])
 
 
@@ -67,9 +76,18 @@ def rollback(
       pulse rollback s3://bucket/policy --step 40
       pulse rollback s3://bucket/policy --tag stable
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.rollback(url, progress=output.progress, **o.keywords(pulse_cli.rollback, flags))
+        result = pulse_cli.rollback(
+            url,
+            step=step,
+            version=version,
+            tag=tag,
+            sign_key=sign_key,
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: [_rollback_line(result)])
 
 
@@ -118,11 +136,18 @@ def status(
       pulse status s3://bucket/policy model --max-lag 2
       pulse status s3://bucket/policy model --local
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
         if local:
             o.warn_if_given(context, "with --local", "tag", "trust", "storage_option")
-        result = pulse_cli.status(url, dest, **o.keywords(pulse_cli.status, flags))
+        result = pulse_cli.status(
+            url,
+            dest,
+            max_lag=max_lag,
+            tag=tag,
+            local=local,
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+        )
         output.result(result, lambda: _status_lines(result, tag))
         raise Exit(0 if result.ready else 1)
 
@@ -163,9 +188,16 @@ def workers(
       pulse workers s3://bucket/policy
       pulse workers s3://bucket/policy --step 41 --wait 5m
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = pulse_cli.workers(url, **o.keywords(pulse_cli.workers, flags))
+        result = pulse_cli.workers(
+            url,
+            max_lag=max_lag,
+            step=step,
+            ignore_silent=ignore_silent,
+            wait=o.seconds(wait),
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+        )
         output.result(result, lambda: _fleet_lines(result, is_judged=(max_lag, step, wait) != (None, None, None)))
         raise Exit(0 if result.ready else 1)
 

@@ -1,15 +1,12 @@
-from collections.abc import Callable
 from enum import StrEnum
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
 from pulse_cli.commands.loco_text import merge_lines, pull_lines, push_lines, status_lines
-from pulse_cli.commands.output import Output, reporting
-
-T = TypeVar("T")
+from pulse_cli.commands.output import reporting
 
 
 class TrainerDtype(StrEnum):
@@ -38,10 +35,6 @@ State = Annotated[
 ResetBuffer = Annotated[bool, Option("--reset-buffer", help="Start the trainer afresh, with a buffer of zeros.")]
 MergeKey = Annotated[str | None, o.sign_key_flag("The private key of the merge, for a signed run.")]
 TrainerKey = Annotated[list[str] | None, Option(metavar="NAME=KEY", help="A trainer's public key, for a signed run.")]
-
-
-def _call(verb: Callable[..., T], places: tuple[object, ...], flags: dict[str, Any], output: Output) -> T:
-    return verb(*places, **o.keywords(verb, flags | {"progress": output.progress}))
 
 
 def loco_init(
@@ -83,9 +76,35 @@ def loco_init(
     Example:
       pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2 --send 4%
     """
-    flags = dict(locals(), gate=not no_gate, trainer_dtype=trainer_dtype.value)
     with reporting(as_json, quiet) as output:
-        result = _call(pulse_cli.loco_init, (checkpoint, url), flags, output)
+        result = pulse_cli.loco_init(
+            checkpoint,
+            url,
+            trainers=trainers,
+            send=None if send is None else o.share(send),
+            lookahead=lookahead,
+            outer_lr=outer_lr,
+            momentum=momentum,
+            quorum=quorum,
+            deadline=o.required_seconds(deadline),
+            open=open,
+            value_bits=value_bits,
+            gate_gain=gate_gain,
+            gate=not no_gate,
+            trainer_dtype=trainer_dtype.value,
+            max_staleness=max_staleness,
+            outlier_factor=outlier_factor,
+            snapshot_every=snapshot_every,
+            sign_key=sign_key,
+            trainer_keys=o.by_trainer(trainer_key or []),
+            include=include or (),
+            exclude=exclude or (),
+            allow_files=allow_file or (),
+            allow_secrets=allow_secret or (),
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: status_lines(result))
         if result.gate and not result.send:
             output.notes(["the rounding gate reaches a lower loss with fewer bytes; choose it with --send 4%"])
@@ -117,9 +136,21 @@ def loco_pull(
       pulse loco-pull s3://bucket/run start --trainer a --state buffers --wait 30m
       pulse loco-pull s3://bucket/run model --round 7
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = _call(pulse_cli.loco_pull, (url, dest), flags, output)
+        result = pulse_cli.loco_pull(
+            url,
+            dest,
+            round=round,
+            trainer=trainer,
+            state=state,
+            reset_buffer=reset_buffer,
+            wait=o.seconds(wait),
+            trust=trust or (),
+            switch=switch,
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: pull_lines(result, trainer))
 
 
@@ -145,9 +176,22 @@ def loco_push(
     Example:
       pulse loco-push trained s3://bucket/run --trainer a --round 8 --state buffers
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = _call(pulse_cli.loco_push, (checkpoint, url), flags, output)
+        result = pulse_cli.loco_push(
+            checkpoint,
+            url,
+            trainer=trainer,
+            round=round,
+            state=state,
+            reset_buffer=reset_buffer,
+            sign_key=sign_key,
+            trust=trust or (),
+            include=include or (),
+            exclude=exclude or (),
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: push_lines(result))
 
 
@@ -189,11 +233,30 @@ def loco_merge(
       pulse loco-merge s3://bucket/run --quiet --publish s3://bucket/policy
       pulse loco-merge run --round 8 a=ckpt/a b=ckpt/b
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
         if not checkpoints:
             o.warn_if_given(context, "without NAME=CHECKPOINT", "include", "exclude")
-        result = _call(pulse_cli.loco_merge, (url, o.by_trainer(checkpoints or [], "CHECKPOINT")), flags, output)
+        result = pulse_cli.loco_merge(
+            url,
+            o.by_trainer(checkpoints or [], "CHECKPOINT"),
+            round=round,
+            wait=o.seconds(wait),
+            fail_if_overdue=fail_if_overdue,
+            publish=publish,
+            sign_key=sign_key,
+            trust=trust or (),
+            dry_run=dry_run,
+            include=include or (),
+            exclude=exclude or (),
+            allow_files=allow_file or (),
+            allow_secrets=allow_secret or (),
+            allow_missing=allow_missing,
+            allow_nan=allow_nan,
+            storage_options=o.storage(storage_option),
+            publish_options=o.storage(publish_option) if publish_option else None,
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: merge_lines(result))
 
 
@@ -210,9 +273,8 @@ def loco_status(
     Example:
       pulse loco-status s3://bucket/run
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = _call(pulse_cli.loco_status, (url,), flags, output)
+        result = pulse_cli.loco_status(url, trust=trust or (), storage_options=o.storage(storage_option))
         output.result(result, lambda: status_lines(result))
 
 
@@ -254,7 +316,29 @@ def loco_set(
       pulse loco-set s3://bucket/run --add d --remove b
       pulse loco-set s3://bucket/run --rewind-to 40
     """
-    flags = dict(locals())
     with reporting(as_json, quiet) as output:
-        result = _call(pulse_cli.loco_set, (url,), flags, output)
+        result = pulse_cli.loco_set(
+            url,
+            add=add or (),
+            remove=remove or (),
+            open=open,
+            quorum=quorum,
+            deadline=o.seconds(deadline),
+            outer_lr=outer_lr,
+            momentum=momentum,
+            send=None if send is None else o.share(send),
+            lookahead=lookahead,
+            value_bits=value_bits,
+            gate_gain=gate_gain,
+            max_staleness=max_staleness,
+            outlier_factor=outlier_factor,
+            snapshot_every=snapshot_every,
+            rewind_to=rewind_to,
+            sign_key=sign_key,
+            trainer_keys=o.by_trainer(trainer_key or []),
+            trust=trust or (),
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
         output.result(result, lambda: status_lines(result))

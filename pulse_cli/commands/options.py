@@ -1,12 +1,10 @@
 """Arguments and flags that mean the same in every command."""
 
-import inspect
 import json
 import logging
 import os
 import re
 import shlex
-from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -75,27 +73,6 @@ def storage(pairs: list[str] | None) -> dict[str, Any]:
         except ValueError:
             inner[name] = text
     return options
-
-
-def keywords(function: Callable[..., object], flags: Mapping[str, Any]) -> dict[str, Any]:
-    """A flag is the library's keyword argument of the same name. These are the given ones that `function` takes."""
-    parameters, found = inspect.signature(function).parameters, {}
-    for flag, value in flags.items():
-        name = _KEYWORDS.get(flag, flag)
-        is_taken = name in parameters and parameters[name].kind is inspect.Parameter.KEYWORD_ONLY
-        if is_taken and value is not None:
-            found[name] = _PARSERS[name](value) if name in _PARSERS else value
-    return found
-
-
-_REPEATED = ("storage_option", "mirror_option", "publish_option", "engine", "trainer_key", "allow_file", "allow_secret")
-_KEYWORDS = {flag: f"{flag}s" for flag in _REPEATED}
-_PARSERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(("wait", "interval", "settle", "hook_timeout", "deadline"), seconds),
-    **dict.fromkeys(("storage_options", "mirror_options", "publish_options"), storage),
-    "send": share,
-    "trainer_keys": by_trainer,
-}
 
 
 def is_given(context: Context, name: str) -> bool:

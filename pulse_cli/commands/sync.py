@@ -1,17 +1,18 @@
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
 import pulse_cli
 from pulse_cli.commands import options as o
-from pulse_cli.commands.output import Output, reporting
+from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import percent, plural, size
 from pulse_cli.formats.errors import InputError
 
 if TYPE_CHECKING:
     from pulse_cli import MirrorResult, PullResult, PushResult
+    from pulse_cli.sync.options import PullOptions, PushOptions
 
 
 def push(
@@ -62,7 +63,6 @@ def push(
       pulse push ckpt/step-1 s3://bucket/policy --base hf://Qwen/Qwen3-8B
       pulse push ckpt ssh://hub/srv/policy --watch --cast bf16
     """
-    flags = dict(locals())
     with reporting(as_json, quiet, is_service=watch) as output:
         if watch:
             o.refuse_together("--watch", step=step)
@@ -70,7 +70,39 @@ def push(
             raise InputError(f"{'--step-pattern' if metrics is None else '--metrics'} needs --watch")
         else:
             o.warn_if_given(context, "without --watch", "interval", "settle")
-        for result in _results(pulse_cli.watch if watch else pulse_cli.push, (checkpoint, url), flags, output):
+        options: PushOptions = {
+            "anchor_every": anchor_every,
+            "rewind": rewind,
+            "base": base,
+            "cast": cast,
+            "keep": keep or (),
+            "include": include or (),
+            "exclude": exclude or (),
+            "training_state": training_state,
+            "allow_files": allow_file or (),
+            "allow_secrets": allow_secret or (),
+            "allow_missing": allow_missing,
+            "allow_nan": allow_nan,
+            "refuse_nan": refuse_nan,
+            "sign_key": sign_key,
+            "storage_options": o.storage(storage_option),
+            "threads": threads,
+            "progress": output.progress,
+        }
+        results: Iterable[PushResult]
+        if watch:
+            results = pulse_cli.watch(
+                checkpoint,
+                url,
+                interval=o.required_seconds(interval),
+                settle=o.required_seconds(settle),
+                step_pattern=step_pattern,
+                metrics=metrics,
+                **options,
+            )
+        else:
+            results = [pulse_cli.push(checkpoint, url, step=step, **options)]
+        for result in results:
             output.result(result, partial(_push_lines, result))
             output.notes(result.notes)
 
@@ -128,7 +160,6 @@ def pull(
       pulse pull s3://bucket/policy model
       pulse pull s3://bucket/policy model --follow --engine vllm=http://localhost:8000
     """
-    flags = dict(locals())
     with reporting(as_json, quiet, is_service=follow) as output:
         if follow:
             o.refuse_together("--follow", step=step, version=version, wait=wait)
@@ -142,7 +173,29 @@ def pull(
             o.warn_if_given(context, "without a sparse --engine", "audit_every")
         if not on_update and not engine and not check:
             o.warn_if_given(context, "without --on-update or --engine", "hook_timeout")
-        for result in _results(pulse_cli.follow if follow else pulse_cli.pull, (url, dest), flags, output):
+        options: PullOptions = {
+            "tag": tag,
+            "seed": seed,
+            "check": check,
+            "on_update": on_update,
+            "engines": engine or (),
+            "max_paused": max_paused,
+            "audit_every": audit_every,
+            "hook_timeout": o.required_seconds(hook_timeout),
+            "report": report,
+            "in_place": in_place,
+            "trust": trust or (),
+            "switch": switch,
+            "storage_options": o.storage(storage_option),
+            "threads": threads,
+            "progress": output.progress,
+        }
+        results: Iterable[PullResult]
+        if follow:
+            results = pulse_cli.follow(url, dest, interval=o.required_seconds(interval), metrics=metrics, **options)
+        else:
+            results = [pulse_cli.pull(url, dest, step=step, version=version, wait=o.seconds(wait), **options)]
+        for result in results:
             output.result(result, partial(_pull_lines, result))
 
 
@@ -173,12 +226,28 @@ def mirror(
     Example:
       pulse mirror s3://bucket/policy gs://other/policy --follow
     """
-    flags = dict(locals())
     with reporting(as_json, quiet, is_service=follow) as output:
-        if not follow:
+        keys = trust or ()
+        source, copy = o.storage(storage_option), o.storage(mirror_option)
+        results: Iterable[MirrorResult]
+        if follow:
+            results = pulse_cli.follow_mirror(
+                url,
+                mirror_url,
+                interval=o.required_seconds(interval),
+                trust=keys,
+                storage_options=source,
+                mirror_options=copy,
+                progress=output.progress,
+            )
+        else:
             o.warn_if_given(context, "without --follow", "interval")
-        verb = pulse_cli.follow_mirror if follow else pulse_cli.mirror
-        for result in _results(verb, (url, mirror_url), flags, output):
+            results = [
+                pulse_cli.mirror(
+                    url, mirror_url, trust=keys, storage_options=source, mirror_options=copy, progress=output.progress
+                )
+            ]
+        for result in results:
             output.result(result, partial(_mirror_lines, result))
 
 
@@ -186,9 +255,3 @@ def _mirror_lines(result: "MirrorResult") -> list[str]:
     tags = "; the tags are copied" if result.tags_changed else ""
     copied = f"copied {plural(result.copied_versions, 'version')}, {size(result.copied_bytes)}"
     return [f"version {result.version}, step {result.step}: {copied if result.copied_bytes else 'up to date'}{tags}"]
-
-
-def _results(verb: Callable[..., Any], places: tuple[str, str], flags: dict[str, Any], output: Output) -> Iterator[Any]:
-    """A service gives many, and any other verb one."""
-    outcome = verb(*places, progress=output.progress, **o.keywords(verb, flags))
-    return outcome if isinstance(outcome, Iterator) else iter([outcome])

@@ -2,19 +2,21 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.lag import Goal
 from pulse_cli.fleet.monitor import Monitor
+from pulse_cli.fleet.reporter import Reporter
 from pulse_cli.folders.checks import CheckCommand, RejectedError
 from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hook_runner import HookRunner
-from pulse_cli.folders.hooks import EngineUpdate, Hook
+from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook
 from pulse_cli.folders.in_place import InPlaceFolder
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
@@ -22,10 +24,15 @@ from pulse_cli.formats.stream import Identity, NonFinite, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Fetched, Follower
-from pulse_cli.stores.urls import is_url
-from pulse_cli.streams.stream import Stream
+from pulse_cli.saves.reading import open_seed
+from pulse_cli.stores.locating import Locator
+from pulse_cli.stores.urls import Url, is_url
+from pulse_cli.streams.stream import Stream, opened_stream
+from pulse_cli.sync.options import PullOptions, refuse_unknown
 
 log = logging.getLogger("pulse")
+
+_HOOK_TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -52,47 +59,70 @@ class PullResult:
     base: str | None = None
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How a folder is pulled."""
+@contextlib.contextmanager
+def opened_updater(url: Url, dest: StrPath, options: PullOptions) -> Iterator["FolderUpdater"]:
+    refuse_unknown(options, PullOptions)
+    hooks, storage = _hooks(options), options.get("storage_options")
+    threads = Threads(options.get("threads"), options.get("progress"))
+    allegiance = Allegiance(PulledFolder(dest, threads), options.get("trust", ()), switch=options.get("switch", False))
+    with opened_stream(url, storage, allegiance.keys) as stream, Locator(storage, threads.count, beside=url) as locate:
+        yield FolderUpdater(stream, dest, threads, hooks, allegiance, locate, options)
 
-    hooks: list[Hook]
-    tag: str | None
-    seed: Callable[[], Checkpoint] | None
-    check: CheckCommand | None
-    in_place: bool
-    allegiance: Allegiance
+
+def _hooks(options: PullOptions) -> list[Hook]:
+    hooks: list[Hook] = []
+    timeout = options.get("hook_timeout", _HOOK_TIMEOUT)
+    if specs := as_globs(options.get("engines", ())):
+        from pulse_cli.engines.kinds import engine_hooks
+
+        hooks += engine_hooks(specs, timeout, options.get("max_paused", 1), options.get("audit_every"))
+    if command := options.get("on_update"):
+        hooks.append(CommandHook(command, timeout))
+    return hooks
 
 
 class _RejectedBeforeError(Exception):
     """The chosen version has failed the check already."""
 
 
-class Puller:
-    def __init__(self, stream: Stream, dest: StrPath, threads: Threads, plan: Plan) -> None:
+class FolderUpdater:
+    def __init__(
+        self,
+        stream: Stream,
+        dest: StrPath,
+        threads: Threads,
+        hooks: list[Hook],
+        allegiance: Allegiance,
+        locate: Locator,
+        options: PullOptions,
+    ) -> None:
+        check, in_place, name = options.get("check"), options.get("in_place", False), options.get("report")
+        timeout = options.get("hook_timeout", _HOOK_TIMEOUT)
+        self._checker = None if check is None else CheckCommand(check, timeout, stream.url)
         if is_url(dest):
             raise InputError("DEST must be a local folder", hint="`pulse mirror` copies a stream to a store")
         if not is_url(stream.url) and Path(stream.url).resolve() == Path(dest).resolve():
             raise InputError(f"{dest} is the stream itself")
-        if plan.check and plan.in_place:
+        if check and in_place:
             detail = "an update in place has no copy of the new version to check"
             raise InputError(f"{option('check')} cannot go with {option('in_place', True)}", detail=detail)
-        kind = InPlaceFolder if plan.in_place else PulledFolder
-        is_sparse = any(hook.takes_changes for hook in plan.hooks)
-        self.folder = kind(dest, threads, keep_previous=not plan.in_place, records_changes=is_sparse)
+        kind = InPlaceFolder if in_place else PulledFolder
+        is_sparse = any(hook.takes_changes for hook in hooks)
+        self.folder = kind(dest, threads, keep_previous=not in_place, records_changes=is_sparse)
         self.folder.distrust()  # anything may have happened to it since the last process
         self.monitor = Monitor()
-        self._stream, self._plan, self._seed = stream, plan, plan.seed
-        self._follower = Follower(stream, self.folder, threads, plan.tag)
-        self._hooks = HookRunner(plan.hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
+        self._stream, self._allegiance, self._locate = stream, allegiance, locate
+        self._tag, self._seed = options.get("tag"), options.get("seed")
+        self._follower = Follower(stream, self.folder, threads, self._tag)
+        self._hooks = HookRunner(hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
         self._reported: str | None = None
         self._rejected: tuple[str, RejectedError] | None = None  # a version's id, and why
         self._judged: tuple[Version | None, Version | None, bool] = None, None, False
         self._is_registered = False
         self._hooks.finish_interrupted()
+        self.reporter = None if name is None else Reporter(stream.store, name, self.folder, self._tag, self._problem)
 
-    @property
-    def problem(self) -> str | None:
+    def _problem(self) -> str | None:
         return self.monitor.problem or (str(self._rejected[1]) if self._rejected else None)
 
     def tend_hooks(self) -> None:
@@ -123,18 +153,16 @@ class Puller:
     def update(self, step: int | None = None, number: int | None = None, *, is_waiting: bool = False) -> Fetched:
         if not self.folder.own.exists():
             self._is_registered = False
-            self._stream.select(step=step, number=number, tag=self._plan.tag)  # a mistyped URL leaves no folder
+            self._stream.select(step=step, number=number, tag=self._tag)  # a mistyped URL leaves no folder
         with self.folder.locked():
             if not self._is_registered or self._hooks.is_lost():
                 self._hooks.register()
                 self._is_registered = True
             fetched = self._follower.stage(partial(self._choose, step, number, is_waiting), self._seeds)
-            if self._seed and (fetched.anchor or fetched.base):
+            if self._seed is not None and (fetched.anchor or fetched.base):
                 log.warning("the seed matches no version near %d, so it was not used", fetched.version.number)
             self._check(fetched)
-            self._plan.allegiance.remember(
-                fetched.version.stream, self._stream.url, self._if_abandoned(fetched.version)
-            )
+            self._allegiance.remember(fetched.version.stream, self._stream.url, self._if_abandoned(fetched.version))
             self._follower.commit(fetched)
         if metrics := self.monitor.metrics:
             metrics.saw(0, None)
@@ -179,7 +207,7 @@ class Puller:
         if held and self.monitor.metrics:
             self.monitor.metrics.holds(held.number, held.step)
         target = self._follower.select(step, number, is_waiting=is_waiting)
-        self._plan.allegiance.check(target.stream, self._stream.url)
+        self._allegiance.check(target.stream, self._stream.url)
         self._measure_lag(held, target)
         if self._rejected and self._rejected[0] == target.id:
             raise _RejectedBeforeError
@@ -190,13 +218,13 @@ class Puller:
         if not self.monitor.metrics:
             return
         is_current = held and held.id == target.id
-        goal = Goal(self._stream, target, target) if is_current else Goal.of(self._stream, target, self._plan.tag)
+        goal = Goal(self._stream, target, target) if is_current else Goal.of(self._stream, target, self._tag)
         lag = goal.lag_of(held)
         self.monitor.metrics.saw(target.number if lag is None else lag, goal.behind_since(held))
 
     def _seeds(self) -> list[Checkpoint]:
         try:
-            return [self._seed()] if self._seed else []
+            return [] if self._seed is None else [open_seed(self._locate(self._seed))]
         except InputError as error:
             if not self.folder.receipt():
                 raise
@@ -206,21 +234,21 @@ class Puller:
 
     def _if_abandoned(self, version: Version) -> str | None:
         """Only a tag can keep a follower on such a version. It is judged again whenever the head or the tag moves."""
-        if self._plan.tag is None:
+        if self._tag is None:
             return None
         if self._judged[:2] != (version, head := self._stream.seen_head):
             self._judged = version, head, bool(head and self._stream.is_abandoned(version, head))
         return version.id if self._judged[2] else None
 
     def _check(self, fetched: Fetched) -> None:
-        if self._plan.check and self.folder.staged_folder():
+        if self._checker and self.folder.staged_folder():
             try:
                 with fetched.timing("check"):
-                    self._plan.check.judge(self.folder, fetched.receipt)
+                    self._checker.judge(self.folder, fetched.receipt)
             except RejectedError as error:
                 self._rejected = fetched.version.id, error
                 raise
-        elif self._plan.check and self._reported is None:
+        elif self._checker and self._reported is None:
             log.info("%s has version %d already, so it is not checked", self.folder.path, fetched.version.number)
 
     def _engine_updates(self) -> list[EngineUpdate]:

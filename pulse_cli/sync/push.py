@@ -1,13 +1,14 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Unpack
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.listing import Globs, as_globs
+from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
-from pulse_cli.pools import Progress, Threads
+from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.version_writer import PushResult, Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
@@ -17,45 +18,50 @@ from pulse_cli.stores.placement import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
+from pulse_cli.sync.options import PushOptions, refuse_unknown
 
 
-def push(
-    checkpoint: StrPath,
-    url: Url,
-    *,
-    step: int | None = None,
-    anchor_every: int | None = None,
-    rewind: bool = False,
-    cast: str | None = None,
-    keep: Globs = (),
-    include: Globs = (),
-    exclude: Globs = (),
-    training_state: bool = False,
-    allow_missing: bool = False,
-    allow_files: Globs = (),
-    allow_secrets: Globs = (),
-    allow_nan: bool = False,
-    refuse_nan: bool = False,
-    sign_key: StrPath | None = None,
-    storage_options: StorageOptions | None = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
-    base: str | None = None,
-) -> PushResult:
+def push(checkpoint: StrPath, url: Url, *, step: int | None = None, **options: Unpack[PushOptions]) -> PushResult:
     """Publish a checkpoint as the next version of a stream, which the first push creates.
 
     Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
     What must not be handed on raises InputError, unless one of the `allow` options names it.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     """
-    pool = Threads(threads, progress)
-    gate = Gate(allow_files, allow_secrets, training_state, allow_missing, allow_nan, refuse_nan)
-    reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate)
+    setup = PushSetup(url, options)
     check_apart(checkpoint, url)
-    with Locator(storage_options, pool.count, beside=url) as locate:
-        target, left_out = reading.open(locate(checkpoint))
-        with opened_publisher(url, storage_options, anchor_every, sign_key, pool, gate, base) as publisher:
-            return replace(publisher.publish(target, step, Rewind.asked(rewind)).result(), left_out=left_out)
+    with setup.locator() as locate:
+        target, left_out = setup.reader.open(locate(checkpoint))
+        with setup.publisher() as publisher:
+            return replace(publisher.publish(target, step, Rewind.asked(setup.rewind)).result(), left_out=left_out)
+
+
+class PushSetup:
+    """What `push` and `watch` make of their options."""
+
+    def __init__(self, url: Url, options: PushOptions) -> None:
+        refuse_unknown(options, PushOptions)
+        self._url, self._options, self._storage = url, options, options.get("storage_options")
+        self._threads = Threads(options.get("threads"), options.get("progress"))
+        self.rewind = options.get("rewind", False)
+        gate = Gate(
+            allow_files=options.get("allow_files", ()),
+            allow_secrets=options.get("allow_secrets", ()),
+            training_state=options.get("training_state", False),
+            allow_missing=options.get("allow_missing", False),
+            allow_nan=options.get("allow_nan", False),
+            refuse_nan=options.get("refuse_nan", False),
+        )
+        include, exclude = as_globs(options.get("include", ())), as_globs(options.get("exclude", ()))
+        self.reader = SaveReader(options.get("cast"), as_globs(options.get("keep", ())), include, exclude, gate)
+
+    def locator(self) -> Locator:
+        return Locator(self._storage, self._threads.count, beside=self._url)
+
+    def publisher(self) -> contextlib.AbstractContextManager[VersionWriter[Checkpoint]]:
+        options, gate = self._options, self.reader.gate
+        anchor_every, sign_key, base = options.get("anchor_every"), options.get("sign_key"), options.get("base")
+        return opened_publisher(self._url, self._storage, anchor_every, sign_key, self._threads, gate, base)
 
 
 @contextlib.contextmanager

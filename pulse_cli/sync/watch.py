@@ -9,26 +9,24 @@ from collections.abc import Iterator
 from concurrent import futures
 from dataclasses import replace
 from functools import partial
+from typing import Unpack
 
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
-from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.monitor import Monitor
 from pulse_cli.formats.errors import ConflictError, DamagedError, HeldError, InputError, RefusedError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
-from pulse_cli.pools import Progress, Threads
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
-from pulse_cli.saves.gate import Gate
 from pulse_cli.saves.reading import SaveReader
 from pulse_cli.saves.series import Save, Series
-from pulse_cli.stores.locating import Locator
-from pulse_cli.stores.urls import StorageOptions, Url, is_url, scheme_of
+from pulse_cli.stores.urls import Url, is_url, scheme_of
 from pulse_cli.streams.outlines import stored_outline
-from pulse_cli.sync.push import opened_publisher
+from pulse_cli.sync.options import PushOptions
+from pulse_cli.sync.push import PushSetup
 from pulse_cli.waiting import poll
 
 log = logging.getLogger("pulse")
@@ -45,44 +43,26 @@ def watch(
     settle: float = 3.0,
     step_pattern: str | None = None,
     stop: threading.Event | None = None,
-    anchor_every: int | None = None,
-    rewind: bool = False,
-    cast: str | None = None,
-    keep: Globs = (),
-    include: Globs = (),
-    exclude: Globs = (),
-    training_state: bool = False,
-    allow_missing: bool = False,
-    allow_files: Globs = (),
-    allow_secrets: Globs = (),
-    allow_nan: bool = False,
-    refuse_nan: bool = False,
-    sign_key: StrPath | None = None,
-    storage_options: StorageOptions | None = None,
-    threads: int | None = None,
-    progress: Progress | None = None,
-    base: str | None = None,
     metrics: str | None = None,
+    **options: Unpack[PushOptions],
 ) -> Iterator[PushResult]:
     """Push each subfolder once it is whole and has not changed for `settle` seconds.
 
     Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
     are sent too, and a trainer that restarts from an earlier step is followed. `rewind` lifts a hold that
     stands when the watcher starts, and no later one.
-    `base` is as for `push`, and `metrics` as for `follow`.
+    The other options are those of `push`, and `metrics` is as for `follow`.
     """
-    gate = Gate(allow_files, allow_secrets, training_state, allow_missing, allow_nan, refuse_nan)
-    reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate)
-    casting.check_cast(cast, reader.keep)
+    setup = PushSetup(url, options)
+    casting.check_cast(setup.reader.cast, setup.reader.keep)
     if is_url(folder) and scheme_of(str(folder)) == "hf":
         raise InputError("a model on the hub has no saves to watch")
-    pool, monitor = Threads(threads, progress), Monitor()
+    monitor = Monitor()
     monitor.problem = "it has not reached the store yet"
     with contextlib.ExitStack() as stack:
-        locate = stack.enter_context(Locator(storage_options, pool.count, beside=url))
-        series = Series(locate(folder), reader, settle, step_pattern)
-        opening = opened_publisher(url, storage_options, anchor_every, sign_key, pool, gate, base)
-        watcher = _Watcher(series, reader, stack.enter_context(opening), rewind, monitor)
+        locate = stack.enter_context(setup.locator())
+        series = Series(locate(folder), setup.reader, settle, step_pattern)
+        watcher = _Watcher(series, setup.reader, stack.enter_context(setup.publisher()), setup.rewind, monitor)
         stack.enter_context(monitor.serving(metrics, lambda: monitor.problem or watcher.problem))
         yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
         yield from (published.committed for published in watcher.unreported)

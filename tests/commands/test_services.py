@@ -11,11 +11,13 @@ import threading
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import pulse_cli
 from pulse_cli import disk, waiting
-from pulse_cli.commands import options, sync
+from pulse_cli.commands.main import app
 from pulse_cli.formats.errors import OutageError
+from pulse_cli.sync.options import PullOptions, PushOptions
 from tests.support import runs
 from tests.support.cli import COMMAND, eventually, pulse, running
 from tests.support.engines import serving
@@ -204,11 +206,38 @@ def test_a_failing_hook_is_not_tried_again_past_the_deadline(steps):
 
 
 @pytest.mark.parametrize(
-    ("command", "verbs"),
-    [(sync.push, ("push", "watch")), (sync.pull, ("pull", "follow")), (sync.mirror, ("mirror", "follow_mirror"))],
+    ("command", "verb", "kind"),
+    [
+        ("push a b", "push", PushOptions),
+        ("push a b --watch", "watch", PushOptions),
+        ("pull a b", "pull", PullOptions),
+        ("pull a b --follow", "follow", PullOptions),
+        ("mirror a b", "mirror", None),
+        ("mirror a b --follow", "follow_mirror", None),
+        ("loco-init a b --trainers c", "loco_init", None),
+        ("loco-pull a b", "loco_pull", None),
+        ("loco-push a b --trainer c --round 1", "loco_push", None),
+        ("loco-merge a", "loco_merge", None),
+        ("loco-set a", "loco_set", None),
+    ],
 )
-def test_every_flag_reaches_the_library(command, verbs):
-    flags = {name for name, given in inspect.signature(command).parameters.items() if given.default is not given.empty}
-    for flag in flags - {"watch", "follow", "as_json", "quiet"}:
-        value = ["key=value"] if flag.endswith("_option") else "1"
-        assert any(options.keywords(getattr(pulse_cli, verb), {flag: value}) for verb in verbs), flag
+def test_a_command_passes_every_keyword_to_the_library(command, verb, kind, monkeypatch):
+    parameters = inspect.signature(getattr(pulse_cli, verb)).parameters.values()
+    keywords = {one.name for one in parameters if one.kind is one.KEYWORD_ONLY}.union(
+        kind.__annotations__ if kind else ()
+    )
+    passed = set()
+
+    def record(*_, **given):
+        passed.update(given)
+        raise pulse_cli.ConflictError("that is all")
+
+    monkeypatch.setattr(pulse_cli, verb, record)
+    assert CliRunner().invoke(app, command.split()).exit_code == pulse_cli.ConflictError.exit_code
+    assert passed == keywords - {"stop"}
+
+
+@pytest.mark.parametrize("verb", ["push", "watch", "pull", "follow"])
+def test_a_mistyped_keyword_is_refused(verb):
+    with pytest.raises(TypeError, match="'trusted'"):
+        next(getattr(pulse_cli, verb)("a", "b", trusted="key"))

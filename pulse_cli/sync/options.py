@@ -1,0 +1,58 @@
+"""The keyword arguments that a single push or pull shares with its service."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypedDict
+
+from pulse_cli.checkpoints.listing import Globs
+from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.pools import Progress
+from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.streams.stream import Keys
+
+
+class _Common(TypedDict, total=False):
+    storage_options: StorageOptions | None
+    threads: int | None
+    progress: Progress | None
+
+
+class PushOptions(_Common, total=False):
+    """Of `push` and `watch`."""
+
+    anchor_every: int | None
+    rewind: bool
+    base: str | None
+    cast: str | None
+    keep: Globs
+    include: Globs
+    exclude: Globs
+    training_state: bool
+    allow_files: Globs
+    allow_secrets: Globs
+    allow_missing: bool
+    allow_nan: bool
+    refuse_nan: bool
+    sign_key: StrPath | None
+
+
+class PullOptions(_Common, total=False):
+    """Of `pull` and `follow`."""
+
+    tag: str | None
+    seed: StrPath | None
+    check: str | None
+    on_update: str | None
+    engines: str | Iterable[str]
+    max_paused: int
+    audit_every: int | None
+    hook_timeout: float
+    report: str | None
+    in_place: bool
+    trust: Keys
+    switch: bool
+
+
+def refuse_unknown(options: Mapping[str, object], kind: type[_Common]) -> None:
+    """As Python does for a plain keyword, since a mistyped `trust` must not be ignored."""
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"got an unexpected keyword argument {min(unknown)!r}")
