@@ -63,7 +63,8 @@ class RunCache:
     def tidy(self) -> None:
         cached = self.round()
         for path in (self._folder / "snapshots").glob("*"):
-            if not cached or owner_of(path.name) != (cached.number, cached.id):
+            is_ours = (owner := owner_of(path.name)) is not None and path.is_file()
+            if is_ours and (not cached or owner != (cached.number, cached.id)):
                 disk.remove(path)
 
     def _move_to(self, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import hashlib
+import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -19,6 +20,7 @@ from pulse_cli.stores.objects import TRANSFERS, BrokenObjectError, combined_hash
 from pulse_cli.stores.store import Store
 
 _Part = tuple[StoredObject, int]
+_OWN_NAME = re.compile(r"[0-9a-f]{64}\.[0-9]+")
 
 
 class Transfer:
@@ -105,7 +107,7 @@ class Downloads:
     def keep_only(self, objects: Iterable[StoredObject]) -> None:
         wanted = {member.sha256 for stored in objects for member in stored.members}
         for path in self._folder.glob("*"):
-            if path.stem not in wanted:
+            if _OWN_NAME.fullmatch(path.name) and path.stem not in wanted and path.is_file():
                 disk.remove(path)
 
     def _file(self, stored: StoredObject, number: int) -> Path:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file as load_torch, save_file as save_torch
 import pulse_cli
 from pulse_cli import ConflictError, DamagedError, InputError, TimedOutError, WrongBaseError, disk
 from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.folders.cache import cache_root
 from pulse_cli.kernels.choice import available
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.global_weights import global_weights
@@ -363,3 +364,20 @@ def test_a_reset_replaces_a_shard_that_can_never_be_delivered():
     with pytest.raises(DamagedError):
         play("run", 1, "a")
     assert pulse_cli.loco_push("a1", "run", trainer="a", round=1, state="state", reset_buffer=True).pushed
+
+
+def test_tidying_the_cache_deletes_only_what_pulse_wrote():
+    start()
+    play("run", 1)
+    pulse_cli.loco_merge("run")
+    (folder,) = (cache_root() / "runs").glob("*/")
+    page, part = f"{9:010}-{'a' * 16}-weights-00000.safetensors", f"{'a' * 64}.0"
+    stale = [folder / "snapshots" / page, folder / "downloads" / part]
+    theirs = [folder / name for name in ("snapshots/results.csv", "downloads/results.csv", "downloads/data/1.0")]
+    theirs.append(folder / "downloads" / f"{'b' * 64}.0" / "results.csv")
+    for file in stale + theirs:
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("text")
+    play("run", 2)
+    pulse_cli.loco_merge("run")
+    assert [file for file in stale + theirs if file.exists()] == theirs
