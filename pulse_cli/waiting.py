@@ -108,9 +108,9 @@ def sleep(seconds: float) -> None:
     (_patience.get().stop or threading.Event()).wait(seconds if left is None else min(seconds, left))
 
 
-def pauses(longest: float) -> Iterator[float]:
-    """They start short, so that a brief wait costs little."""
-    pause = longest / 64
+def pauses(longest: float = _LONGEST_BACK_OFF, first: float | None = None) -> Iterator[float]:
+    """The back-off of every retry loop. Its pauses double, and start short so that a brief wait costs little."""
+    pause = longest / 64 if first is None else first
     while True:
         yield pause
         pause = min(2 * pause, longest)
@@ -169,8 +169,9 @@ def _gist(fault: Exception) -> str:
     return fault.message if isinstance(fault, OutageError) else str(fault)
 
 
-def back_off(last_pause: float, interval: float) -> float:
-    return max(min(2 * last_pause, _LONGEST_BACK_OFF), interval)
+def _pauses_after_faults(interval: float) -> Iterator[float]:
+    longest = max(_LONGEST_BACK_OFF, interval)
+    return pauses(longest, first=min(2 * interval, longest))
 
 
 def poll(
@@ -186,7 +187,7 @@ def poll(
     """
     if interval <= 0:
         raise InputError("the interval must be more than zero")
-    stop, pause, complaint = stop or threading.Event(), interval, ""
+    stop, gaps, complaint = stop or threading.Event(), _pauses_after_faults(interval), ""
     has_connected = is_fault = False
     while not stop.is_set():
         try:
@@ -198,19 +199,20 @@ def poll(
             is_refusal = isinstance(error, StoreError) and not isinstance(error, OutageError)
             if not may_pass(error) or (is_refusal and not has_connected):
                 raise
+            if not is_fault:
+                gaps = _pauses_after_faults(interval)
             is_fault = not isinstance(error, NotYetError)
             if complaint != (complaint := _gist(error)):
                 log.warning("%s; trying again", error, extra={"fault": error if is_fault else None})
             has_connected |= not isinstance(error, StoreError)
-            pause = back_off(pause, interval) if is_fault else interval
         else:
             if is_fault:
                 log.info("the fault has passed")
-            pause, complaint = interval, ""
-            has_connected, is_fault = True, False
+            has_connected, is_fault, complaint = True, False, ""
             if result is not None:
                 yield result
                 continue
+        pause = next(gaps) if is_fault else interval
         with patience(None, stop):
             for _ in range(int(pause / interval) - 1):
                 sleep(interval)

@@ -9,10 +9,11 @@ from dataclasses import replace
 import tenacity
 
 from pulse_cli.engines.client import RequestError
-from pulse_cli.engines.notes import Note, Notes
 from pulse_cli.engines.origins import outline_at_start
+from pulse_cli.engines.outlines import read_outline, write_outline
 from pulse_cli.engines.server import UNKNOWN, Condition, NeedsRestartError, Server
-from pulse_cli.folders.hooks import EngineUpdate, Update, hook_file
+from pulse_cli.folders.hook_states import HookRecord, Note
+from pulse_cli.folders.hooks import EngineUpdate, Update
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.wording import some_of
 from pulse_cli.waiting import raise_if_stopped
@@ -57,7 +58,7 @@ class EngineHook:
             condition = self._server_for(update).condition()
         except PulseError as error:
             return f"cannot be asked what it serves: {error}"
-        note = self._notes(update).read()
+        note = self._record(update).read().note
         if condition.label not in (None, str(update.identity.number)):
             return f"reports version {condition.label}"
         if note and (note.life, note.mark, note.loaded) != (condition.life, condition.mark, update.identity.id):
@@ -73,18 +74,18 @@ class EngineHook:
         except PulseError:
             return False
 
-    def _notes(self, update: Update) -> Notes:
-        return Notes(hook_file(update.hooks, self.key))
+    def _record(self, update: Update) -> HookRecord:
+        return HookRecord.of(update.hooks, self.key)
 
     def _update(self, server: Server, condition: Condition, update: Update) -> EngineUpdate:
-        notes = self._notes(update)
+        record = self._record(update)
         note = self._note_of_this_life(server, condition, update)
         if not note.is_loading:
             note = replace(note, failures=condition.failures)
         _check_no_reload_failed(server, condition, note)
         if note.drift and (note.loaded, note.mark) == (update.identity.id, condition.mark) and not condition.is_paused:
             raise _drifted(note.drift)
-        served, outline = notes.read_outline(), server.outline(update)
+        served, outline = read_outline(record.file), server.outline(update)
         if served and not outline.config:  # the server goes on with the one that it has
             outline = replace(outline, config=served.config)
         if served and (misfits := outline.misfits(served)):
@@ -92,21 +93,21 @@ class EngineHook:
                 f"version {update.identity.number} does not fit the running model",
                 detail=f"{some_of(misfits)}; restart the server on {update.dest}",
             )
-        _check_can_load(server, update, note, notes)
+        _check_can_load(server, update, note, record)
         is_in_doubt = note.is_loading or condition.label == UNKNOWN or condition.is_paused
         reason = _reason_to_distrust(note, is_in_doubt) or server.prepare(update)
         with self._pauses:
             raise_if_stopped("it waited for its turn to pause")
             report, note = self._in_a_pause(server, update, note, reason, is_in_doubt)
         if outline != served:
-            notes.write_outline(outline)
+            write_outline(record.file, outline)
         if report.audited and note.drift:
             raise _drifted(note.drift)
         return report
 
     def _note_of_this_life(self, server: Server, condition: Condition, update: Update) -> Note:
-        notes = self._notes(update)
-        note = notes.read()
+        record = self._record(update)
+        note = record.read().note
         has_lost_label = condition.label is not None and condition.label != UNKNOWN and not condition.label.isdecimal()
         if note and note.life == condition.life and not (condition.life is None and note.loaded and has_lost_label):
             return note
@@ -117,16 +118,16 @@ class EngineHook:
                 f"cannot tell whether a version fits the running model, which was started on {started_with}",
                 detail=f"that cannot be read here, or has changed since; restart the server on {update.dest}",
             )
-        notes.write_outline(outline)
-        notes.write(note := Note(condition.life))
+        write_outline(record.file, outline)
+        record.write_note(note := Note(condition.life))
         return note
 
     def _in_a_pause(
         self, server: Server, update: Update, note: Note, reason: str | None, is_in_doubt: bool
     ) -> tuple[EngineUpdate, Note]:
-        notes, label = self._notes(update), str(update.identity.number)
+        record, label = self._record(update), str(update.identity.number)
         is_audit = reason is None and self._audit_every is not None and note.unaudited + 1 >= self._audit_every
-        notes.write(replace(note, is_loading=True))
+        record.write_note(replace(note, is_loading=True))
         start, may_resume = time.monotonic(), not is_in_doubt
         try:
             server.pause()
@@ -143,12 +144,14 @@ class EngineHook:
             if may_resume or (isinstance(error, _UntouchedError) and not is_in_doubt):
                 with contextlib.suppress(PulseError):  # also after a pause whose answer was lost
                     _resume(server)
-                notes.write(note)
+                record.write_note(note)
             raise
         _resume(server)
         seconds = round(time.monotonic() - start, 4)
         unaudited = 0 if reason or is_audit else note.unaudited + 1
-        notes.write(note := Note(note.life, update.identity.id, after.mark, False, unaudited, drift or note.drift))
+        record.write_note(
+            note := Note(note.life, update.identity.id, after.mark, False, unaudited, drift or note.drift)
+        )
         how = server.whole_update if reason else "sparse"
         return EngineUpdate(self.name, how, reason or "the server held the version before", seconds, is_audit), note
 
@@ -164,14 +167,14 @@ def _check_no_reload_failed(server: Server, condition: Condition, note: Note) ->
         raise PulseError("a reload has failed", detail=_WRECKED)
 
 
-def _check_can_load(server: Server, update: Update, note: Note, notes: Notes) -> None:
+def _check_can_load(server: Server, update: Update, note: Note, record: HookRecord) -> None:
     if note.refusal:
         raise PulseError(note.refusal)
     try:
         server.check_can_load(update)
     except NeedsRestartError as error:
         if note.life:  # or the restart would go unnoticed
-            notes.write(replace(note, refusal=str(error)))
+            record.write_note(replace(note, refusal=str(error)))
         raise
 
 

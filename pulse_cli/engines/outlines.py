@@ -1,11 +1,15 @@
 """What a running server cannot change about its model: the tensors' shapes, and the config that it was built from."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
+
+from pulse_cli import disk, staging
 from pulse_cli.checkpoints.listing import Selection
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE
@@ -86,3 +90,17 @@ def _settings(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _shown(value: object) -> str:
     return "unset" if value is None else f"{value!r:.60}"
+
+
+def read_outline(record: Path) -> Outline | None:
+    """That of the served model. It lies beside the hook's record, since it is large and seldom changes."""
+    with contextlib.suppress(FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(record.with_suffix(".outline").read_bytes(), type=Outline)
+    return None
+
+
+def write_outline(record: Path, outline: Outline | None) -> None:
+    if outline:
+        staging.replace_file(record.with_suffix(".outline"), msgspec.json.encode(outline))
+    else:
+        disk.remove(record.with_suffix(".outline"))

@@ -60,7 +60,7 @@ class Server(ABC):
     def pause(self) -> None: ...
 
     def commit(self, update: Update) -> str | None:
-        """Write what is prepared. A worker that cannot do so reloads instead, and this gives its reason."""
+        """Write what is prepared. A rank that cannot do so reloads instead, and this gives its reason."""
         raise NotImplementedError
 
     @abstractmethod

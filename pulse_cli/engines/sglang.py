@@ -17,7 +17,7 @@ from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import PulseError
 
 LOADER = "pulse_cli.engines.sglang_worker.load"
-QUESTION = "pulse:"  # starts a name that is meant for pulse's worker, and is no parameter's
+QUESTION = "pulse:"  # starts a name that is meant for pulse's loader, and is no parameter's
 
 _LOAD_TIMES = re.compile(r"^sglang:weight_load_duration_seconds\{.*$", re.MULTILINE)
 _NOTHING_WAS_READ = "Failed to get weights iterator"
@@ -116,7 +116,7 @@ class SparseSglang(Sglang):
     """A server that has `sglang_worker.load` as a custom weight loader. Its mark is the digest that the ranks hold.
 
     A loader can give no answer, and is only called once no request runs. So orders that write go to the loader,
-    and questions go through `/get_weights_by_name`, which the worker answers once it has had its first order.
+    and questions go through `/get_weights_by_name`, which the loader answers once it has had its first order.
     """
 
     def check_can_load(self, update: Update) -> None:
@@ -158,7 +158,7 @@ class SparseSglang(Sglang):
         return " ".join(sorted(set(map(str, self._ask("digest") or [None])))), True
 
     def _ask(self, question: str, update: Update | None = None) -> list[Any] | None:
-        """Each rank's answer, or None if the worker is not there yet."""
+        """Each rank's answer, or None if the loader is not there yet."""
         request = {"name": QUESTION + _message(question, update)}
         try:
             numbers = self._post("/get_weights_by_name", request, None if update else QUICK)

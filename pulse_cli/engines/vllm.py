@@ -1,7 +1,7 @@
 """vLLM's routes, which need VLLM_SERVER_DEV_MODE=1.
 
-With several workers, vLLM stops reading their answers at the first failure, and from then on takes each of the
-others' answers for that of the next call. So a call that has failed in the workers is never repeated.
+With several ranks, vLLM stops reading their answers at the first failure, and from then on takes each of the
+others' answers for that of the next call. So a call that has failed in the ranks is never repeated.
 """
 
 import contextlib
@@ -61,7 +61,7 @@ class Vllm(Server):
         if not (file := probe / "nothing.safetensors").exists():
             staging.replace_file(file, _NO_TENSORS)
         with self._paused_if_a_reset_could_hurt(update), self._checking(update):
-            self._call_workers("reload_weights", weights_path=str(probe), is_checkpoint_format=False)
+            self._call_ranks("reload_weights", weights_path=str(probe), is_checkpoint_format=False)
         self._sees_dest_in = self._life
 
     def pause(self) -> None:
@@ -70,7 +70,7 @@ class Vllm(Server):
 
     def reload(self, update: Update) -> None:
         self._loads_before = _count_of_loads(self._metrics())
-        self._call_workers("reload_weights", weights_path=str(update.path))
+        self._call_ranks("reload_weights", weights_path=str(update.path))
 
     def own_mark(self, update: Update) -> str | None:
         return None if self._loads_before is None else f"{self._loads_before + 1} loads"
@@ -118,7 +118,7 @@ class Vllm(Server):
 
     @contextlib.contextmanager
     def _paused_if_a_reset_could_hurt(self, update: Update) -> Iterator[None]:
-        """Even an empty reload drops the workers' adapters and encoded images, which running requests may need."""
+        """Even an empty reload drops the ranks' adapters and encoded images, which running requests may need."""
         has_encoder = any(key.endswith(("vision_config", "audio_config")) for key in self.outline(update).config)
         has_adapters = any(model.get("parent") for model in self._models())
         if not (has_encoder or has_adapters) or self._client.get("/is_paused").get("is_paused"):
@@ -133,7 +133,7 @@ class Vllm(Server):
     def _models(self) -> list[dict[str, Any]]:
         return list(self._client.get("/v1/models").get("data", []))
 
-    def _call_workers(self, method: str, timeout: float | None = None, /, **arguments: object) -> list[Any]:
+    def _call_ranks(self, method: str, timeout: float | None = None, /, **arguments: object) -> list[Any]:
         request = {"method": method, "kwargs": arguments}
         return list(self._client.post("/collective_rpc", request, timeout or self._timeout).get("results", []))
 
@@ -144,34 +144,34 @@ def _count_of_loads(metrics: str, status: str = "") -> int | None:
 
 
 class SparseVllm(Vllm):
-    """A vLLM server that runs `vllm_worker.PulseWorker`. Its mark is the digest that the workers hold."""
+    """A vLLM server that runs `vllm_worker.PulseWorker`. Its mark is the digest that the ranks hold."""
 
     _extension: tuple[str | None, bool] = None, False  # a life, and whether the server has it in that life
 
     def check_can_load(self, update: Update) -> None:
-        if not all(answer["sees"] for answer in self._call_workers("pulse_sees", **self._arguments(update))):
+        if not all(answer["sees"] for answer in self._call_ranks("pulse_sees", **self._arguments(update))):
             raise self._cannot_see(update)
 
     def prepare(self, update: Update) -> str | None:
-        answers = self._call_workers("pulse_prepare", changes_path=str(update.changes), **self._arguments(update))
+        answers = self._call_ranks("pulse_prepare", changes_path=str(update.changes), **self._arguments(update))
         return next(filter(None, answers), None)
 
     def commit(self, update: Update) -> str | None:
-        return next(filter(None, self._call_workers("pulse_commit", **self._arguments(update))), None)
+        return next(filter(None, self._call_ranks("pulse_commit", **self._arguments(update))), None)
 
     def reload(self, update: Update) -> None:
-        self._call_workers("pulse_update", **self._arguments(update))
+        self._call_ranks("pulse_update", **self._arguments(update))
 
     def own_mark(self, update: Update) -> str:
         return update.digest
 
     def _mark(self, metrics: str) -> str:
         life, has_extension = self._extension
-        if life is None or life != self._life:  # ask the server first, since asking its workers may be a failed call
+        if life is None or life != self._life:  # ask the server first, since asking its ranks may be a failed call
             has_extension = bool(self._parallel_config().get("worker_extension_cls", True))
         if has_extension:
             try:
-                digests = self._call_workers("pulse_digest", QUICK)
+                digests = self._call_ranks("pulse_digest", QUICK)
                 self._extension = self._life, True
                 return " ".join(sorted(set(map(str, digests))))
             except RequestError as error:

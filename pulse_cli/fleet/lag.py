@@ -4,6 +4,7 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from pulse_cli.fleet.readiness import Holding, Wanted
 from pulse_cli.formats.errors import DamagedError
 from pulse_cli.formats.stream import Identity, Version
 from pulse_cli.streams.stream import Stream
@@ -25,8 +26,13 @@ class Goal:
         version, moved = stream.tagged(tag, head)
         return cls(stream, head, version, moved)
 
-    def number_of(self, held: Identity | None) -> int | None:
-        return held.number if held and held.origin == self.version.stream else None
+    @property
+    def wanted(self) -> Wanted:
+        return Wanted("tag" if self.moved else "head", self.version.number)
+
+    def holding(self, holder: str, held: Identity | None, error: str | None = None) -> Holding:
+        number = held.number if held and held.origin == self.version.stream else None
+        return Holding(holder, number, self.lag_of(held), self._has_abandoned(held), error)
 
     def lag_of(self, held: Identity | None) -> int | None:
         """None unless it is this version or an ancestor. Numbers alone prove nothing, since a restore reuses them."""
@@ -37,7 +43,7 @@ class Goal:
                 return self.version.number - held.number
         return None
 
-    def has_abandoned(self, held: Identity | None) -> bool:
+    def _has_abandoned(self, held: Identity | None) -> bool:
         """Then no lag is small enough, and no tag makes it right."""
         if not held or held.number >= self.head.run_start or self.lag_of(held) is None:
             return False

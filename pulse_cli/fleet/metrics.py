@@ -22,8 +22,7 @@ except ImportError:
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _KINDS_OF_FAILURE = ("store", "damaged", "missing", "input", "failure", "hook", "check")
 
-Objection = Callable[[], str | None]
-"""Why the service is not ready, or None."""
+WhyNotReady = Callable[[], str | None]
 
 
 class Metrics:
@@ -78,7 +77,7 @@ class _Server(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def serving(address: str, objection: Objection) -> Iterator[Metrics]:
+def serving(address: str, why_not_ready: WhyNotReady) -> Iterator[Metrics]:
     metrics, (host, port) = Metrics(), _parsed(address)
 
     class Routes(MetricsHandler):
@@ -91,7 +90,7 @@ def serving(address: str, objection: Objection) -> Iterator[Metrics]:
             elif route == "/healthz":
                 self._answer(200, "alive")
             elif route == "/readyz":
-                reason = _asked(objection)
+                reason = _asked(why_not_ready)
                 self._answer(503 if reason else 200, reason or "ready")
             else:
                 self._answer(404, "the routes are /metrics, /healthz and /readyz")
@@ -117,9 +116,9 @@ def serving(address: str, objection: Objection) -> Iterator[Metrics]:
             server.shutdown()
 
 
-def _asked(objection: Objection) -> str | None:
+def _asked(why_not_ready: WhyNotReady) -> str | None:
     try:
-        return objection()
+        return why_not_ready()
     except (PulseError, OSError) as error:
         return str(error)
 

@@ -9,7 +9,7 @@ from pulse_cli.stores.urls import redacted
 from pulse_cli.waiting import NotYetError
 
 if TYPE_CHECKING:
-    from pulse_cli.fleet.metrics import Metrics, Objection
+    from pulse_cli.fleet.metrics import Metrics, WhyNotReady
 
 T = TypeVar("T")
 
@@ -20,12 +20,12 @@ class Monitor:
         self.problem: str | None = None
 
     @contextlib.contextmanager
-    def serving(self, address: str | None, objection: "Objection") -> Iterator[None]:
+    def serving(self, address: str | None, why_not_ready: "WhyNotReady") -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if address is not None:
                 from pulse_cli.fleet.metrics import serving
 
-                self.metrics = stack.enter_context(serving(address, objection))
+                self.metrics = stack.enter_context(serving(address, why_not_ready))
             yield
 
     def attempt(self, work: Callable[[], T]) -> T:

@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pulse_cli.fleet.status import FILES_CHANGED, has_changed
-from pulse_cli.folders.hook_runner import hook_states
-from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.folders.hook_states import hook_states
+from pulse_cli.folders.pulled_folder import FILES_CHANGED, PulledFolder
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.stream import HookReport, Report
 from pulse_cli.stores.store import Store
@@ -76,7 +75,7 @@ class Reporter:
                 return None
             receipt = self._folder.receipt()
             hooks = tuple(HookReport(s.name, s.succeeded, s.error) for s in hook_states(self._folder))
-            if receipt and has_changed(self._folder, receipt):
+            if receipt and self._folder.has_changed(receipt):
                 return Report(0.0, heartbeat, None, self._tag, hooks, FILES_CHANGED)
             held = receipt.identity if receipt else None
             return Report(0.0, heartbeat, held, self._tag, hooks, self._problem())

@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.lag import Goal
+from pulse_cli.fleet.readiness import DISK, Holding, Wanted, objections
 from pulse_cli.folders.following import Allegiance, following_of
-from pulse_cli.folders.hook_runner import HookState, are_hooks_running, hook_states
+from pulse_cli.folders.hook_states import HookState, are_hooks_running, hook_states
 from pulse_cli.folders.hooks import CommandHook, Update
-from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.folders.pulled_folder import FILES_CHANGED, PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.stream import HookReport, Identity
 from pulse_cli.formats.wording import option
@@ -15,8 +16,6 @@ from pulse_cli.pools import Threads, all_of
 from pulse_cli.replicas.replica import Receipt
 from pulse_cli.stores.urls import StorageOptions, Url, redacted
 from pulse_cli.streams.stream import Keys, opened_stream
-
-FILES_CHANGED = "files on disk have changed since they were pulled"
 
 
 @dataclass(frozen=True)
@@ -75,21 +74,21 @@ def status(
     folder = PulledFolder(dest, Threads(1))
     receipt, states = folder.receipt(), hook_states(folder)
     held = receipt.identity if receipt else None
+    number, step = (held.number, held.step) if held else (None, None)
     if local:
         label = redacted(str(url))
-        lagging = {state.name: _behind_the_disk(folder, state, held, max_lag) for state in states}
-        reason = _objection(label, folder, receipt, states, lagging) if held else "the disk has no version"
-        if held and following_of(folder).abandoned == held.id:
-            reason = f"its tag names version {held.number}, which a rollback or a rewind has abandoned"
+        is_abandoned = held is not None and following_of(folder).abandoned == held.id
+        holdings = [Holding(DISK, number, 0 if held else None, is_abandoned)]
+        holdings += [_against_the_disk(folder, state, held) for state in states]
+        reason = _why_not_ready(label, folder, receipt, states, holdings, Wanted("disk", number or 0), max_lag)
         hooks = list(map(HookStatus.of, states))
-        number, step = (held.number, held.step) if held else (None, None)
         return Status(label, str(dest), reason is None, reason, None, None, number, step, None, hooks)
 
     with opened_stream(url, storage_options, Allegiance(folder, trust).keys) as stream:
-        goal = Goal.of(stream, stream.require_head(held.number if held else None), tag)
-        lagging = {state.name: _behind(goal, state.name, state.succeeded, max_lag) for state in states}
-        reason = _behind(goal, "the disk", held, max_lag) or _objection(stream.url, folder, receipt, states, lagging)
-        version = goal.number_of(held)
+        goal = Goal.of(stream, stream.require_head(number), tag)
+        on_disk = goal.holding(DISK, held)
+        in_hooks = [goal.holding(state.name, state.succeeded, state.error) for state in states]
+        reason = _why_not_ready(stream.url, folder, receipt, states, [on_disk, *in_hooks], goal.wanted, max_lag)
         return Status(
             url=stream.url,
             dest=str(dest),
@@ -97,57 +96,53 @@ def status(
             reason=reason,
             head=goal.version.number,
             head_step=goal.version.step,
-            version=version,
-            step=held.step if held and version else None,
-            lag=goal.lag_of(held),
-            hooks=[HookStatus(state.name, goal.number_of(state.succeeded), state.error) for state in states],
+            version=on_disk.number,
+            step=step if on_disk.number else None,
+            lag=on_disk.lag,
+            hooks=[HookStatus(hook.holder, hook.number, hook.error) for hook in in_hooks],
             lag_seconds=goal.seconds_of(held),
             held=stream.is_held(goal.head),
         )
 
 
-def has_changed(folder: PulledFolder, receipt: Receipt) -> bool:
-    return not folder.looks_intact(receipt) and folder.receipt() == receipt  # or a pull has come between
-
-
-def _objection(
-    url: str, folder: PulledFolder, receipt: Receipt | None, states: list[HookState], lagging: dict[str, str | None]
-) -> str | None:
-    reasons = [FILES_CHANGED if receipt and has_changed(folder, receipt) else None]
-    reasons += [f"{state.name} failed: {state.error}" if state.error else lagging[state.name] for state in states]
-    if receipt and not any(reasons):
-        reasons += _engines_objections(url, folder, receipt, states)
-    return next(filter(None, reasons), None)
-
-
-def _behind(goal: Goal, what: str, held: Identity | None, max_lag: int) -> str | None:
-    if (number := goal.number_of(held)) is None:
-        return f"{what} has no version of this stream"
-    if goal.has_abandoned(held):
-        return f"{what} has version {number}, which a rollback or a rewind has abandoned"
-    if (lag := goal.lag_of(held)) is not None:
-        return f"{what} is {lag} versions behind" if lag > max_lag else None
-    if goal.moved and number > goal.version.number:
-        return f"{what} has version {number}, and the tag is at version {goal.version.number}"
-    return f"{what} has a version {number} that is not in the store; was that restored, or does it lag?"
-
-
-def _behind_the_disk(folder: PulledFolder, state: HookState, held: Identity | None, max_lag: int) -> str | None:
+def _against_the_disk(folder: PulledFolder, state: HookState, held: Identity | None) -> Holding:
     done = state.succeeded
     if not held or not done or done.origin != held.origin:
-        return f"{state.name} has no version of this stream"
-    if done == held or 0 < held.number - done.number <= max_lag or (state.is_running and are_hooks_running(folder)):
-        return None
-    return f"{state.name} has version {done.number}, and the disk has version {held.number}"
+        return Holding(state.name, None, None, error=state.error)
+    if done == held or (state.is_running and are_hooks_running(folder)):
+        return Holding(state.name, done.number, 0, error=state.error)
+    lag = held.number - done.number
+    return Holding(state.name, done.number, lag if lag > 0 else None, error=state.error)
 
 
-def _engines_objections(url: str, folder: PulledFolder, receipt: Receipt, states: list[HookState]) -> list[str | None]:
-    engines = [state for state in states if state.name != CommandHook.name]
+def _why_not_ready(
+    url: str,
+    folder: PulledFolder,
+    receipt: Receipt | None,
+    states: list[HookState],
+    holdings: list[Holding],
+    wanted: Wanted,
+    max_lag: int,
+) -> str | None:
+    """`holdings` are the disk's, and then those of `states`. The servers are asked only if all else is well."""
+    on_disk, *in_hooks = holdings
+    if receipt and folder.has_changed(receipt):
+        on_disk = replace(on_disk, defect=FILES_CHANGED)
+    if receipt and not any(objections([on_disk, *in_hooks], wanted, max_lag)):
+        defects = _defects_of_engines(url, folder, receipt, states)
+        in_hooks = [replace(hook, defect=defects.get(hook.holder)) for hook in in_hooks]
+    return next((objection.reason for objection in objections([on_disk, *in_hooks], wanted, max_lag)), None)
+
+
+def _defects_of_engines(
+    url: str, folder: PulledFolder, receipt: Receipt, states: list[HookState]
+) -> dict[str, str | None]:
+    engines = {state.name: state for state in states if state.name != CommandHook.name}
     if not engines:
-        return []
+        return {}
     from pulse_cli.engines.kinds import engine_hooks
 
-    def objection(state: HookState) -> str | None:
+    def defect(state: HookState) -> str | None:
         if state.is_running and are_hooks_running(folder):
             return None  # a routine pause must not take the server out of service
         if state.is_running or state.succeeded is None:
@@ -155,7 +150,7 @@ def _engines_objections(url: str, folder: PulledFolder, receipt: Receipt, states
         loaded = replace(Update.of(url, folder, folder.own / "current", receipt), identity=state.succeeded)
         why_not_serving = engine_hooks([state.name])[0].why_not_serving(loaded, is_follower=False)
         if why_not_serving and (now := [s for s in hook_states(folder) if s.name == state.name and s != state]):
-            return objection(now[0])  # an update began while it was asked
+            return defect(now[0])  # an update began while it was asked
         return why_not_serving and f"{state.name} {why_not_serving}"
 
-    return all_of(objection, engines, len(engines))
+    return dict(zip(engines, all_of(defect, engines.values(), len(engines)), strict=True))

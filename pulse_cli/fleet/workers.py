@@ -1,15 +1,15 @@
 """Lists the workers that report to a stream, and waits for them to catch up."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pulse_cli.fleet.lag import Goal, seconds_since
+from pulse_cli.fleet.readiness import DISK, Fault, Holding, Wanted, objections
 from pulse_cli.fleet.reporter import silence_after
 from pulse_cli.fleet.status import HookStatus
 from pulse_cli.formats.errors import DamagedError, InputError
-from pulse_cli.formats.stream import Identity, Report, Version
+from pulse_cli.formats.stream import HookReport, Identity, Report, Version
 from pulse_cli.formats.wording import option, some_of
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.reports import Heard, read_reports
@@ -104,28 +104,41 @@ def _survey(stream: Stream, demand: _Demand) -> Fleet:
         except NotYetError:
             return None
 
-    found = [_described(one, goal_for) for one in reports]
-    reason = None if demand.max_lag is None and demand.step is None else _objection(found, demand)
+    found, faults = [], {}
+    for heard in reports:
+        report = heard.report or _UNREADABLE
+        goal = goal_for(report.tag)
+        holdings, wanted = _holdings(report, goal), goal.wanted if goal else Wanted("tag", 0)
+        found.append(_described(heard, goal, holdings))
+        faults[heard.name] = {objection.fault for objection in objections(holdings, wanted, demand.max_lag)}
+    reason = None if demand.max_lag is None and demand.step is None else _objection(found, faults, demand)
     if demand.step is not None and not reason:
         counted = [one for one, worker in zip(reports, found, strict=True) if not worker.left and not worker.silent]
         reason = _objection_to_step(stream, head, demand.step, counted)
     return Fleet(stream.url, head.number, head.step, found, reason is None, reason)
 
 
-def _described(heard: Heard, goal_for: Callable[[str | None], Goal | None]) -> WorkerInfo:
+def _holdings(report: Report, goal: Goal | None) -> list[Holding]:
+    """Without a goal, its tag does not exist."""
+    holders = [HookReport(DISK, report.held, None), *report.hooks]
+    if goal is None:
+        return [Holding(one.name, None, None, error=one.error) for one in holders]
+    return [goal.holding(one.name, one.succeeded, one.error) for one in holders]
+
+
+def _described(heard: Heard, goal: Goal | None, holdings: list[Holding]) -> WorkerInfo:
     report, age = heard.report or _UNREADABLE, seconds_since(heard.time)
-    copies, goal = _copies(report), goal_for(report.tag)
-    lags = [goal.lag_of(copy) if goal else None for copy in copies]
+    lags = [holding.lag for holding in holdings]
     lag = None if None in lags else max(filter(None, lags), default=0)
     return WorkerInfo(
         name=heard.name,
         version=report.held.number if report.held else None,
         step=report.held.step if report.held else None,
         lag=lag,
-        lag_seconds=goal.seconds_of(copies[lags.index(lag)]) if goal else None,
+        lag_seconds=goal.seconds_of(_copies(report)[lags.index(lag)]) if goal else None,
         age=age,
         silent=age > silence_after(report.heartbeat) and not report.has_left,
-        rolled_back=goal is not None and any(map(goal.has_abandoned, copies)),
+        rolled_back=any(holding.is_abandoned for holding in holdings),
         tag=report.tag,
         engines=list(map(HookStatus.of, report.hooks)),
         problem=report.problem,
@@ -137,19 +150,22 @@ def _copies(report: Report) -> list[Identity | None]:
     return [report.held, *(hook.succeeded for hook in report.hooks)]
 
 
-def _objection(found: list[WorkerInfo], demand: _Demand) -> str | None:
+def _objection(found: list[WorkerInfo], faults: dict[str, set[Fault]], demand: _Demand) -> str | None:
     if not found:
         return f"no worker reports; give each pull {option('report')}"
     if not demand.ignores_silent and (silent := [worker.name for worker in found if worker.silent]):
         return f"silent: {some_of(silent)}; {option('ignore_silent', True)} goes on without them"
     if not (live := [worker for worker in found if not worker.silent and not worker.left]):
         return "all workers are silent, or have left"
-    if (most := demand.max_lag) is not None and (behind := [w.name for w in live if w.lag is None or w.lag > most]):
-        return f"not within {most} versions: {some_of(behind)}"
-    if stale := [worker.name for worker in live if worker.rolled_back]:
-        return f"still on a version that was rolled back or rewound: {some_of(stale)}"
-    failed = [worker.name for worker in live if any(engine.error for engine in worker.engines)]
-    return f"a hook or an engine has failed: {some_of(failed)}" if failed else None
+    headings: dict[Fault, str] = {
+        "behind": f"not within {demand.max_lag} versions",
+        "abandoned": "still on a version that was rolled back or rewound",
+        "failed": "a hook or an engine has failed",
+    }
+    for fault, heading in headings.items():
+        if names := [worker.name for worker in live if fault in faults[worker.name]]:
+            return f"{heading}: {some_of(names)}"
+    return None
 
 
 def _objection_to_step(stream: Stream, head: Version, step: int, reports: list[Heard]) -> str | None:

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
-import xxhash
-
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.stream import Identity
@@ -35,7 +33,7 @@ class Update:
     identity: Identity
     digest: str
     changes: Path  # it may be missing, or lead to another version
-    hooks: Path  # the folder in which a hook may keep notes
+    hooks: Path  # the folder of the hooks' records
 
     @classmethod
     def of(cls, url: str, destination: PulledFolder, path: Path, receipt: Receipt) -> Self:
@@ -126,7 +124,3 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(0.5)
-
-
-def hook_file(folder: Path, key: str) -> Path:
-    return folder / f"{xxhash.xxh3_64_hexdigest(os.fsencode(key))}.json"

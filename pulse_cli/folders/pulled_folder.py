@@ -38,6 +38,8 @@ from pulse_cli.waiting import NotYetError
 
 log = logging.getLogger("pulse")
 
+FILES_CHANGED = "files on disk have changed since they were pulled"
+
 _RECEIPT, NEXT, _CONFIG = ".pulse-version.json", ".pulse-next.json", "config.json"
 
 
@@ -122,6 +124,9 @@ class PulledFolder:
     def looks_intact(self, receipt: Receipt) -> bool:
         stamps = stamps_of(self._current, list(receipt.stamps))
         return stamps == receipt.stamps and all(map(self.links.is_ours, stamps))
+
+    def has_changed(self, receipt: Receipt) -> bool:
+        return not self.looks_intact(receipt) and self.receipt() == receipt  # or a pull has come between
 
     def checkpoint(self) -> Checkpoint | None:
         """The current version's files, as far as they open."""

@@ -1,7 +1,6 @@
 """How often a request is tried, and how long its answer is waited for."""
 
 import contextvars
-import itertools
 import logging
 import random
 import threading
@@ -38,7 +37,7 @@ class Attempts:
         """`transfer_bytes` marks a part of a long transfer, and says how much it sends before any answer."""
         start, has_renewed = time.monotonic(), False
         most = int(setting("PULSE_STORE_RETRIES", 7)) if retries is None else retries
-        failures = itertools.count()
+        gaps = enumerate(waiting.pauses(_LONGEST_PAUSE, _FIRST_PAUSE))
         while True:
             try:
                 result = self._answer(request, start, transfer_bytes)
@@ -47,10 +46,11 @@ class Attempts:
                     raise
                 has_renewed = True
             except OutageError as outage:
-                earlier = next(failures)
+                earlier, gap = next(gaps)
                 if earlier >= most or time.monotonic() - start > 2 * timeout():
                     raise
-                if not self._pause(_back_off(outage, earlier), start, transfer_bytes):
+                asked = min(outage.seconds, 2 * timeout()) if isinstance(outage, BusyError) else 0
+                if not self._pause(asked + random.uniform(0, gap), start, transfer_bytes):
                     raise
             else:
                 self._last_answer, self._has_warned = time.monotonic(), False
@@ -91,11 +91,6 @@ class Attempts:
             self._has_warned = True
             log.warning("waiting for %s to answer", self._url)
         return False
-
-
-def _back_off(outage: OutageError, earlier_failures: int) -> float:
-    pause = random.uniform(0, min(_FIRST_PAUSE * 2 ** min(earlier_failures, 16), _LONGEST_PAUSE))
-    return pause + (min(outage.seconds, 2 * timeout()) if isinstance(outage, BusyError) else 0)
 
 
 def _settle(answer: Future[T], request: Callable[[], T]) -> None:

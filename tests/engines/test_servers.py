@@ -4,6 +4,7 @@ import json
 import shutil
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 import pulse_cli
 from examples.simulated import Simulation, save
 from pulse_cli import PulseError
+from pulse_cli.folders.hook_states import HookRecord
+from pulse_cli.formats.records import seal
 from tests.support.cli import eventually, pulse, pulse_json, running
 from tests.support.dead_end import DEAD_END
 from tests.support.engines import weights_in
@@ -167,7 +170,7 @@ def test_a_restarted_server_waits_for_no_back_off(engine, steps, following, monk
 
 def test_a_restarted_server_waits_for_no_store(start, steps, following, monkeypatch):
     engine, backing_off = start("vllm"), threading.Event()
-    monkeypatch.setattr("pulse_cli.waiting.back_off", lambda *_: backing_off.set() or 3600)
+    monkeypatch.setattr("pulse_cli.waiting._pauses_after_faults", lambda _: iter(lambda: backing_off.set() or 3600, 0))
     pulse_cli.push(steps[0], "stream")
     with following("stream", "dest", engines=engine.spec):
         eventually(lambda: status().ready)
@@ -301,7 +304,7 @@ def test_damaged_files_are_not_loaded_while_the_store_is_down(start, steps, foll
     with following("stream", "dest", engines=engine.spec):
         eventually(lambda: status().ready)
         with monkeypatch.context() as patch:
-            patch.setattr("pulse_cli.waiting.back_off", lambda *_: 0.01)
+            patch.setattr("pulse_cli.waiting._LONGEST_BACK_OFF", 0.01)
             patch.setattr("pulse_cli.streams.stream.Stream.select", lambda *_, **__: polls.append(1) or outage())
             eventually(lambda: polls)
             shard = next(Path("dest").glob("*.safetensors"))
@@ -327,3 +330,34 @@ def test_a_version_without_a_config_is_judged_by_that_of_the_server(start, lacks
     pulse_cli.push(model("next", [name for name in both if name != lacks], **config), "stream", allow_missing=True)
     with pytest.raises(PulseError, match="rope_theta" if config else "lm_head.weight is missing"):
         engine.pull()
+
+
+def find_drift(sparse, steps):
+    before, after = (weights_in(step)["layers.1.weight"].view(-1) for step in steps[:2])
+    sparse.weights["layers.1.weight"].view(-1)[int(np.flatnonzero(before == after)[0])] += 1
+    pulse_cli.push(steps[1], "stream")
+    with pytest.raises(PulseError, match="audit"):
+        sparse.pull(audit_every=1)
+    pulse_cli.push(steps[2], "stream")
+
+
+def test_an_engine_that_was_left_out_of_a_pull_does_not_count_and_its_drift_is_remembered(sparse, steps):
+    find_drift(sparse, steps)
+    pulse_cli.pull("stream", "dest", on_update="true")
+    assert ([hook.name for hook in status().hooks], status().ready) == (["on-update"], True)
+    assert "drift" in sparse.pull().engines[0].reason
+    assert [hook.name for hook in status().hooks] == [sparse.spec]
+
+
+@pytest.mark.parametrize("has_state", [True, False])
+def test_a_note_in_a_file_of_its_own_joins_the_hooks_record(sparse, steps, has_state):
+    """As 0.1.0 stored it."""
+    find_drift(sparse, steps)
+    (record,) = HookRecord.all_in(Path("dest/.pulse/hooks"))
+    state = record.read()
+    record.file.with_suffix(".note").write_bytes(seal(state.note))
+    record.file.write_bytes(seal(replace(state, note=None)))
+    if not has_state:
+        record.file.unlink()
+    assert "drift" in sparse.pull().engines[0].reason
+    assert (record.read().note.drift, record.file.with_suffix(".note").exists()) == (state.note.drift, False)
