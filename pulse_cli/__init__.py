@@ -4,50 +4,11 @@ The names below and those of `pulse_cli.torch` are the public API; docs/library.
 Each is imported when it is first used, so that the command line starts quickly.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING
 
 __version__ = "0.2.0"
-
-_PUBLIC = {
-    "formats.errors": "PulseError InputError WrongBaseError DamagedError ConflictError StoreError TimedOutError",
-    "formats.stream": "NonFinite",
-    "pools": "kernel_name",
-    "patches.diff": "diff",
-    "patches.apply": "apply ApplyResult",
-    "patches.inspect": "inspect CheckpointInfo",
-    "patches.summary": "PatchInfo",
-    "patches.verify": "PatchCheck",
-    "patches.changes": "changes Change",
-    "maintenance": "verify log prune",
-    "analysis.stats": "stats",
-    "analysis.figures": "Stats",
-    "sync.push": "push",
-    "replicas.version_writer": "PushResult",
-    "sync.watch": "watch",
-    "sync.pull": "pull follow hold",
-    "sync.folder_update": "PullResult",
-    "sync.rollback": "rollback RollbackResult resume ResumeResult",
-    "streams.rekey": "rekey RekeyResult",
-    "fleet.workers": "workers Fleet",
-    "streams.tags": "tag TagResult",
-    "folders.hooks": "EngineUpdate",
-    "streams.log": "Log",
-    "fleet.status": "status Status",
-    "streams.mirror": "mirror follow_mirror MirrorResult",
-    "ledger.results": "PruneResult StoreCheck",
-    "ledger.signing": "keygen KeyFiles",
-    "folders.cache": "cache CacheInfo",
-    "loco.init": "loco_init",
-    "loco.settings": "loco_set",
-    "loco.pull": "loco_pull LocoPullResult",
-    "loco.push": "loco_push LocoPushResult",
-    "loco.merge": "loco_merge",
-    "loco.closing": "MergeResult",
-    "loco.log": "RunLog",
-    "loco.status": "loco_status RunStatus",
-}
-_HOMES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 
 if TYPE_CHECKING:
     from pulse_cli.analysis.figures import Stats as Stats
@@ -100,12 +61,22 @@ if TYPE_CHECKING:
     )
     from pulse_cli.sync.watch import watch as watch
 else:
-    __all__ = sorted(_HOMES)
+
+    @functools.cache
+    def _homes() -> dict[str, str]:
+        """The module of each public name, as the imports above give it to type checkers."""
+        import ast
+
+        tree = ast.parse(__spec__.loader.get_source(__name__))
+        listing = next(node for node in tree.body if isinstance(node, ast.If))
+        return {alias.name: statement.module for statement in listing.body for alias in statement.names}
 
     def __getattr__(name: str) -> object:
-        if name not in _HOMES:
+        if name == "__all__":
+            return __dir__()
+        if name not in _homes():
             raise AttributeError(f"module 'pulse_cli' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"pulse_cli.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(_homes()[name]), name)
 
     def __dir__() -> list[str]:
-        return __all__
+        return sorted(_homes())

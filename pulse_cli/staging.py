@@ -45,11 +45,16 @@ def token() -> str:
 
 
 @contextlib.contextmanager
-def workspace(parent: Path, *, is_shared: bool = False) -> Iterator[Path]:
+def workspace(parent: Path | None = None, *, is_shared: bool = False) -> Iterator[Path]:
     """A private folder, removed afterwards. If this process is killed, the next one removes it.
 
+    It lies in `parent`, or else among the temporary files.
     If `parent` is shared between hosts, their locks may not be, and their folders get time instead.
     """
+    if parent is None:
+        import tempfile  # it would slow every start
+
+        parent = Path(tempfile.gettempdir())
     disk.ensure_folder(parent)
     own = f"{_PREFIX}{xxhash.xxh32_hexdigest(os.fsencode(os.uname().nodename))}-"
     for other in parent.glob(f"{_PREFIX}*"):

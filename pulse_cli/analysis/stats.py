@@ -1,28 +1,35 @@
+import contextlib
 import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
+from pulse_cli import staging
 from pulse_cli.analysis.counting import Census, take_census
 from pulse_cli.analysis.figures import ExponentStats, LayerStats, Stats, StepSizeStats, StepStats
-from pulse_cli.analysis.sources import last_versions
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
+from pulse_cli.patches.views import patched
 from pulse_cli.pools import Progress, Threads
+from pulse_cli.replicas.follower import Follower
 from pulse_cli.saves.gate import Gate
 from pulse_cli.saves.reading import SaveReader
+from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, local_output
-from pulse_cli.streams.stream import Keys, opened_stream
+from pulse_cli.streams.objects import patch_in
+from pulse_cli.streams.stream import Keys, Stream, opened_stream
 
 log = logging.getLogger("pulse")
 
@@ -66,11 +73,32 @@ def stats(
                 raise InputError(
                     f"there is no stream at {stream.url}", hint="give a stream, or two or more checkpoints"
                 )
-            with last_versions(stream, last, pool) as checkpoints:
+            with _last_versions(stream, last, pool) as checkpoints:
                 result = _compare(checkpoints, bandwidth, pool)
     if plot is not None:
         plotting.draw(result, Path(plot))
     return result
+
+
+@contextlib.contextmanager
+def _last_versions(stream: Stream, patches: int, threads: Threads) -> Iterator[list[Checkpoint]]:
+    """As views of one local copy of the first."""
+    head = stream.require_head()
+    first, *later = reversed(list(stream.history(head, max(head.number - patches, stream.horizons.first_kept()))))
+    if not later:
+        raise InputError(f"{stream.url} has only one version to compare")
+    with staging.workspace() as folder:
+        copy = PulledFolder(folder / "first", threads)
+        with copy.locked():
+            follower = Follower(stream, copy, threads)
+            follower.commit(follower.stage_version(first))
+        checkpoints = [replace(copy.checkpoint() or Checkpoint(""), label=f"step {first.step}")]
+        objects = [version.patch for version in later if version.patch]
+        readers = Downloads(stream.store, folder / "patches", threads.report).fetch(objects)
+        for version, stored, read in zip(later, objects, readers, strict=True):
+            target = patched(checkpoints[-1], patch_in(stream.store, stored, version, read))
+            checkpoints.append(replace(target, label=f"step {version.step}"))
+        yield checkpoints
 
 
 def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) -> Stats:

@@ -24,7 +24,7 @@ _JOBS = {
     "Train over slow links": dict.fromkeys(
         ["loco-init", "loco-pull", "loco-push", "loco-merge", "loco-status", "loco-set"], "loco"
     ),
-    "Keep house": {"prune": "streams", "cache": "cache", "keygen": "streams", "rekey": "streams"},
+    "Keep house": dict.fromkeys(["prune", "cache", "keygen", "rekey"], "streams"),
 }
 _HOMES = {name: module for commands in _JOBS.values() for name, module in commands.items()}
 

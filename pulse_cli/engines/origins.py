@@ -3,7 +3,8 @@
 import contextlib
 from pathlib import Path
 
-from pulse_cli.engines.outlines import CONFIG, Outline
+from pulse_cli.checkpoints.configs import CONFIG
+from pulse_cli.engines.outlines import Outline
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.pools import Threads

@@ -10,13 +10,12 @@ from typing import Any, Self
 import msgspec
 
 from pulse_cli import disk, staging
+from pulse_cli.checkpoints.configs import CONFIG
 from pulse_cli.checkpoints.listing import Selection
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
-
-CONFIG = "config.json"
 
 _HARMLESS_KEYS = re.compile(
     r"_.*|transformers.*|(torch_)?dtype|use_cache|auto_map|task_specific_params|id2label|label2id|.*dropout.*|.*pdrop"

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.configs import CONFIG
 from pulse_cli.checkpoints.earlier_reading import as_published
 from pulse_cli.checkpoints.hashing import MismatchError, fingerprint_of
 from pulse_cli.checkpoints.listing import list_files
@@ -40,7 +41,7 @@ log = logging.getLogger("pulse")
 
 FILES_CHANGED = "files on disk have changed since they were pulled"
 
-_RECEIPT, NEXT, _CONFIG = ".pulse-version.json", ".pulse-next.json", "config.json"
+_RECEIPT, NEXT = ".pulse-version.json", ".pulse-next.json"
 
 
 class _Staged(NamedTuple):
@@ -186,7 +187,7 @@ class PulledFolder:
                 raise MismatchError("the files changed between two passes")
             self._keep_edits(self._version_folder())
             self._publish_changes(receipt)
-            _keep_time_if_equal(self._current / _CONFIG, staged.folder / _CONFIG)
+            _keep_time_if_equal(self._current / CONFIG, staged.folder / CONFIG)
             stamped = replace(receipt, stamps=stamps_of(staged.folder, staged.paths))
             disk.write_new(staged.folder / _RECEIPT, seal(stamped))
             self._switch(staged.folder, staged.paths)

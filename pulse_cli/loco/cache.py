@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -111,7 +110,7 @@ def opened_cache(run: Run, threads: Threads, *, use_cache: bool = True) -> Itera
         if folder := _folder_of(run) if use_cache else None:
             stack.enter_context(disk.locked(folder))
         else:
-            folder = stack.enter_context(_temporary())
+            folder = stack.enter_context(staging.workspace())
         with _tidied(RunCache(run, folder, threads)) as cache:
             yield cache
 
@@ -131,7 +130,7 @@ def shared_cache(run: Run, threads: Threads, target: Round, fill: Callable[[RunC
 
     if folder := _folder_of(run):
         wait_until(partial(is_filled, folder), f"{folder}, which another process is using", logging.INFO)
-        with disk.locked(folder, shared=True), _temporary() as spare:
+        with disk.locked(folder, shared=True), staging.workspace() as spare:
             if _round_in(folder) == target:
                 yield RunCache(run, folder, threads, spare)
                 return
@@ -143,10 +142,6 @@ def _folder_of(run: Run) -> Path | None:
     with contextlib.suppress(UnwritableCacheError, OSError):
         return cache_folder("runs", run.store, run.id)
     return None
-
-
-def _temporary() -> contextlib.AbstractContextManager[Path]:
-    return staging.workspace(Path(tempfile.gettempdir()))
 
 
 @contextlib.contextmanager

@@ -35,8 +35,7 @@ from pulse_cli.saves.gate import Gate
 from pulse_cli.staging import token
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
-from pulse_cli.stores.opening import open_store
-from pulse_cli.stores.placement import check_apart, check_is_no_model
+from pulse_cli.stores.opening import check_apart, check_is_no_model, open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Stream

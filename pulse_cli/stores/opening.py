@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from pathlib import Path
 
+from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, OutageError, StoreError
 from pulse_cli.stores.backend import Backend
 from pulse_cli.stores.folder import FolderBackend
@@ -71,3 +73,18 @@ def _backend(scheme: str, url: str, options: StorageOptions) -> Backend:
 
             fsspec.get_filesystem_class(scheme.partition("::")[0])  # an unknown one is bad input, not an outage
             return FsspecBackend.of(url, options)
+
+
+def check_apart(checkpoint: StrPath, url: Url) -> None:
+    if _resolved(url).is_relative_to(_resolved(checkpoint)):
+        raise InputError(f"the stream {redacted(str(url))} would lie inside the checkpoint {redacted(str(checkpoint))}")
+
+
+def _resolved(place: Url) -> Path:
+    return path.resolve() if (path := path_of(place)) else Path(place)
+
+
+def check_is_no_model(store: Store) -> None:
+    """Swapped arguments must not turn a checkpoint's folder into a store."""
+    if (folder := path_of(store.url)) and any(folder.glob("*.safetensors")):
+        raise InputError(f"{store.url} holds a model", hint="a stream or run needs a URL of its own")

@@ -11,8 +11,7 @@ from pulse_cli.formats.stream import RUN_KEY, Anchor, Handover, Horizon, Resume,
 from pulse_cli.formats.wording import option, some_of
 from pulse_cli.ledger.horizons import Horizons
 from pulse_cli.ledger.ledger import Ledger
-from pulse_cli.stores.opening import open_store
-from pulse_cli.stores.placement import check_is_no_model
+from pulse_cli.stores.opening import check_is_no_model, open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.routes import abandoned_among

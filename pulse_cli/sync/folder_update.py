@@ -7,23 +7,24 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
+from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint
-from pulse_cli.checkpoints.listing import as_globs
+from pulse_cli.checkpoints.listing import as_globs, list_files
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.lag import Goal
 from pulse_cli.fleet.monitor import Monitor
 from pulse_cli.fleet.reporter import Reporter
-from pulse_cli.folders.checks import CheckCommand, RejectedError
 from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hook_runner import HookRunner
-from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook
+from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook, Update
 from pulse_cli.folders.in_place import InPlaceFolder
-from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.folders.pulled_folder import PulledFolder, stamps_of
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.stream import Identity, NonFinite, Version
 from pulse_cli.formats.wording import option
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Fetched, Follower
+from pulse_cli.replicas.replica import Receipt
 from pulse_cli.saves.reading import open_seed
 from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import Url, is_url
@@ -83,6 +84,37 @@ def _hooks(options: PullOptions) -> list[Hook]:
 
 class _RejectedBeforeError(Exception):
     """The chosen version has failed the check already."""
+
+
+class RejectedError(PulseError):
+    kind = "check"
+
+
+class CheckCommand:
+    """Lets a user's command judge a version that is verified and staged, before it becomes visible."""
+
+    def __init__(self, command: str, timeout: float, url: str) -> None:
+        if not command.strip():  # as from a variable that is not set
+            raise InputError(f"{option('check')} is empty, and would accept anything")
+        self._command, self._url = CommandHook(command, timeout, "check"), url
+
+    def judge(self, destination: PulledFolder, receipt: Receipt) -> None:
+        """Raises RejectedError. If nothing is staged, the folder has these files already."""
+        if (staged := destination.staged_folder()) is None:
+            return
+        before = stamps_of(staged, list_files(staged))
+        try:
+            self._command.run(Update.of(self._url, destination, staged.absolute(), receipt))
+            if stamps_of(staged, list(before)) != before:
+                raise PulseError("it changed the files that it was to check")
+        except PulseError as error:
+            identity = receipt.identity
+            raise RejectedError(
+                f"version {identity.number}, step {identity.step}, failed the check",
+                detail=f"{error}, so {destination.path} stays as it was",
+            ) from None
+        for stray in set(list_files(staged)).difference(before):  # such as a __pycache__
+            disk.remove(staged / stray)
 
 
 class FolderUpdater:

@@ -14,7 +14,7 @@ from pulse_cli.replicas.version_writer import PushResult, Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
 from pulse_cli.saves.reading import SaveReader
 from pulse_cli.stores.locating import Locator
-from pulse_cli.stores.placement import check_apart
+from pulse_cli.stores.opening import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter

@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from pulse_cli import staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -158,7 +156,7 @@ class _Head:
 
     @contextlib.contextmanager
     def _rebuilt(self, version: Version, seed: Checkpoint | None) -> Iterator[Checkpoint]:
-        with staging.workspace(Path(tempfile.gettempdir())) as folder:
+        with staging.workspace() as folder:
             copy = PulledFolder(folder / "copy", self._threads, keep_previous=False)
             follower = Follower(self._writer.stream, copy, self._threads)
             with copy.locked():

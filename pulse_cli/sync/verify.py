@@ -1,4 +1,3 @@
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -24,7 +23,7 @@ def verify_stream(stream: Stream, deep: bool, threads: Threads) -> StoreCheck:
     head, horizon = stream.require_head(), stream.horizons.current()
     kept = [number for number in range(horizon.oldest_kept, head.number + 1) if horizon.keeps(number)]
     problems = list(_problems_of_tags(stream, head, horizon))
-    with staging.workspace(Path(tempfile.gettempdir())) as folder:
+    with staging.workspace() as folder:
         check = _Rebuilder(stream, folder, threads).check if deep else partial(_hash, stream)
         parent: Version | None = None  # the version before, if it can be rebuilt
         for place, number in enumerate(kept):
