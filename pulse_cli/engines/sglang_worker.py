@@ -35,7 +35,7 @@ class _Rank:
         self._model, self._weights = model, LiveWeights(model, partial(_load, model, is_whole=False))
         self._reason: str | None = None
         self._error: str | None = None
-        self._as_loaded: dict[str, bytes] | None = None
+        self._as_loaded: dict[str, int] | None = None
         self._is_repacked: bool | None = None  # unknown until the first session has ended
         model.get_weights_by_name = partial(self._get_by_name, getattr(model, "get_weights_by_name", None))
         for name in _AFTER_OTHER_WRITES:  # SGLang calls these when it has written weights without `load_weights`
@@ -104,7 +104,7 @@ class _Rank:
             raise FileNotFoundError(f"there are no weights in {folder}")
         _load(self._model, (pair for path in files for pair in _tensors_in(path)), is_whole=True)
 
-    def _hashes(self) -> dict[str, bytes]:
+    def _hashes(self) -> dict[str, int]:
         """Of each parameter's place and bits."""
         return {
             f"{name} at {parameter.data_ptr()} by {parameter.stride()}": hash_of(parameter)

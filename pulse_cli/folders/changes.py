@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -18,6 +18,11 @@ from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import Content
 from pulse_cli.checkpoints.hashing import Stretch
+from pulse_cli.formats.layout import Spec, tensor
+from pulse_cli.kernels.deltas import Delta
+
+Recorded = tuple[Spec, Delta, np.ndarray]
+"""A tensor of unsigned words, some of its changes, and the words that they replace."""
 
 _MOST_CHANGED = 0.05  # of the tensors' bytes; a change takes ten bytes on the engine's device until the pause ends
 _ALWAYS_FEW = 64  # bytes that changed
@@ -26,16 +31,6 @@ _LENGTH_BYTES = 8
 
 class NeedsReloadError(Exception):
     """An engine cannot take a version as changes, and its weights are untouched. The message says why."""
-
-
-class TensorChanges(NamedTuple):
-    """Some words of a tensor before and after, as unsigned integers, at rising flat indices."""
-
-    name: str
-    shape: tuple[int, ...]
-    indices: np.ndarray
-    old: np.ndarray
-    new: np.ndarray
 
 
 class _Piece(msgspec.Struct, array_like=True):
@@ -131,10 +126,11 @@ class ChangesFile:
             raise NeedsReloadError(table.obstacle)
         self.base_digest, self._pieces = table.base, table.pieces
 
-    def __iter__(self) -> Iterator[TensorChanges]:
+    def __iter__(self) -> Iterator[Recorded]:
         """A large tensor comes in several pieces."""
         for piece in self._pieces:
             positions = np.frombuffer(self._data, "<u4", piece.count, piece.offset)
             words = np.frombuffer(self._data, f"<u{piece.width}", 2 * piece.count, piece.offset + positions.nbytes)
             indices = positions.astype(np.int64) + piece.first_word
-            yield TensorChanges(piece.name, piece.shape, indices, words[: piece.count], words[piece.count :])
+            spec = tensor(piece.name, f"U{8 * piece.width}", piece.shape)
+            yield spec, Delta(indices, words[piece.count :]), words[: piece.count]

@@ -12,8 +12,8 @@ from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
-from pulse_cli.torch.group_receiver import GroupReceiver
-from pulse_cli.torch.receiver import Arrival, Choice, LoneReceiver, Receiver
+from pulse_cli.torch.receiver import Arrival, Choice, Receiver
+from pulse_cli.torch.team import Team
 from pulse_cli.weights.tensors import Weights, from_bits, local_part, to_tensor
 
 
@@ -81,13 +81,7 @@ class Subscriber:
         threads: int | None = None,
     ) -> None:
         self._store, self._threads = open_store(url, storage_options), Threads(threads)
-        stream = Stream(self._store, trust)
-        self._receiver: Receiver
-        self._receiver = (
-            LoneReceiver(stream, self._threads, tag)
-            if group is None
-            else GroupReceiver(stream, self._threads, group, tag)
-        )
+        self._receiver = Receiver(Stream(self._store, trust), self._threads, Team.of(group), tag)
         self._prepared: Prepared | None = None
         self._loaded: object = None  # the storages that hold the replica's weights
 

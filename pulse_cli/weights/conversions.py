@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pulse_cli.weights.placement import View
 from pulse_cli.weights.tensors import Named, State
 
 Conversion = Callable[[State], State]
@@ -37,6 +38,7 @@ class Group(NamedTuple):
     held: dict[str, int]
     pieces: list[SavedTensor]
     tiles: bool
+    views: tuple[View, ...] = ()  # of the pieces, if a conversion only cuts one tensor up and turns the parts
 
 
 def as_they_are(tensors: Sequence[Named]) -> list[Group]:
@@ -95,18 +97,24 @@ def traced(convert: Conversion, places: Mapping[str, int], tensors: Sequence[Nam
     for leader, values in outputs.items():
         pieces = [SavedTensor([name], tuple(v.shape), v.dtype, int(v.storage_offset())) for name, v in values.items()]
         pieces.sort(key=lambda piece: piece.start)
-        tiles = _tile(state[leader], pieces, values)
+        views = _views(state[leader], [values[piece.names[0]] for piece in pieces])
+        tiles = bool(views) and _tile(pieces, values)
         held = {name: places[name] for name in sorted(together[leader])}
-        groups.append(Group(held, pieces if tiles else [piece._replace(start=0) for piece in pieces], tiles))
+        groups.append(Group(held, pieces if tiles else [piece._replace(start=0) for piece in pieces], tiles, views))
     return sorted(groups, key=lambda group: min(group.held.values()))
 
 
-def _tile(whole: torch.Tensor, pieces: list[SavedTensor], values: State) -> bool:
-    are_views = all(
-        value.untyped_storage() is whole.untyped_storage() and value.is_contiguous() and value.dtype == whole.dtype
-        for value in values.values()
-    )
-    return are_views and [0, *(piece.end for piece in pieces)] == [*(piece.start for piece in pieces), whole.numel()]
+def _views(whole: torch.Tensor, parts: list[torch.Tensor]) -> tuple[View, ...]:
+    """Empty unless the parts lie in the tensor, and add up to it."""
+    views = tuple(map(View.of, parts))
+    lie_in_it = all(part.untyped_storage() is whole.untyped_storage() and part.dtype == whole.dtype for part in parts)
+    are_apart = len(set(views)) == len(views) and not any(view.has_repeats for view in views)
+    return views if lie_in_it and are_apart and sum(view.elements for view in views) == whole.numel() else ()
+
+
+def _tile(pieces: list[SavedTensor], values: State) -> bool:
+    are_in_a_row = [0, *(piece.end for piece in pieces[:-1])] == [piece.start for piece in pieces]
+    return are_in_a_row and all(value.is_contiguous() for value in values.values())
 
 
 def reassembled(group: Group, convert: Conversion, tensors: Sequence[Named], saved: list[torch.Tensor]) -> State:

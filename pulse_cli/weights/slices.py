@@ -1,22 +1,22 @@
-"""Which elements of a tensor one rank holds. This is all the index arithmetic that there is across ranks."""
+"""Which elements of a tensor one rank holds."""
 
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from pulse_cli.formats.errors import InputError
 from pulse_cli.kernels.deltas import Delta
+from pulse_cli.weights.placement import Copy, Placement, View, from_parts
 from pulse_cli.weights.tensors import attached_part, is_partitioned, local_part
 
-Indices = NDArray[np.int64]
 Runs = tuple[tuple[int, int], ...]
 """Starts and ends along one dimension. There are several where two meshes shard the same dimension."""
 
@@ -43,51 +43,32 @@ class Slice:
     def is_whole(self) -> bool:
         return self.own_shape == self.shape
 
+    @functools.cached_property
+    def placement(self) -> Placement:
+        return _placement(self)
+
     def cut(self, delta: Delta) -> Delta:
         """The part of the whole tensor's delta that falls here, counted within the slice."""
-        if not self.elements:
-            return Delta.whole(delta.values[:0])
-        if self.is_whole:
-            return delta
-        if delta.is_whole:
-            return Delta.whole(np.ascontiguousarray(delta.values.reshape(self.shape)[self._index()]).reshape(-1))
-        if (span := self._span) is not None:
-            first, last = delta.indices.searchsorted((span.start, span.stop)).tolist()
-            return Delta(delta.indices[first:last] - span.start, delta.values[first:last])
-        own = []
-        for size, axis, places in zip(
-            self.shape, self._axes(), np.unravel_index(delta.indices, self.shape), strict=True
-        ):
-            inverse = np.full(size, -1)
-            inverse[axis] = np.arange(len(axis))
-            own.append(inverse[places])
-        is_here = np.all(np.array(own) >= 0, axis=0)
-        indices = np.ravel_multi_index([places[is_here] for places in own], self.own_shape)
-        return _sorted(Delta(indices, delta.values[is_here]))
+        return delta if self.is_whole else self.placement.to_held(delta)
 
-    def _in_whole(self, delta: Delta) -> Delta:
-        indices = np.arange(self.elements) if delta.is_whole else delta.indices
-        if (span := self._span) is not None:
-            return Delta(indices + span.start, delta.values)
-        own = np.unravel_index(indices, self.own_shape)
-        places = [axis[along] for axis, along in zip(self._axes(), own, strict=True)]
-        return Delta(np.ravel_multi_index(places, self.shape), delta.values)
 
-    @functools.cached_property
-    def _span(self) -> range | None:
-        """Its flat indices, if they have no gap."""
-        if len(self.runs[0]) != 1 or self.own_shape[1:] != self.shape[1:]:
-            return None
-        (start, end), row = self.runs[0][0], math.prod(self.shape[1:])
-        return range(start * row, end * row)
+@functools.lru_cache(1024)
+def _placement(part: Slice) -> Placement:
+    """One copy for each choice of a run along every dimension."""
 
-    def _axes(self) -> list[Indices]:
-        return [np.concatenate([np.arange(*run) for run in runs]) for runs in self.runs]
+    def view(shape: tuple[int, ...], runs: Runs) -> View:
+        strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        offset = sum(start * stride for (start, _), stride in zip(runs, strides, strict=True))
+        return View(offset, tuple(end - start for start, end in runs), strides)
 
-    def _index(self) -> tuple[Any, ...]:
-        if all(len(runs) == 1 for runs in self.runs):
-            return tuple(slice(*runs[0]) for runs in self.runs)
-        return np.ix_(*self._axes())
+    own_runs = [end_to_end(end - start for start, end in runs) for runs in part.runs]
+    boxes = zip(itertools.product(*part.runs), itertools.product(*own_runs), strict=True)
+    copies = [Copy(view(part.shape, box), view(part.own_shape, own)) for box, own in boxes]
+    return Placement(tuple(copy for copy in copies if copy.source.elements), part.elements)
+
+
+def end_to_end(sizes: Iterable[int]) -> Runs:
+    return tuple(itertools.pairwise(itertools.accumulate(sizes, initial=0)))
 
 
 def assembled(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
@@ -95,33 +76,12 @@ def assembled(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
     first, delta = parts[0]
     if first.is_whole:
         return delta
-    if not all(delta.is_whole for _, delta in parts):
-        return _sorted(_joined(parts))
-    values = np.empty(first.shape, delta.values.dtype)
-    for part, delta in parts:
-        values[part._index()] = delta.values.reshape(part.own_shape)
-    return Delta.whole(values.reshape(-1))
-
-
-def _joined(parts: Sequence[tuple[Slice, Delta]]) -> Delta:
-    """Sparse deltas of slices without gaps, as under FSDP2, are moved to their places all at once."""
-    starts = [part._span.start for part, delta in parts if part._span is not None and not delta.is_whole]
-    if len(starts) < len(parts):
-        return Delta.joined([part._in_whole(delta) for part, delta in parts])
-    indices, values, _ = Delta.joined([delta for _, delta in parts])
-    return Delta(indices + np.array(starts).repeat([len(delta.indices) for _, delta in parts]), values)
+    return from_parts([(part.placement, delta) for part, delta in parts], math.prod(first.shape))
 
 
 def cover(slices: Sequence[Slice]) -> bool:
     """Whether these distinct slices make up their tensor. Those of a mesh are either equal or apart."""
     return len({part.shape for part in slices}) == 1 and sum(p.elements for p in slices) == math.prod(slices[0].shape)
-
-
-def _sorted(delta: Delta) -> Delta:
-    if (delta.indices[1:] > delta.indices[:-1]).all():
-        return delta
-    order = np.argsort(delta.indices, kind="stable")
-    return Delta(delta.indices[order], delta.values[order])
 
 
 def own_part(value: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,9 @@
 """A model's tensors as a checkpoint, read where they lie."""
 
 import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -11,8 +14,10 @@ from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels.words import Bytes
 from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
 from pulse_cli.weights.layouts import Layout, Layouts
+from pulse_cli.weights.loading import Fit
 from pulse_cli.weights.source import rounded_pieces
 from pulse_cli.weights.tensors import Named, Weights, spec_of
+from pulse_cli.weights.wants import Want
 
 
 class TensorContent:
@@ -49,6 +54,21 @@ def _views(weights: Weights, layout: Layout) -> list[Checkpoint]:
         view = [rounded(segment) if segment.spec.name in names else segment for segment in tensors]
         seeds.append(Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(view)}, is_tensors_only=True))
     return seeds if tensors else []
+
+
+def wanted_tensors(fit: Fit) -> dict[Want, Callable[[], torch.Tensor]]:
+    """How to read what this rank holds now of each want, where that needs no other rank."""
+
+    def read(alone: Layout, name: str) -> torch.Tensor:
+        return next(p.cut_from(part.tensor) for part in alone.parts() for p in part.pieces if p.names[0] == name)
+
+    wants, found = {want.spec: want for want in fit.needs.wants}, dict[Want, Callable[[], torch.Tensor]]()
+    for group, sources in zip(fit.needs.groups, fit.needs.sources, strict=True):
+        if all(fit.layout.tensors[place].is_plain for place in group.held.values()):
+            for piece, specs in zip(group.pieces, sources, strict=True):
+                reader = partial(read, replace(fit.layout, groups=[group]), piece.names[0])
+                found |= {wants[spec]: reader for spec in specs if spec.shape == piece.shape}
+    return found
 
 
 def _is_at_hand(value: object) -> bool:

@@ -67,7 +67,7 @@ def test_they_lead_from_the_old_bits_to_the_new(first, random, kind, patches):
     changes = ChangesFile(folder.changes, pulled(folder))
     assert changes.base_digest == base
     held = {name: bits.copy() for name, bits in first.items()}
-    for name, shape, indices, old, new in changes:
+    for (name, _, shape, _), (indices, new, _), old in changes:
         assert (shape, old.tolist()) == (held[name].shape, held[name][indices].tolist())
         assert (old != new).all()
         held[name][indices] = new

@@ -9,9 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pulse_cli.engines.inside.landings import as_bits
 from pulse_cli.engines.inside.live_weights import LiveWeights, NeedsReloadError
-from pulse_cli.folders.changes import TensorChanges
+from pulse_cli.formats.layout import tensor as spec
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.devices import bits_of
 
 SHAPES = {"w": (6, 8), "large": (40, 50)}
 
@@ -36,7 +37,7 @@ class Model(torch.nn.Module):
 
     def bits(self):
         tensors = {**vars(self), **self._parameters}
-        return {name: as_bits(t).tolist() for name, t in tensors.items() if isinstance(t, torch.Tensor)}
+        return {name: bits_of(t).tolist() for name, t in tensors.items() if isinstance(t, torch.Tensor)}
 
 
 @pytest.fixture
@@ -56,9 +57,9 @@ def versions():
 def changes_between(old, new):
     old, new = (load_file(folder / "model.safetensors") for folder in (old, new))
     for name, shape in SHAPES.items():
-        before, after = (as_bits(weights[name]).numpy().view(np.uint16).ravel() for weights in (old, new))
+        before, after = (bits_of(weights[name]).numpy().view(np.uint16).ravel() for weights in (old, new))
         indices = np.flatnonzero(before != after)
-        yield TensorChanges(name, shape, indices, before[indices], after[indices])
+        yield spec(name, "U16", shape), Delta(indices, after[indices]), before[indices]
 
 
 def started(model, folder):
@@ -87,11 +88,11 @@ def overwritten_in_place(model, tensor):
 
 
 def unseen(model, tensor):
-    as_bits(model.p.data).numpy()[0, :6, :8] = np.frombuffer(bytes(tensor.untyped_storage()), np.int16).reshape(6, 8)
+    bits_of(model.p.data).numpy()[0, :6, :8] = np.frombuffer(bytes(tensor.untyped_storage()), np.int16).reshape(6, 8)
 
 
 def reversed_unseen(model):
-    bits = as_bits(model.p.data).numpy()
+    bits = bits_of(model.p.data).numpy()
     bits[:] = bits[:, ::-1].copy()
 
 
@@ -162,7 +163,7 @@ def test_a_tensor_of_another_rank_is_skipped(versions):
     live = started(model, versions[0])
     prepare(live, *versions[:2])
     live.commit("1")
-    assert model.bits() == {"large": as_bits(load_file("1/model.safetensors")["large"]).tolist()}
+    assert model.bits() == {"large": bits_of(load_file("1/model.safetensors")["large"]).tolist()}
 
 
 @pytest.mark.parametrize("way", ["through the loader", "past the loader"])

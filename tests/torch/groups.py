@@ -22,7 +22,7 @@ import pulse_cli
 from pulse_cli import InputError, PulseError, StoreError
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import Publisher, Subscriber, group_sender as sender, outbox
-from pulse_cli.weights import loading
+from pulse_cli.weights import writes
 from tests.support.cli import eventually
 from tests.support.models import bits, logits, tiny_llama, tiny_moe
 
@@ -228,9 +228,9 @@ def failures(group):
 
     with Subscriber("faults", group=group) as subscriber:
         subscriber.sync(served, step=0)
-        before, commit = bits(served), loading.Load.commit
+        before, commit = bits(served), writes.Load.commit
         with (
-            mock.patch.object(loading.Load, "commit", (lambda _: 1 / 0) if is_last else commit),
+            mock.patch.object(writes.Load, "commit", (lambda _: 1 / 0) if is_last else commit),
             pytest.raises(ZeroDivisionError if is_last else PulseError),
         ):
             subscriber.sync(served)
@@ -306,9 +306,9 @@ def resharded(group):
         for seed, (sent, kept) in enumerate([(0, 1), (0, 1), (1, 1), (1, 0), (1, 0)]):
             served = placed(copy.deepcopy(plain), over, Shard(kept))
             publisher.publish(placed(step(plain, seed), over, Shard(sent))).result()
-            before, commit = bits(whole(served)), loading.Load.commit
+            before, commit = bits(whole(served)), writes.Load.commit
             with (
-                mock.patch.object(loading.Load, "commit", commit if group.rank() else lambda _: 1 / 0),
+                mock.patch.object(writes.Load, "commit", commit if group.rank() else lambda _: 1 / 0),
                 pytest.raises((PulseError, ZeroDivisionError)),
             ):
                 subscriber.sync(served)

@@ -101,7 +101,7 @@ def test_a_cast_that_rounds_is_told_once(caplog):
         for value, warnings in ((0.5, 0), (0.1, 1), (0.3, 1)):
             publisher.publish({"w": torch.tensor([value, float("nan"), float("inf")])}).result()
             subscriber.sync({"w": torch.zeros(3).bfloat16()})
-            assert caplog.text.count("rounds 1 tensors") == warnings
+            assert caplog.text.count("loading rounds") == warnings
 
 
 def test_a_part_of_a_model_is_refused():

@@ -10,7 +10,7 @@ from pulse_cli.patches.updates import folded, in_memory
 from pulse_cli.pools import Threads
 from pulse_cli.torch import Publisher, Subscriber
 from pulse_cli.torch.capture import Capture
-from pulse_cli.weights import loading
+from pulse_cli.weights import writes
 from pulse_cli.weights.tensors import to_tensor
 from tests.support.models import bits
 
@@ -95,7 +95,7 @@ def test_a_dense_step_is_undone_to_what_the_model_held_and_then_mends_it(drift, 
             raise KeyboardInterrupt
 
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "call_all", interrupted)
+            patch.setattr(writes, "call_all", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 prepared.commit()
         assert bits(served) == old

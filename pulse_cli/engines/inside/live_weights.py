@@ -12,25 +12,23 @@ import torch
 import xxhash
 from safetensors import safe_open
 
-from pulse_cli.engines.inside.landings import as_bits
-from pulse_cli.engines.inside.placement import Placement, dependents, words_of
+from pulse_cli.engines.inside.places import Places, dependents
 from pulse_cli.engines.inside.trace import Exports, NamedTensors, Trace
-from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, TensorChanges
+from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, Recorded
 from pulse_cli.formats.safetensors import header_size
+from pulse_cli.kernels import devices
+from pulse_cli.kernels.checksums import checksums
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.weights.casts import as_tensor
+from pulse_cli.weights.placement import through
+from pulse_cli.weights.writes import Load, Write, scatter
 
 _MOST_TRANSFORMED = 0.1  # of the checkpoint's bytes; they are loaded whole, in the pause
 
 
-class _Scatter(NamedTuple):
-    words: torch.Tensor
-    places: torch.Tensor
-    values: torch.Tensor
-
-
 class _Prepared(NamedTuple):
     digest: str
-    scatters: list[_Scatter]
-    folder: Path | None  # of the transformed tensors, if any of them has changed
+    load: Load
 
 
 class LiveWeights:
@@ -39,8 +37,8 @@ class LiveWeights:
     def __init__(self, model: Any, load_some: Callable[[NamedTensors], object]) -> None:
         self.digest: str | None = None  # None if pulse did not load these weights, or did not finish
         self._model, self._load_some = model, load_some
-        self._placement: Placement | None = None
-        self._layout: bytes | None = None  # of the checkpoint that the placement was learnt from
+        self._places: Places | None = None
+        self._layout: bytes | None = None  # of the checkpoint that the places was learnt from
         self._trace: Trace | None = None
         self._prepared: _Prepared | None = None
         self._watch_the_loader()
@@ -49,11 +47,11 @@ class LiveWeights:
         """`load_all` is the engine's full reload from this folder. The first one shows where the tensors land."""
         self.forget()
         layout = _layout_of(folder)
-        if self._placement and self._placement.is_intact() and layout == self._layout:
+        if self._places and self._places.is_intact() and layout == self._layout:
             load_all()
         else:
-            self._placement, self._layout = None, layout
-            self._placement = self._learn(load_all, folder)
+            self._places, self._layout = None, layout
+            self._places = self._learn(load_all, folder)
         self.digest = digest
 
     def prepare_from(self, changes_path: Path, folder: Path, digest: str) -> str | None:
@@ -81,43 +79,41 @@ class LiveWeights:
             return str(error)
         return None
 
-    def prepare(self, changes: Iterable[TensorChanges], folder: Path, base_digest: str, digest: str) -> None:
+    def prepare(self, changes: Iterable[Recorded], folder: Path, base_digest: str, digest: str) -> None:
         """Before the pause: move the changes to the device, and check them. Raises NeedsReloadError."""
-        self._prepared, placement = None, self._placement
-        if self.digest != base_digest or not placement:
+        self._prepared, places = None, self._places
+        if self.digest != base_digest or not places:
             raise NeedsReloadError("the server does not hold the version that the changes start from")
-        if not placement.is_intact():
+        if not places.is_intact():
             raise NeedsReloadError("the engine has moved its weights")
         if (layout := _layout_of(folder)) is None:  # the changes and the digest may then miss some of the weights
             raise NeedsReloadError("the weights are not in safetensors files")
         if layout != self._layout:
             raise NeedsReloadError("the files are laid out anew")
-        columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]] = defaultdict(list)
+        landed: dict[tuple[Any, torch.dtype], list[Delta]] = defaultdict(list)
         needs_loader = False
-        for changed in changes:
-            known = placement.tensors.get(changed.name)
-            is_alike = known is not None and (known.shape, known.itemsize) == (changed.shape, changed.new.itemsize)
-            if known is None or not is_alike or changed.name in placement.lost:
-                raise NeedsReloadError(f"the engine does not keep {changed.name} as a plain copy")
-            needs_loader |= changed.name in placement.transformed
-            old, new = (_tensor(values).view(known.dtype) for values in (changed.old, changed.new))
-            for storage, landing in placement.plain.get(changed.name, []):
-                carried = landing.carry(_tensor(changed.indices).long(), old, new)
-                columns[storage(), landing.bounds.dtype.itemsize].append(carried)
-        self._prepared = _Prepared(digest, _on_the_device(columns), folder if needs_loader else None)
+        for (name, _, shape, _), delta, old in changes:
+            known = places.tensors.get(name)
+            if known is None or (known.shape, known.itemsize) != (shape, old.itemsize) or name in places.lost:
+                raise NeedsReloadError(f"the engine does not keep {name} as a plain copy")
+            needs_loader |= name in places.transformed
+            old_and_new = Delta(delta.indices, np.stack([old, delta.values]))
+            for storage, landing in places.plain.get(name, []):
+                landed[storage(), landing.bounds.dtype].append(through(landing.copies, old_and_new))
+        load = Load(_proven_writes(landed), threads=1)
+        if needs_loader:
+            load.finish.append(lambda: self._load_some(_read(folder, places.transformed)))
+        self._prepared = _Prepared(digest, load)
 
     def commit(self, digest: str) -> None:
         """In the pause: write what is prepared. Raises NeedsReloadError if anything was loaded meanwhile."""
         prepared, self._prepared = self._prepared, None
-        if not prepared or prepared.digest != digest or not self._placement:
+        if not prepared or prepared.digest != digest:
             raise NeedsReloadError("the server's weights were replaced while the changes were on their way")
         self.digest = None
         with torch.no_grad():
-            for words, places, values in prepared.scatters:
-                words.index_copy_(0, places, values)
-            if prepared.folder:
-                self._load_some(_read(prepared.folder, self._placement.transformed))
-        if torch.accelerator.is_available():  # or a failure would show only in a later request
+            prepared.load.commit()
+        if torch.accelerator.is_available():  # the loader may have failed on a device that got no scatter
             torch.accelerator.synchronize()
         self.digest = digest
 
@@ -144,17 +140,17 @@ class LiveWeights:
         finally:
             self._trace = None
 
-    def _learn(self, load_all: Callable[[], object], folder: Path) -> Placement:
+    def _learn(self, load_all: Callable[[], object], folder: Path) -> Places:
         with self._tracing() as trace:
             load_all()
-        placement = Placement(trace, self._model)
-        transformed_bytes = sum(placement.tensors[name].nbytes for name in placement.transformed)
-        if transformed_bytes > _MOST_TRANSFORMED * sum(tensor.nbytes for tensor in placement.tensors.values()):
-            placement.give_up_transformed()
-        if placement.transformed and not self._can_load_alone(placement.transformed, folder, trace):
-            placement.give_up_transformed()
+        places = Places(trace, self._model)
+        transformed_bytes = sum(places.tensors[name].nbytes for name in places.transformed)
+        if transformed_bytes > _MOST_TRANSFORMED * sum(tensor.nbytes for tensor in places.tensors.values()):
+            places.give_up_transformed()
+        if places.transformed and not self._can_load_alone(places.transformed, folder, trace):
+            places.give_up_transformed()
             load_all()  # the trial may have spoilt something
-        return placement
+        return places
 
     def _can_load_alone(self, names: set[str], folder: Path, full: Trace) -> bool:
         """Whether loading just these renews everything that a full reload made of them, with the same bits."""
@@ -172,21 +168,19 @@ class LiveWeights:
         return before == {attribute: (hash_of(tensor), sources) for attribute, (tensor, sources) in renewed.items()}
 
 
-def _on_the_device(columns: dict[tuple[Any, int], list[tuple[torch.Tensor, ...]]]) -> list[_Scatter]:
+def _proven_writes(landed: dict[tuple[Any, torch.dtype], list[Delta]]) -> list[Write]:
     """One scatter for each storage. Finding the old values there proves both the base and the places."""
-    scatters, agreements = [], defaultdict(list)
-    for (storage, width), pieces in columns.items():
-        places, old, new = (torch.cat(column).to(storage.device) for column in zip(*pieces, strict=True))
-        words = words_of(storage, width)
-        agreements[storage.device].append((words.index_select(0, places) == old).all())
-        scatters.append(_Scatter(words, places, new))
+    writes, agreements = [], defaultdict(list)
+    for (storage, dtype), pieces in landed.items():
+        indices = np.concatenate([piece.indices for piece in pieces])
+        old, new = np.concatenate([piece.values for piece in pieces], axis=1)
+        words = devices.bits_of(torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
+        writes.append(write := scatter(words, Delta(indices, new), old.copy))
+        found = words.index_select(0, write.pending.indices if write.pending else torch.from_numpy(indices))
+        agreements[words.device].append((found == as_tensor(old, words.dtype).to(words.device)).all())
     if not all(torch.stack(flags).all() for flags in agreements.values()):  # one wait for each device
         raise NeedsReloadError("the server's weights are not those that the changes start from")
-    return scatters
-
-
-def _tensor(array: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    return writes
 
 
 def _layout_of(folder: Path) -> bytes | None:
@@ -207,5 +201,5 @@ def _read(folder: Path, names: Collection[str]) -> NamedTensors:
             yield from ((name, file.get_tensor(name)) for name in file.offset_keys() if name in names)
 
 
-def hash_of(tensor: torch.Tensor) -> bytes:
-    return xxhash.xxh3_128_digest(as_bits(tensor.detach()).cpu().contiguous().numpy().data)
+def hash_of(tensor: torch.Tensor) -> int:
+    return checksums([tensor], threads=1)[0]

@@ -8,14 +8,14 @@ import logging
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pulse_cli.engines.inside.landings import Copy, Landing, View
+from pulse_cli.weights.placement import Copy, View
 
 log = logging.getLogger("pulse")
 
@@ -24,6 +24,26 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 _aten = torch.ops.aten
 _CLONES = (_aten.clone.default, _aten._to_copy.default)
 _EXPORTS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+
+class Landing(NamedTuple):
+    """The copies that took (part of) a tensor to one storage. The first reads the tensor itself, from offset 0."""
+
+    name: str
+    copies: tuple[Copy, ...]
+
+    @property
+    def bounds(self) -> View:
+        """The tensor's elements lie within this."""
+        return self.copies[-1].target
+
+    def then(self, copy: Copy) -> "Landing":
+        last, (first, end) = self.copies[-1], copy.bounds
+        takes_it_all = first <= last.target.offset and last.target.offset + last.target.span <= end
+        if copy.is_shift and takes_it_all and copy.target.dtype == last.target.dtype:  # loaded aside, then moved in
+            moved = last.target._replace(offset=last.target.offset + copy.target.offset - first)
+            return self._replace(copies=(*self.copies[:-1], Copy(last.source, moved)))
+        return self._replace(copies=(*self.copies, copy))
 
 
 @dataclass

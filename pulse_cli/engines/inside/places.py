@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pulse_cli.engines.inside.landings import BITS, Landing
-from pulse_cli.engines.inside.trace import Trace
+from pulse_cli.engines.inside.trace import Landing, Trace
 
 
 class Place(NamedTuple):
@@ -17,7 +16,7 @@ class Place(NamedTuple):
     landing: Landing
 
 
-class Placement:
+class Places:
     """Each tensor is in one of three groups.
 
     `plain` ones were only copied, to their places; one that is for other ranks has none. `transformed` ones
@@ -47,11 +46,6 @@ class Placement:
 
     def is_intact(self) -> bool:
         return all(place.storage() is not None for places in self.plain.values() for place in places)
-
-
-def words_of(storage: torch.UntypedStorage, width: int) -> torch.Tensor:
-    """A whole storage as integers, which write through to it."""
-    return torch.empty(0, dtype=BITS[width], device=storage.device).set_(storage)
 
 
 def dependents(
