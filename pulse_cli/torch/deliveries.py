@@ -105,7 +105,9 @@ class Deliveries:
                 askers.setdefault((want.pieces, has_it), []).append((rank, want))
         answers = {rank: Changes() for rank in orders}
         for (pieces, has_it), wanting in askers.items():
-            deltas = [_since(staged[spec], spec in unchanged) if has_it else whole_delta(staged[spec]) for spec in pieces]
+            deltas = [
+                _since(staged[spec], spec in unchanged) if has_it else whole_delta(staged[spec]) for spec in pieces
+            ]
             delta = tiled(pieces, deltas)
             cuts = {part: part.cut(delta) for part in {want.slice for _, want in wanting}}
             for rank, want in wanting:

@@ -64,4 +64,6 @@ def _load(model: torch.nn.Module, state: Mapping[str, Any], *, strict: bool) -> 
             model.load_state_dict(state, strict=strict)
     except Exception as error:  # of the model's own code, which may raise anything
         detail = f"{type(error).__name__}: {error}"
-        raise InputError(f"`load_state_dict` of {type(model).__name__} fails on these weights", detail=detail) from error
+        raise InputError(
+            f"`load_state_dict` of {type(model).__name__} fails on these weights", detail=detail
+        ) from error

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,7 +25,16 @@ from pulse_cli.weights.layouts import Layout, Layouts
 from pulse_cli.weights.load_hooks import add_own_loading, is_extra_state
 from pulse_cli.weights.lora import ADAPTER_CONFIG, check_takes_adapter
 from pulse_cli.weights.slices import placing_of, slice_of
-from pulse_cli.weights.tensors import Named, State, Weights, is_partitioned, local_part, spec_of, to_tensor
+from pulse_cli.weights.tensors import (
+    Named,
+    State,
+    Weights,
+    attached_part,
+    is_partitioned,
+    local_part,
+    spec_of,
+    to_tensor,
+)
 from pulse_cli.weights.wants import Needs, needs_of
 from pulse_cli.weights.writes import Load, planned_write
 
@@ -65,8 +74,8 @@ class Loader:
         """`owners` has the checkpoint's tensors, each with the rank that holds it."""
         check_takes_adapter(weights, configs.get(ADAPTER_CONFIG))
         layout = self.layouts.that_fits(weights, [spec.name for spec in owners], configs.get("config.json"))
-        if partitioned := next((named for named in layout.tensors if is_partitioned(named.tensor)), None):
-            raise InputError(f"cannot write to {partitioned.names[0]} in place: ZeRO-3 has partitioned it")
+        for place in {place for group in layout.groups for place in group.held.values()}:
+            _check_is_writable(layout.tensors[place])
         structure = layout.groups, [placing_of(named.names[0], named.tensor) for named in layout.tensors], owners
         if not self._learned or self._learned[0] != structure:
             self._learned = structure, needs_of(layout, owners)
@@ -156,6 +165,17 @@ def configs_of(checkpoint: Checkpoint) -> dict[str, bytes]:
 def model_tensors(checkpoint: Checkpoint) -> list[Segment]:
     """Subfolders hold other models."""
     return [segment for path, segment in checkpoint.segments() if segment.spec.is_tensor and "/" not in path]
+
+
+def _check_is_writable(named: Named) -> None:
+    if is_partitioned(named.tensor):
+        raise InputError(f"cannot write to {named.names[0]} in place: ZeRO-3 has partitioned it")
+    kind: Any = type(attached_part(named.tensor))
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise InputError(
+            f"cannot write to {named.names[0]} in place: it is a {kind.__name__}, which keeps its values its own way",
+            hint="give `Prepared.changes()` to the model's own loader",
+        )
 
 
 def _news_in(segment: Segment) -> Segment:

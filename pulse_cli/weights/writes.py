@@ -74,7 +74,7 @@ def scatter(target: torch.Tensor, delta: Delta, old: Callable[[], np.ndarray]) -
     """Of a sparse delta's words, at flat indices. `old` gives those that it replaces, only when they are needed."""
     indices, pending = delta.indices.astype(np.int64, copy=False), None
     if devices.is_on_host(target) and target.is_contiguous():
-        do: Step = partial(kernel().scatter, as_words(target), indices, delta.values)
+        do: Step = partial(kernel().scatter, as_words(target), indices, np.ascontiguousarray(delta.values))
     else:
         bits = devices.bits_of(target)
         places = as_tensor(indices, torch.int64).to(bits.device)

@@ -157,6 +157,15 @@ def test_what_a_scatter_would_leave_stale_needs_a_reload(versions, habit):
     assert model.bits() == fresh.bits()
 
 
+def test_a_commit_that_fails_is_undone(versions):
+    live = started(model := Model(**TRANSFORMED["computed"]), versions[0])
+    prepare(live, *versions[:2])
+    before, model.load = model.bits(), lambda *_: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        live.commit("1")
+    assert (model.bits(), live.digest) == (before, None)
+
+
 def test_a_tensor_of_another_rank_is_skipped(versions):
     model = Model(lambda *_: None)
     del model.p

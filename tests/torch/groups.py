@@ -139,6 +139,38 @@ def resumed(group):
     assert logits(served) == logits(expected)
 
 
+def at_hand(group):
+    """The weights are sharded or not, and the stream is in lanes or not. A lone subscriber takes its own slices."""
+    over = mesh(group.size())
+    for url, writers in (("in-lanes", group), ("in-one", None)):
+        plain = tiny_moe(dtype=torch.bfloat16)
+        with Publisher(url, group=writers) as publisher:
+            for seed in range(3):
+                publisher.publish(step(plain, seed))
+        dist.barrier()
+        anchor = pulse_cli.log(url).versions[0].anchor_bytes
+        for behind, dtype, is_sharded in [
+            (2, torch.float32, True),
+            (0, torch.bfloat16, True),
+            (1, torch.bfloat16, False),
+        ]:
+            served = tiny_moe(dtype=torch.bfloat16)
+            for seed in range(3 - behind):
+                step(served, seed)
+            served = fully_shard(served.to(dtype), mesh=over) if is_sharded else served
+            with Subscriber(url, group=group) as subscriber:
+                assert sum(everywhere(subscriber.sync(served).downloaded_bytes)) < anchor / 4
+                assert bits(whole(served), cast=True) == bits(plain)
+                subscriber.sync(served, version=1)
+                subscriber.sync(served)
+            assert bits(whole(served), cast=True) == bits(plain)
+    with Subscriber("in-lanes") as subscriber:
+        served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=over)
+        for version in (1, 2, 3):
+            subscriber.sync(served, version=version)
+    assert bits(whole(served)) == bits(plain)
+
+
 def two_dimensions(group):
     """FSDP2 over tensor parallelism, which strides its shards, and HSDP."""
     grid = mesh(group.size() // 2, 2, names=("data", "model"))

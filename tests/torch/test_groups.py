@@ -13,7 +13,7 @@ import pulse_cli
 from pulse_cli import DamagedError
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.torch import Publisher, Subscriber
-from tests.support.files import ROOT, contents, flip
+from tests.support.files import contents, flip
 from tests.support.launcher import shared_launcher
 from tests.support.models import bits, logits, saved_bits, tiny_moe
 from tests.torch.groups import step
@@ -100,12 +100,36 @@ def test_ranks_that_fall_out_of_step_neither_hang_nor_mix_steps():
     launch(3, "unobtrusive", "replanned", "resharded", "lost_capture", "out_of_step", "interrupted_commit", "apart")
 
 
+WATCHED_EXAMPLE = """
+import sys
+import torch
+from examples import fsdp
+
+class Watched(fsdp.Publisher):
+    def publish(self, model, step):
+        whole = {name: value.full_tensor() for name, value in model.state_dict().items()}
+        if torch.distributed.get_rank() == 0:
+            torch.save(whole, "trained.pt")
+        return super().publish(model, step)
+
+fsdp.Publisher = Watched
+fsdp.main(*sys.argv[1:])
+"""
+
+
+def test_a_group_of_subscribers_starts_from_the_weights_that_it_holds():
+    launch(3, "at_hand")
+
+
 def test_the_torchrun_example():
     meeting = "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
-    shutil.copy(ROOT / "examples/fsdp.py", ".")
+    Path("watched.py").write_text(WATCHED_EXAMPLE)
     torchrun = f"torch.distributed.run {meeting} --nproc-per-node=2 --start-method=fork --run-path"
-    shared_launcher().run([f"{torchrun} fsdp.py stream"])
+    shared_launcher().run([f"{torchrun} watched.py stream"])
     assert "step 2" in Path("log").read_text()
     pulse_cli.pull("stream", "dest")
     assert pulse_cli.log("stream").versions[-1].density < 0.1
-    assert logits(AutoModelForCausalLM.from_pretrained("dest"))
+    pulled = AutoModelForCausalLM.from_pretrained("dest")
+    trainer = AutoModelForCausalLM.from_config(pulled.config).eval()
+    trainer.load_state_dict(torch.load("trained.pt"))
+    assert logits(pulled) == logits(trainer)
