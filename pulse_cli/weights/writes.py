@@ -32,7 +32,7 @@ Step = Callable[[], object]
 
 
 class Write(NamedTuple):
-    device: torch.device
+    target: torch.Tensor
     size: int
     do: Step
     undo: Step
@@ -50,16 +50,16 @@ class Load:
 
     def commit(self) -> None:
         """All the writes, or, if one fails or is interrupted, none."""
-        on_host = sorted((write for write in self.writes if write.device.type == "cpu"), key=lambda write: -write.size)
-        on_devices = [write for write in self.writes if write.device.type != "cpu"]
+        on_host = sorted((w for w in self.writes if devices.is_on_host(w.target)), key=lambda write: -write.size)
+        on_devices = [write for write in self.writes if not devices.is_on_host(write.target)]
         try:
             for write in on_devices:
                 write.do()
             call_all([write.do for write in on_host], self.threads)
             for step in self.finish:
                 step()
-            for device in {write.device for write in on_devices}:  # or a failure would show only later
-                torch.accelerator.synchronize(device)
+            for device in {write.target.device for write in on_devices if not write.target.is_cpu}:
+                torch.accelerator.synchronize(device)  # or a failure would show only later
         except BaseException:
             self.undo()
             raise
@@ -80,7 +80,7 @@ def scatter(target: torch.Tensor, delta: Delta, old: Callable[[], np.ndarray]) -
         places = as_tensor(indices, torch.int64).to(bits.device)
         pending = Pending(indices, places, as_tensor(delta.values, bits.dtype).to(bits.device))
         do = devices.prepared_scatter(bits, places, pending.values)
-    return Write(target.device, len(indices), do, lambda: scatter(target, Delta(indices, old()), old).do(), pending)
+    return Write(target, len(indices), do, lambda: scatter(target, Delta(indices, old()), old).do(), pending)
 
 
 def planned_write(held: torch.Tensor, wanted: Segment, *, has_base: bool = False) -> Write | None:
@@ -121,7 +121,7 @@ def _write_over_base(held: torch.Tensor, wanted: Segment, content: Updated) -> W
 
 
 def _replacement(held: torch.Tensor, wanted: Segment, undo: Step) -> Write:
-    return Write(held.device, held.numel(), partial(_replace, held, partial(_blocks, wanted, held.dtype)), undo)
+    return Write(held, held.numel(), partial(_replace, held, partial(_blocks, wanted, held.dtype)), undo)
 
 
 def _host_copy(held: torch.Tensor) -> np.ndarray:

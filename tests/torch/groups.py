@@ -129,7 +129,7 @@ def resumed(group):
     assert max(shares) <= sum(shares) * (1 / len(shares) + 1 / 4)  # one tensor is a fifth of this model
     assert results[-1].digest == digest_alone(step(step(plain, done + 1), done + 2))
 
-    served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=mesh(group.size()))
+    served = fully_shard(step(tiny_moe(1, torch.bfloat16), 0, 1), mesh=mesh(group.size()))  # no lane is at hand
     with Subscriber("moe", group=group, trust="key.pub") as subscriber:
         fetched = subscriber.sync(served).downloaded_bytes
         assert sum(everywhere(fetched)) == pulse_cli.pull("moe", f"dest-{os.urandom(8).hex()}").downloaded_bytes
