@@ -17,8 +17,8 @@ def as_tensor(words: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 
 def as_words(tensor: torch.Tensor) -> np.ndarray:
-    """Flat and unsigned, and on the same memory if that is the host's and has no gaps."""
-    words = devices.bits_of(tensor).cpu().contiguous().numpy()
+    """Of a tensor on the host: flat and unsigned, and on the same memory if that has no gaps."""
+    words = devices.bits_of(tensor).contiguous().numpy()
     return words.reshape(-1).view(f"<u{words.itemsize}")
 
 
