@@ -34,6 +34,7 @@ from pulse_cli.weights.tensors import (
     local_part,
     spec_of,
     to_tensor,
+    torch_dtype,
 )
 from pulse_cli.weights.wants import Needs, needs_of
 from pulse_cli.weights.writes import Load, planned_write
@@ -106,8 +107,9 @@ class Loader:
         targets, extra = list[_Target](), State()
         for group, specs in zip(fit.needs.groups, fit.needs.sources, strict=True):
             own = [_the_same(piece, found, segments) for piece, found in zip(group.pieces, specs, strict=True)]
-            for piece, segment in zip(group.pieces, own, strict=True) if not is_loaded else ():
-                self._check_cast(_news_in(segment) if is_next else segment, piece.dtype, fit.needs)
+            for piece, segment in zip(group.pieces, own, strict=True):
+                if not is_loaded and piece.dtype != torch_dtype(segment.spec):
+                    self._check_cast(_news_in(segment) if is_next else segment, piece.dtype, fit.needs)
             name = next(iter(group.held))
             if is_extra_state(name) and isinstance(weights, torch.nn.Module):
                 extra[fit.layout.tensors[group.held[name]].names[0]] = to_tensor(own[0]).to(group.pieces[0].dtype)
@@ -134,8 +136,7 @@ class Loader:
             is_intact = place in found and found[place] == self._loaded.digests.get(place)
             if is_intact and is_loaded:
                 continue
-            has_base = is_intact and is_next and isinstance(segment.content, Updated)
-            if write := planned_write(held, segment, has_base=has_base):
+            if write := planned_write(held, segment, has_base=is_intact and is_next):
                 writes[place] = write
         written = [place for place in on_devices if place in writes]
         found |= digests([place for place in written if writes[place].pending], as_planned=True)

@@ -6,16 +6,16 @@ its undo reads the base beneath it, so both must stay as they are until the comm
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from pulse_cli.checkpoints.checkpoint import Segment
-from pulse_cli.checkpoints.contents import blocks_of
+from pulse_cli.checkpoints.contents import Memory, blocks_of
+from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.checksums import Pending
 from pulse_cli.kernels.choice import kernel
@@ -23,7 +23,7 @@ from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated, element_type
 from pulse_cli.pools import call_all
 from pulse_cli.weights.casts import as_tensor, as_words, cast_words
-from pulse_cli.weights.tensors import torch_dtype
+from pulse_cli.weights.tensors import spec_of, torch_dtype
 
 _WORTH_OWN_PAGES = 1 << 18  # bytes
 _MOST_SPARSE = 1 / 16  # of a tensor; by then the changes touch nearly every cache line, so a copy is as fast
@@ -31,12 +31,63 @@ _MOST_SPARSE = 1 / 16  # of a tensor; by then the changes touch nearly every cac
 Step = Callable[[], object]
 
 
-class Write(NamedTuple):
+class Scatter:
+    """Of a sparse delta's words, at flat indices. `old` are those that it replaces, or the base that has them.
+
+    It is one object and no closures, since a step has thousands, and the garbage collector walks them all.
+    """
+
+    __slots__ = ("_indices", "_old", "_values", "_words", "pending", "size", "target")
+
+    def __init__(self, target: torch.Tensor, delta: Delta, old: np.ndarray | Segment) -> None:
+        self.target, self.size, self._old = target, len(delta.indices), old
+        self._indices, self._values = delta.indices.astype(np.int64, copy=False), np.ascontiguousarray(delta.values)
+        self.pending: Pending | None = None
+        if devices.is_on_host(target) and target.is_contiguous():
+            self._words = as_words(target)
+        else:
+            places = as_tensor(self._indices, torch.int64).to(target.device)
+            values = as_tensor(self._values, devices.bits_of(target).dtype).to(target.device)
+            self.pending = Pending(self._indices, places, values)
+
+    def do(self) -> None:
+        if self.pending:
+            devices.prepared_scatter(devices.bits_of(self.target), self.pending.indices, self.pending.values)()
+        else:
+            kernel().scatter(self._words, self._indices, self._values)
+
+    def undo(self) -> None:
+        old = self._old
+        if isinstance(old, Segment):
+            assert isinstance(old.content, Memory)
+            words = old.content.data.view(element_type(old.spec))[self._indices]
+            old = cast_words(words, torch_dtype(old.spec), self.target.dtype)
+        Scatter(self.target, Delta(self._indices, old), self._values).do()
+
+
+class Replacement(NamedTuple):
+    """Of a whole tensor. It is undone to the `old` words, and then by a scatter of how it had drifted from them."""
+
     target: torch.Tensor
-    size: int
-    do: Step
-    undo: Step
-    pending: Pending | None = None  # if it scatters on a device
+    new: Segment
+    old: Segment
+    drift: Scatter | None = None
+    pending: None = None
+
+    @property
+    def size(self) -> int:
+        return self.target.numel()
+
+    def do(self) -> None:
+        _replace(self.target, self.new)
+
+    def undo(self) -> None:
+        _replace(self.target, self.old)
+        if self.drift:
+            self.drift.do()
+
+
+Write = Scatter | Replacement
 
 
 @dataclass
@@ -70,58 +121,33 @@ class Load:
                 undoing.callback(step)
 
 
-def scatter(target: torch.Tensor, delta: Delta, old: Callable[[], np.ndarray]) -> Write:
-    """Of a sparse delta's words, at flat indices. `old` gives those that it replaces, only when they are needed."""
-    indices, pending = delta.indices.astype(np.int64, copy=False), None
-    if devices.is_on_host(target) and target.is_contiguous():
-        do: Step = partial(kernel().scatter, as_words(target), indices, np.ascontiguousarray(delta.values))
-    else:
-        bits = devices.bits_of(target)
-        places = as_tensor(indices, torch.int64).to(bits.device)
-        pending = Pending(indices, places, as_tensor(delta.values, bits.dtype).to(bits.device))
-        do = devices.prepared_scatter(bits, places, pending.values)
-    return Write(target, len(indices), do, lambda: scatter(target, Delta(indices, old()), old).do(), pending)
-
-
 def planned_write(held: torch.Tensor, wanted: Segment, *, has_base: bool = False) -> Write | None:
     """None if the tensor has those bits already. Unless it is known that it `has_base`, it is compared on the host."""
-    content, words, drift = wanted.content, None, None
-    if not has_base:
-        words = as_words(held) if devices.is_on_host(held) else _host_copy(held)
+    spec, content, _ = wanted
+    if has_base and isinstance(content, Updated):
+        return _write_over_base(held, wanted, Segment(spec, content.memory), content.delta)
+    words, drift = as_words(held) if devices.is_on_host(held) else _host_copy(held), None
     if isinstance(content, Updated):
-        base = partial(_blocks, Segment(wanted.spec, content.memory), held.dtype)
-        drift = None if words is None else _few_changes(base(), words)
-        if has_base or (drift is not None and drift.is_empty):
-            return _write_over_base(held, wanted, content)
-    assert words is not None
-    if (changes := _few_changes(_blocks(wanted, held.dtype), words)) is not None:
-        return None if changes.is_empty else scatter(held, changes, words[changes.indices].copy)
-    if drift is None:  # it is far from any base
-        copy = _host_copy(held) if devices.is_on_host(held) else words
-        return _replacement(held, wanted, partial(_replace, held, [copy].copy))
-    put_back = scatter(held, Delta(drift.indices, words[drift.indices]), drift.values.copy).do
-
-    def undo() -> None:
-        _replace(held, base)
-        put_back()
-
-    return _replacement(held, wanted, undo)
+        drift = _few_changes(base := Segment(spec, content.memory), held.dtype, words)
+        if drift is not None and drift.is_empty:
+            return _write_over_base(held, wanted, base, content.delta)
+    if (changes := _few_changes(wanted, held.dtype, words)) is not None:
+        return None if changes.is_empty else Scatter(held, changes, words[changes.indices])
+    if drift is not None:
+        return Replacement(held, wanted, base, Scatter(held, Delta(drift.indices, words[drift.indices]), base))
+    copy = _host_copy(held) if devices.is_on_host(held) else words  # it is far from any base
+    return Replacement(held, wanted, Segment(spec_of(spec.name, held.dtype, spec.shape), Memory(copy.view(np.uint8))))
 
 
-def _write_over_base(held: torch.Tensor, wanted: Segment, content: Updated) -> Write | None:
+def _write_over_base(held: torch.Tensor, wanted: Segment, base: Segment, delta: Delta) -> Write | None:
     """Without drift, the changes are known already."""
-    indices, values, _ = delta = content.delta
     if delta.is_empty:
         return None
-    if delta.is_whole or (len(indices) > _MOST_SPARSE * held.numel() and not devices.is_on_host(held)):
-        base = partial(_blocks, Segment(wanted.spec, content.memory), held.dtype)
-        return _replacement(held, wanted, partial(_replace, held, base))
-    cast = partial(cast_words, given=torch_dtype(wanted.spec), dtype=held.dtype)
-    return scatter(held, Delta(indices, cast(values)), lambda: cast(content.memory.data.view(values.dtype)[indices]))
-
-
-def _replacement(held: torch.Tensor, wanted: Segment, undo: Step) -> Write:
-    return Write(held, held.numel(), partial(_replace, held, partial(_blocks, wanted, held.dtype)), undo)
+    if delta.is_whole or (not devices.is_on_host(held) and len(delta.indices) > _MOST_SPARSE * held.numel()):
+        return Replacement(held, wanted, base)
+    if (given := torch_dtype(wanted.spec)) != held.dtype:
+        delta = Delta(delta.indices, cast_words(delta.values, given, held.dtype))
+    return Scatter(held, delta, base)
 
 
 def _host_copy(held: torch.Tensor) -> np.ndarray:
@@ -135,14 +161,15 @@ def _host_copy(held: torch.Tensor) -> np.ndarray:
 
 def _blocks(segment: Segment, dtype: torch.dtype) -> Iterator[np.ndarray]:
     """A segment's words as a tensor of this dtype would hold them. Each block lasts until the next."""
-    given, word = torch_dtype(segment.spec), element_type(segment.spec)
-    return (cast_words(block.view(word), given, dtype) for block in blocks_of(segment.content))
+    content, given, word = segment.content, torch_dtype(segment.spec), element_type(segment.spec)
+    for block in [content.data] if isinstance(content, Memory) and 0 < content.size <= BLOCK else blocks_of(content):
+        yield cast_words(block.view(word), given, dtype)
 
 
-def _few_changes(blocks: Iterable[np.ndarray], words: np.ndarray) -> Delta | None:
-    """Where the blocks differ from the words, and their values there. None as soon as those are many."""
+def _few_changes(segment: Segment, dtype: torch.dtype, words: np.ndarray) -> Delta | None:
+    """Where a segment differs from the words of a tensor, and its values there. None as soon as those are many."""
     pieces, start, count = [], 0, 0
-    for block in blocks:
+    for block in _blocks(segment, dtype):
         own = words[start : start + len(block)]
         if words.itemsize <= 4:
             pieces.append(Delta(*kernel().changes(own, block, start, False)))
@@ -156,10 +183,10 @@ def _few_changes(blocks: Iterable[np.ndarray], words: np.ndarray) -> Delta | Non
 
 
 @torch.inference_mode()
-def _replace(held: torch.Tensor, blocks: Callable[[], Iterable[np.ndarray]]) -> None:
+def _replace(held: torch.Tensor, segment: Segment) -> None:
     bits, start = devices.bits_of(held), 0
     flat = bits.view(-1) if bits.is_contiguous() else torch.empty(bits.numel(), dtype=bits.dtype, device="cpu")
-    for block in blocks():
+    for block in _blocks(segment, held.dtype):
         flat[start : start + len(block)].copy_(as_tensor(block, bits.dtype))
         start += len(block)
     if not bits.is_contiguous():

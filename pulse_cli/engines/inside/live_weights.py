@@ -21,7 +21,7 @@ from pulse_cli.kernels.checksums import checksums
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.weights.casts import as_tensor
 from pulse_cli.weights.placement import through
-from pulse_cli.weights.writes import Load, Write, scatter
+from pulse_cli.weights.writes import Load, Scatter, Write
 
 _MOST_TRANSFORMED = 0.1  # of the checkpoint's bytes; they are loaded whole, in the pause
 
@@ -170,12 +170,12 @@ class LiveWeights:
 
 def _proven_writes(landed: dict[tuple[Any, torch.dtype], list[Delta]]) -> list[Write]:
     """One scatter for each storage. Finding the old values there proves both the base and the places."""
-    writes, agreements = [], defaultdict(list)
+    writes, agreements = list[Write](), defaultdict(list)
     for (storage, dtype), pieces in landed.items():
         indices = np.concatenate([piece.indices for piece in pieces])
         old, new = np.concatenate([piece.values for piece in pieces], axis=1)
         words = devices.bits_of(torch.empty(0, dtype=dtype, device=storage.device).set_(storage))
-        writes.append(write := scatter(words, Delta(indices, new), old.copy))
+        writes.append(write := Scatter(words, Delta(indices, new), old))
         found = words.index_select(0, write.pending.indices if write.pending else torch.from_numpy(indices))
         agreements[words.device].append((found == as_tensor(old, words.dtype).to(words.device)).all())
     if not all(torch.stack(flags).all() for flags in agreements.values()):  # one wait for each device
