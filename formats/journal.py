@@ -4,26 +4,33 @@ A half-written block has lost the exponents that a patch needs; these edits need
 """
 
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 import xxhash
 
-from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.words import Bytes, as_bytes
+
+UNDIGESTED_START = 8
+"""An edit's result leaves out this many bytes, where a file's mark may stand."""
 
 _HEAD = struct.Struct("<IQIIQ")
 
 
-def result_digest(block: Bytes) -> int:
-    """Without the first bytes, where a file's mark may stand."""
-    return xxhash.xxh3_64_intdigest(block[8:].data)
+def result_digest(pieces: Iterable[Bytes]) -> int:
+    """Of bytes that lie end to end. kernels/c/batch.c has a twin."""
+    digest, skipped = xxhash.xxh3_64(), UNDIGESTED_START
+    for piece in pieces:
+        digest.update(piece[skipped:].data)
+        skipped = max(skipped - len(piece), 0)
+    return digest.intdigest()
 
 
 class Edit(NamedTuple):
-    """A delta of a block of a file, or of a few in a row. Its indices are of 32 bits."""
+    """A delta of a block of a file, or of many in a row. Its indices are of 32 bits."""
 
     file: int
     offset: int
@@ -31,10 +38,14 @@ class Edit(NamedTuple):
     delta: Delta
     result: int  # the digest of the block afterwards
 
-    def pack(self) -> bytes:
+    def pack(self) -> list[memoryview]:
+        """The parts to write end to end. Joining them would hold the GIL."""
         head = _HEAD.pack(self.file, self.offset, self.size, len(self.delta.indices), self.result)
-        body = b"".join([head, self.delta.indices.data, self.delta.values.data])
-        return xxhash.xxh3_64_digest(body) + body
+        columns = [column.view(np.uint8).data for column in (self.delta.indices, self.delta.values)]
+        checksum = xxhash.xxh3_64(head)
+        for column in columns:
+            checksum.update(column)
+        return [memoryview(checksum.digest() + head), *columns]
 
     @staticmethod
     def is_intact(data: bytes) -> bool:
@@ -47,9 +58,6 @@ class Edit(NamedTuple):
         indices, values = body[: 4 * count].view(np.uint32), body[4 * count :]
         delta = Delta(indices, values.view(f"<u{len(values) // count}")) if count else Delta.whole(values)
         return Edit(file, offset, size, delta, result)
-
-    def apply(self, block: Bytes) -> None:
-        kernel().write(self.delta, block)
 
 
 @dataclass(frozen=True)

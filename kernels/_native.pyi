@@ -1,6 +1,6 @@
 import numpy as np
 
-from pulse_cli.kernels.batches import Coding, Encoding, Recipe
+from pulse_cli.kernels.batches import Coding, Encoding, FilePlace, Recipe
 from pulse_cli.kernels.loco_reference import Counts, Floats, Gate, Grid, Halves, OuterStep, Steps
 from pulse_cli.kernels.words import Bytes, Positions, WordFormat
 
@@ -32,12 +32,16 @@ def scan_batch(
     hash: bytes,
     recipes: tuple[Recipe, ...],
     keep: bool,
+    is_edit: bool,
+    into: FilePlace,
     data: Bytes,
     spare: Bytes,
     positions: Bytes,
     values: Bytes,
+    replaced: Bytes,
     /,
-) -> tuple[list[bytes], int]: ...
+) -> tuple[list[bytes], int, bool, int]: ...
+def edit_file(place: FilePlace, size: int, width: int, positions: Positions, values: np.ndarray, /) -> bool: ...
 def encode_batch(
     isa: int, hash: bytes, codings: tuple[Coding, ...], base: Bytes, target: Bytes, payloads: Bytes, /
 ) -> tuple[list[Encoding], bool]: ...

@@ -23,26 +23,47 @@ Coding = tuple[Recipe, Recipe, WordFormat, int]
 Encoding = tuple[bytes | None, int, bytes, bytes]
 """What `Kernel.encode` gives, and the digests of the base's block and of the target's."""
 
+FilePlace = tuple[int, int]
+"""The descriptor of a file that is open for writing, and an offset in it."""
+
 
 class Scanned(NamedTuple):
-    """The arrays last until the thread's next call."""
+    """The blocks that one call has made. The arrays last until the thread's next call."""
 
     digests: list[bytes]
-    data: Bytes  # if the blocks were kept, all of them end to end
-    changes: Delta | None  # if they were listed, the words of `data` that the payloads change
-    replaced: np.ndarray | None  # and what those words were
+    size: int
+    data: Bytes  # all of them end to end, or empty if they were not kept
+    changes: Delta | None  # if they were listed, the words that the payloads change
+    replaced: np.ndarray | None  # if they were kept too, what those words were
+    result: int | None  # for an edit, the journal's digest of all the blocks
 
 
 class Batches(ABC):
-    """The calls of one pass, with their buffers. Any thread may make them."""
+    """The calls of one pass, with their buffers. Any thread may make them.
+
+    A call stops before a block that cannot be made, and may stop when its buffers are full.
+    """
 
     @abstractmethod
-    def scan(self, recipes: Sequence[Recipe], *, keep: bool, list_changes: bool) -> Scanned | None:
-        """None if a block cannot be made. To list changes, the blocks are kept, and must have words of one width."""
+    def scan(
+        self, recipes: Sequence[Recipe], *, keep: bool, list_changes: bool, is_edit: bool = False
+    ) -> Scanned | None:
+        """None if the first block cannot be made. To list changes, the blocks must have words of one width.
+
+        An edit lists changes and does not keep. But a block that is smaller whole comes alone, and is kept.
+        """
+
+    @abstractmethod
+    def write(self, recipes: Sequence[Recipe], place: FilePlace) -> list[bytes]:
+        """The digests of the blocks that it has written, end to end."""
+
+    @abstractmethod
+    def edit(self, place: FilePlace, size: int, changes: Delta) -> bool:
+        """Write sparse changes with uint32 indices into a range of a file. False if it could not write all."""
 
     @abstractmethod
     def encode(self, codings: Sequence[Coding]) -> tuple[list[Encoding], tuple[Bytes, Bytes] | None]:
-        """It stops before a block that cannot be made, and after one that may be smaller dense or may hold a NaN.
+        """It also stops after a block that may be smaller dense or may hold a NaN.
 
         Then it also gives that last block, of the base and of the target.
         """

@@ -13,7 +13,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pulse_cli.formats.errors import NoSpaceError
+from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
+from pulse_cli.kernels.words import as_bytes
 from pulse_cli.waiting import wait_until
 
 Data = bytes | bytearray | memoryview
@@ -21,6 +26,8 @@ Data = bytes | bytearray | memoryview
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP)
 _WORTH_FLUSHING_EARLY = 1 << 16
 _WORTH_RESERVING = 1 << 22
+_WORTH_OWN_WRITE = 1 << 18  # a copy would hold the GIL
+_EDITED_AT_ONCE = 8 << 20
 
 
 def perform(operation: Callable[..., object], *arguments: Any) -> None:
@@ -46,9 +53,14 @@ def write_at(path: Path, offset: int, data: Data, *, flush: bool = True) -> None
     perform(_write_at, path, offset, data, flush)
 
 
-def edit_at(path: Path, offset: int, size: int, edit: Callable[[memoryview], object]) -> None:
-    """Let `edit` change a range of a file."""
-    perform(_edit_at, path, offset, size, edit)
+def write_with(path: Path, write: Callable[[int], object]) -> None:
+    """Let `write` use a descriptor of a file."""
+    perform(_write_with, path, write)
+
+
+def edit_at(path: Path, offset: int, size: int, delta: Delta) -> None:
+    """Write a delta into a range of a file. Its indices are of 32 bits."""
+    perform(_edit_at, path, offset, size, delta)
 
 
 def sync(path: Path) -> None:
@@ -132,9 +144,15 @@ class Appender:
         return self.size + len(self._pending)
 
     def write(self, data: Data) -> None:
-        self._pending += data
-        if len(self._pending) >= 1 << 20:
+        if len(data) < _WORTH_OWN_WRITE:
+            self._pending += data
+            if len(self._pending) >= 1 << 20:
+                self.flush()
+            return
+        if self._pending:
             self.flush()
+        write_at(self.path, self.size, data)
+        self.size += len(data)
 
     def flush(self) -> None:
         write_at(self.path, self.size, self._pending)
@@ -191,35 +209,52 @@ def _set_times(path: Path, accessed: int, changed: int) -> None:
     os.utime(path, ns=(accessed, changed))
 
 
-def _write_at(path: Path, offset: int, data: Data, flush: bool) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW)
+def _write_with(path: Path, write: Callable[[int], object], access: int = os.O_WRONLY) -> None:
+    descriptor = os.open(path, access | os.O_NOFOLLOW)
     try:
-        rest, at = memoryview(data), offset
-        while rest:
-            written = os.pwrite(descriptor, rest, at)
-            rest, at = rest[written:], at + written
-        if sys.platform == "linux" and flush and len(data) >= _WORTH_FLUSHING_EARLY:
-            # On dirty pages this starts the write-back, and drops nothing.
-            os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+        write(descriptor)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         os.close(descriptor)
 
 
-def _edit_at(path: Path, offset: int, size: int, edit: Callable[[memoryview], object]) -> None:
-    with open(os.open(path, os.O_RDWR | os.O_NOFOLLOW), "rb", buffering=0) as file:  # noqa: PTH123
-        # A mapping spares two copies. But where a write may need new room, a full disk would be a SIGBUS.
-        status, skipped = os.fstat(file.fileno()), offset % mmap.ALLOCATIONGRANULARITY
-        if sys.platform == "linux" and _is_ram_disk(status.st_dev) and 512 * status.st_blocks >= status.st_size:
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            edit(memoryview(mmap.mmap(file.fileno(), skipped + size, flags, offset=offset - skipped))[skipped:])
-            return
-        file.seek(offset)
-        if file.readinto(data := bytearray(size)) != size:
-            raise OSError(errno.EIO, "the file was cut off", str(path))
-    edit(memoryview(data))
-    _write_at(path, offset, data, flush=True)
+def _write_at(path: Path, offset: int, data: Data, flush: bool) -> None:
+    _write_with(path, lambda descriptor: _write(descriptor, offset, data, flush))
+
+
+def _write(descriptor: int, offset: int, data: Data, flush: bool) -> None:
+    rest, at = memoryview(data), offset
+    while rest:
+        written = os.pwrite(descriptor, rest, at)
+        rest, at = rest[written:], at + written
+    if sys.platform == "linux" and flush and len(data) >= _WORTH_FLUSHING_EARLY:
+        # On dirty pages this starts the write-back, and drops nothing.
+        os.posix_fadvise(descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+
+def _edit_at(path: Path, offset: int, size: int, delta: Delta) -> None:
+    _write_with(path, lambda descriptor: _edit(descriptor, offset, size, delta), os.O_RDWR)
+
+
+def _edit(descriptor: int, offset: int, size: int, delta: Delta) -> None:
+    # A mapping spares two copies. But where a write may need new room, a full disk would be a SIGBUS.
+    status = os.fstat(descriptor)
+    is_mapped = sys.platform == "linux" and _is_ram_disk(status.st_dev) and 512 * status.st_blocks >= status.st_size
+    batches = None if is_mapped or delta.is_whole else kernel().batches()
+    if batches and batches.edit((descriptor, offset), size, delta):
+        return
+    for start in range(0, size, _EDITED_AT_ONCE):
+        at, length = offset + start, min(_EDITED_AT_ONCE, size - start)
+        if sys.platform == "linux" and is_mapped:
+            flags, skipped = mmap.MAP_SHARED | mmap.MAP_POPULATE, at % mmap.ALLOCATIONGRANULARITY
+            mapping = mmap.mmap(descriptor, skipped + length, flags, offset=at - skipped)
+            kernel().write(delta, as_bytes(memoryview(mapping))[skipped:], start)
+            continue
+        if os.preadv(descriptor, [(data := np.empty(length, np.uint8)).data], at) != length:
+            raise OSError(errno.EIO, "the file was cut off")
+        kernel().write(delta, data, start)
+        _write(descriptor, at, data.data, flush=True)
 
 
 @functools.cache

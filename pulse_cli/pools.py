@@ -4,10 +4,10 @@ import contextlib
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import chain, islice
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,8 +26,8 @@ Batch = list[tuple[int, int]]
 """Blocks in a row, each as the number of its segment and its number within that."""
 
 _BATCH_BYTES = 8 << 20  # a thread holds one batch, and the results of two may wait
-_LONGEST_TURN = 4  # batches; waking a thread costs about as much Python as a batch does
-_TURNS_A_THREAD = 16  # so that none is left alone with a long tail
+_LONG_BATCH_BYTES = 256 << 20
+_LONG_BATCHES_A_THREAD = 16  # so that none is left alone with a long tail
 _LEAST_BLOCK_COST = 1 << 15
 
 
@@ -97,7 +97,6 @@ def call_all(calls: Sequence[Callable[[], R]], threads: int) -> list[R]:
 
 class Threads:
     def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
-        self.batch_bytes = _BATCH_BYTES
         if threads is not None and threads < 1:
             raise InputError(f"the number of threads must be 1 or more, not {threads}")
         kernel_name()
@@ -107,49 +106,77 @@ class Threads:
     def quietly(self) -> "Threads":
         return Threads(self.count)
 
-    def blocks(
-        self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]
-    ) -> contextlib.AbstractContextManager[Iterator[R]]:
+    @contextlib.contextmanager
+    def blocks(self, phase: str, sizes: Sequence[int], work: Callable[[int, int], R]) -> Iterator[Iterator[R]]:
         """`work(segment, block)` for each block of segments of these sizes."""
-        return self.batches(phase, sizes, lambda batch: [work(segment, block) for segment, block in batch])
+        with self.batches(phase, sizes, lambda batch: [work(segment, block) for segment, block in batch]) as results:
+            yield chain.from_iterable(results)
 
     @contextlib.contextmanager
     def batches(
-        self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]], *, has_small_results: bool = False
-    ) -> Iterator[Iterator[R]]:
-        """The same, for `work` that takes many blocks at once. It gives their results one by one.
+        self, phase: str, sizes: Sequence[int], work: Callable[[Batch], list[R]], *, may_be_long: bool = False
+    ) -> Iterator[Iterator[list[R]]]:
+        """The same, for `work` that takes many blocks at once. It gives the results of each batch.
 
-        Small results cost no memory while they wait, so then a thread takes several batches in one turn.
+        Between native calls Python runs on cold caches, so long batches cost much less of it.
+        `work` bounds the memory of their results: it may stop early, after one block or more.
         """
-        total, batches = sum(sizes), self._batches(sizes)
-        longest = min(_LONGEST_TURN, total // (_BATCH_BYTES * _TURNS_A_THREAD * self.count))
-        length = max(longest, 1) if has_small_results else 1
-        turns = iter(lambda: list(islice(batches, length)), [])
+        starts = [0, *accumulate(sizes)]
+        short = min(_BATCH_BYTES, max(BLOCK, starts[-1] // self.count))  # each thread should get some
+        long = min(_LONG_BATCH_BYTES, starts[-1] // (_LONG_BATCHES_A_THREAD * self.count)) if may_be_long else 0
 
-        def take(turn: list[tuple[Batch, int]]) -> tuple[list[R], int]:
-            _, done = turn[-1]
-            return [result for batch, _ in turn for result in work(batch)], done
-
-        def reported(finished: Iterator[tuple[list[R], int]]) -> Iterator[list[R]]:
-            self.report(phase, 0, total)
-            for results, done in finished:
-                self.report(phase, done, total)
+        def reported(finished: Iterator[tuple[Batch, list[R]]]) -> Iterator[list[R]]:
+            self.report(phase, 0, starts[-1])
+            for batch, results in finished:
+                segment, block = batch[len(results) - 1]
+                self.report(phase, starts[segment] + min(sizes[segment], (block + 1) * BLOCK), starts[-1])
                 yield results
 
-        with in_order(take, turns, self.count) as finished:
-            yield chain.from_iterable(reported(finished))
+        with contextlib.closing(self._worked(sizes, work, short, long)) as finished:
+            yield reported(finished)
 
-    def _batches(self, sizes: Sequence[int]) -> Iterator[tuple[Batch, int]]:
-        """Handing a thread one block at a time would cost as much as coding it. But each thread should get some."""
-        enough = min(self.batch_bytes, max(BLOCK, sum(sizes) // self.count))
-        batch, cost, done = [], 0, 0
-        for segment, size in enumerate(sizes):
-            for start in range(0, size, BLOCK):
-                batch.append((segment, start // BLOCK))
-                length = size - start if size - start < BLOCK else BLOCK
-                cost, done = cost + (length if length > _LEAST_BLOCK_COST else _LEAST_BLOCK_COST), done + length
-                if cost >= enough:
-                    yield batch, done
-                    batch, cost = [], 0
-        if batch:
-            yield batch, done
+    def _worked(
+        self, sizes: Sequence[int], work: Callable[[Batch], list[R]], short: int, long: int
+    ) -> Generator[tuple[Batch, list[R]], None, None]:
+        """In long batches until the work stops early in one, and from there in short ones."""
+        blocks = ((segment, block) for segment, size in enumerate(sizes) for block in range(-(-size // BLOCK)))
+        begun: deque[tuple[Batch, list[R]]] = deque()
+        long_batches = iter(lambda: [] if begun or long <= short else _next_batch(blocks, sizes, long), [])
+        with in_order(lambda batch: (batch, work(batch)), long_batches, self.count) as finished:
+            for batch, results in finished:
+                if begun or len(results) < len(batch):
+                    begun.append((batch, results))
+                else:
+                    yield batch, results
+
+        def short_batches(blocks: Iterator[tuple[int, int]]) -> Iterator[tuple[Batch, list[R]]]:
+            while batch := _next_batch(blocks, sizes, short):
+                yield batch, []
+
+        def rest() -> Iterator[tuple[Batch, list[R]]]:
+            while begun:
+                batch, results = begun.popleft()
+                yield batch[: len(results)], results
+                yield from short_batches(iter(batch[len(results) :]))
+            yield from short_batches(blocks)
+
+        def finish(item: tuple[Batch, list[R]]) -> tuple[Batch, list[R]]:
+            batch, results = item
+            while len(results) < len(batch):
+                results += work(batch[len(results) :])
+            return item
+
+        with in_order(finish, rest(), self.count) as finished:
+            yield from finished
+
+
+def _next_batch(blocks: Iterator[tuple[int, int]], sizes: Sequence[int], enough: int) -> Batch:
+    """Handing a thread one block at a time would cost as much as coding it."""
+    batch, cost = [], 0
+    for block in blocks:
+        batch.append(block)
+        rest = sizes[block[0]] - block[1] * BLOCK
+        cost += BLOCK if rest > BLOCK else rest if rest > _LEAST_BLOCK_COST else _LEAST_BLOCK_COST  # `min` is slow
+        if cost >= enough:
+            break
+    return batch

@@ -1,4 +1,4 @@
-/* Many blocks in one call: read, round, decode, encode and hash, with no Python between them.
+/* Many blocks in one call: read, round, decode, encode, hash and write, with no Python between them.
  *
  * Only the usual case is here. At anything else, be it a failed read or a damaged payload, a batch
  * stops. Python then does that block in the general way, which also words the error.
@@ -20,6 +20,7 @@ typedef struct {
     int (*reset)(void *state);
     int (*update)(void *state, const void *data, size_t size);
     hash128 (*digest)(const void *state);
+    u64 (*short_digest)(const void *state); /* of 64 bits, from the same state */
 } hash_library;
 
 typedef struct {
@@ -38,16 +39,33 @@ typedef struct {
     size_t layers;
 } recipe;
 
+/* Writes a range of a file from start to end. */
 typedef struct {
-    u8 *data; /* room for all blocks end to end; or, without `keep`, for the largest */
+    int descriptor;
+    size_t offset;
+    size_t unflushed; /* the bytes before `offset` that the disk has not been told to start on */
+} file_writer;
+
+typedef struct {
+    u8 *data; /* with `keep`, room for all blocks end to end; or else at least for the largest */
+    size_t room;
     bool keep;
     u8 *digests;          /* one for each block */
-    change_list *changes; /* NULL, or for the words of `data` that the payloads change */
+    file_writer *file;    /* NULL, or where the blocks go */
+    change_list *changes; /* NULL, or for the words that the payloads change, counted from the first block */
+    size_t most_changes;  /* it stops before a block that might not fit */
     u8 *spare;            /* with `changes`, room for the largest block */
+
+    /* For the journal's edits. A block that is smaller whole than as changes comes alone, and is left in `data`. */
+    bool is_edit, is_dense;
+    u64 result; /* `result_digest` in formats/journal.py */
 } scan_output;
 
 /* Returns how many blocks it made. */
 size_t scan_batch(isa, const hash_library *, const recipe *, size_t count, scan_output *);
+
+/* Writes the words at these rising positions into the next `size` bytes of a file. False if it could not finish. */
+bool edit_file(file_writer *, size_t size, unsigned width, const change_list *);
 
 typedef struct {
     word_format format;
@@ -59,7 +77,8 @@ typedef struct {
 
 typedef struct {
     u8 *sides[2]; /* room for the largest block, of the base and of the target */
-    u8 *payloads; /* end to end; room for all blocks and WRITE_SLACK */
+    u8 *payloads; /* end to end */
+    size_t room;  /* it stops before a block whose size and WRITE_SLACK would not fit */
     bool needs_look;
 } encode_output;
 

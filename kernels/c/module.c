@@ -305,33 +305,53 @@ static void set_item(PyObject **list, size_t index, PyObject *item) {
 }
 
 static PyObject *py_scan_batch(PyObject *self, PyObject *args) {
-    BUFFER data = {0}, spare = {0}, positions = {0}, values = {0};
+    BUFFER data = {0}, spare = {0}, positions = {0}, values = {0}, replaced = {0};
     PyObject *items;
     hash_library hash;
-    int level, keep;
-    if (!PyArg_ParseTuple(args, "iO&O!pw*w*w*w*", &level, to_hash_library, &hash, &PyTuple_Type, &items, &keep, &data,
-                          &spare, &positions, &values))
+    Py_ssize_t offset;
+    int level, keep, is_edit, descriptor;
+    if (!PyArg_ParseTuple(args, "iO&O!pp(in)w*w*w*w*w*", &level, to_hash_library, &hash, &PyTuple_Type, &items, &keep,
+                          &is_edit, &descriptor, &offset, &data, &spare, &positions, &values, &replaced))
         return NULL;
-    size_t count = PyTuple_Size(items), done;
+    size_t count = PyTuple_Size(items), most_changes = positions.len / 4, done;
     RECIPES list = room_for_recipes(count);
     OWNED u8 *digests = PyMem_Calloc(count, DIGEST);
     if (!list.recipes || !list.memories || !digests) return PyErr_NoMemory();
     for (size_t i = 0; i < count; i++)
         if (!add_recipe(&list, PyTuple_GetItem(items, i))) return NULL;
     REQUIRE(is_isa(level) && (size_t)data.len >= (keep ? list.total : list.largest));
-    for (size_t i = 0; positions.len && i < count; i++) {
+    REQUIRE((descriptor < 0 || (offset >= 0 && !keep && !most_changes)) && (!is_edit || (most_changes && !keep)));
+    for (size_t i = 0; most_changes && i < count; i++) {
         unsigned width = list.recipes[i].format.width;
-        REQUIRE(keep && width == list.recipes[0].format.width && (size_t)spare.len >= list.largest);
-        REQUIRE((size_t)positions.len >= 4 * (list.total / width) && list.total <= UINT32_MAX);
-        REQUIRE(values.len == 2 * data.len);
+        REQUIRE(width == list.recipes[0].format.width && (size_t)spare.len >= list.largest && list.total <= UINT32_MAX);
+        REQUIRE((size_t)values.len == most_changes * width && (!replaced.len || replaced.len == values.len));
     }
-    change_list changes = {positions.buf, values.buf, .replaced = (u8 *)values.buf + values.len / 2};
-    scan_output out = {data.buf, keep, digests, positions.len ? &changes : NULL, spare.buf};
+    change_list changes = {positions.buf, values.buf, .replaced = replaced.len ? replaced.buf : NULL};
+    file_writer file = {descriptor, offset};
+    scan_output out = {data.buf, data.len, keep, digests, descriptor < 0 ? NULL : &file,
+                       most_changes ? &changes : NULL, most_changes, spare.buf, is_edit};
     WITHOUT_GIL(done = scan_batch(level, &hash, list.recipes, count, &out));
     PyObject *results = PyList_New(done);
     for (size_t i = 0; results && i < done; i++)
         set_item(&results, i, PyBytes_FromStringAndSize((char *)digests + DIGEST * i, DIGEST));
-    return results ? Py_BuildValue("Nn", results, (Py_ssize_t)changes.count) : NULL;
+    if (!results) return NULL;
+    return Py_BuildValue("NnNK", results, (Py_ssize_t)changes.count, PyBool_FromLong(out.is_dense),
+                         (unsigned long long)out.result);
+}
+
+static PyObject *py_edit_file(PyObject *self, PyObject *args) {
+    BUFFER positions = {0}, values = {0};
+    Py_ssize_t offset, size;
+    unsigned width;
+    int descriptor;
+    if (!PyArg_ParseTuple(args, "(in)nIy*y*", &descriptor, &offset, &size, &width, &positions, &values)) return NULL;
+    REQUIRE((width == 1 || width == 2 || width == 4) && positions.len / 4 * width == values.len);
+    REQUIRE(offset >= 0 && size > 0);
+    change_list changes = {positions.buf, values.buf, positions.len / 4};
+    file_writer file = {descriptor, offset};
+    bool is_done;
+    WITHOUT_GIL(is_done = edit_file(&file, size, width, &changes));
+    return PyBool_FromLong(is_done);
 }
 
 static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
@@ -355,8 +375,7 @@ static PyObject *py_encode_batch(PyObject *self, PyObject *args) {
         REQUIRE(list.recipes[2 * i].size == list.recipes[2 * i + 1].size && is_block_size(*f, list.recipes[2 * i].size));
     }
     REQUIRE(is_isa(level) && (size_t)base.len >= list.largest && target.len == base.len);
-    REQUIRE((size_t)payloads.len >= list.total / 2 + WRITE_SLACK);
-    encode_output out = {{base.buf, target.buf}, payloads.buf};
+    encode_output out = {{base.buf, target.buf}, payloads.buf, payloads.len};
     WITHOUT_GIL(done = encode_batch(level, &hash, list.recipes, codings, count, &out));
     PyObject *results = PyList_New(done);
     const u8 *payload = payloads.buf;
@@ -390,6 +409,7 @@ static PyMethodDef methods[] = {
     {"round_to_grid", py_round_to_grid, METH_VARARGS, NULL},
     {"outer_step", py_outer_step, METH_VARARGS, NULL},
     {"scan_batch", py_scan_batch, METH_VARARGS, NULL},
+    {"edit_file", py_edit_file, METH_VARARGS, NULL},
     {"encode_batch", py_encode_batch, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

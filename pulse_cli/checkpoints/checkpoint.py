@@ -38,6 +38,10 @@ class Checkpoint:
     def size(self) -> int:
         return sum([segment.spec.size for segments in self.files.values() for segment in segments])
 
+    @property
+    def is_local(self) -> bool:
+        return all(file.encoded_path for file in self.inputs)
+
     def shown(self, path: str) -> str:
         """One of its files or folders, as a message names it."""
         is_single_file = self.label.rpartition("/")[2] == path and len(self.files) == 1

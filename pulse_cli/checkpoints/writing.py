@@ -1,12 +1,12 @@
 """Writes a checkpoint to a place that nobody looks at yet."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import Content
-from pulse_cli.checkpoints.hashing import Stretch, scan
+from pulse_cli.checkpoints.hashing import Sink, scan
 from pulse_cli.formats.digests import Fingerprint
 from pulse_cli.pools import Threads
 
@@ -16,7 +16,7 @@ def write_checkpoint(
     root: Path,
     threads: Threads,
     bases: Sequence[Content | None] = (),
-    watcher: Callable[[Stretch], object] | None = None,
+    watcher: Sink | None = None,
 ) -> Fingerprint:
     """Write, verify and sync it. `root` is in a workspace. Raises DecodeError.
 
@@ -28,13 +28,7 @@ def write_checkpoint(
     create_files(files.values())
     for path, segments in checkpoint.files.items():
         disk.reserve(files[path], sum(segment.spec.size for segment in segments))
-
-    def sink(stretch: Stretch) -> None:
-        disk.write_at(files[stretch.path], stretch.offset, stretch.data.data)
-        if watcher:
-            watcher(stretch)
-
-    digests = scan(checkpoint, threads, "write", bases=bases, sink=sink)
+    digests = scan(checkpoint, threads, "write", bases=bases, sink=watcher, files=files)
     sync_files(files.values())
     return checkpoint.expected or checkpoint.fingerprint(digests)  # the scan has held it to what is expected
 

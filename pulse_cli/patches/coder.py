@@ -1,6 +1,6 @@
 """Codes and hashes the blocks of a batch: in native calls where their contents allow it, or else one by one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pulse_cli.checkpoints.checkpoint import Segment
 from pulse_cli.checkpoints.contents import Content, Resized, Route, read_block
@@ -14,6 +14,8 @@ from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import word_format
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.pools import Batch
+
+_MOST_HELD = 8 << 20
 
 Pair = tuple[Segment, Content | None]
 """A segment of the target, and what it is coded against."""
@@ -31,15 +33,23 @@ class Coder:
         self._base_buffer, self._target_buffer = Scratch(), Scratch()
 
     def encode(self, batch: Batch) -> list[Result]:
+        """It stops early once the payloads are large."""
+        results: list[Result] = []
+        held = 0
+        for some in self._encoded(batch):
+            results += some
+            if (held := held + sum([len(result[1]) for result in some])) >= _MOST_HELD:
+                break
+        return results
+
+    def _encoded(self, batch: Batch) -> Iterator[list[Result]]:
         olds, news = self._routes(batch)
         kinds = [old is not None and new is not None for old, new in zip(olds, news, strict=True)]
-        results: list[Result] = []
         for run, is_native in runs(kinds, olds, news):
             if is_native:
-                results += self._together(batch[run], recipes_of(olds[run]), recipes_of(news[run]))
+                yield from self._together(batch[run], recipes_of(olds[run]), recipes_of(news[run]))
             else:
-                results += [self._alone(*block) for block in batch[run]]
-        return results
+                yield from ([self._alone(*block)] for block in batch[run])
 
     def _routes(self, batch: Batch) -> tuple[list[Route | None], list[Route | None]]:
         """In the base and in the target."""
@@ -51,29 +61,27 @@ class Coder:
                 olds[place], news[place] = route_of(base, number), route_of(segment.content, number)
         return olds, news
 
-    def _together(self, blocks: Batch, olds: list[Recipe], news: list[Recipe]) -> list[Result]:
+    def _together(self, blocks: Batch, olds: list[Recipe], news: list[Recipe]) -> Iterator[list[Result]]:
         assert self._batches
         specs = [self._pairs[pair][0].spec for pair, _ in blocks]
         dtypes = [spec.dtype for spec in specs]
         suspects = map(least_suspect, dtypes) if self._search else [NO_SUSPECT] * len(blocks)
         codings: list[Coding] = list(zip(olds, news, map(word_format, dtypes), suspects, strict=True))
-        results: list[Result] = []
-        window, sparse = len(codings), Mode.CONTEXT
-        while (start := len(results)) < len(codings):
+        start, window, sparse = 0, len(codings), Mode.CONTEXT
+        while start < len(codings):
             encodings, sides = self._batches.encode(codings[start : start + window])
             window = 2 * len(encodings) + 1  # where every call stops early, handing it all the rest would be quadratic
-            if not encodings:
-                results.append(self._alone(*blocks[start]))
-            results += [
+            results: list[Result] = [
                 (sparse, payload, changed, old, new) if payload else (*UNCHANGED, old, new)
                 for payload, changed, old, new in (encodings[:-1] if sides else encodings)
             ]
             if sides:
-                spec, (payload, changed, old, new) = specs[len(results)], encodings[-1]
+                spec, (payload, changed, old, new) = specs[start + len(results)], encodings[-1]
                 if self._search:
                     self._search.visit(spec, *sides)
                 results.append((*smallest(sparse, payload, changed, sides[1], word_format(spec.dtype)), old, new))
-        return results
+            yield results or [self._alone(*blocks[start])]
+            start += max(len(results), 1)
 
     def _alone(self, pair: int, number: int) -> Result:
         (spec, content, _), base = self._pairs[pair]

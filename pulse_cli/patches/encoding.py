@@ -66,7 +66,8 @@ def encode_patch(
     sizes = [0 if place in literals else spec.size for place, spec in enumerate(specs)]
 
     writer = PatchWriter(write)
-    stored, changed, source_digests, digests = _code(Coder(pairs, codec, search), sizes, writer, threads)
+    may_be_long = base is not None and base.is_local and target.is_local
+    stored, changed, source_digests, digests = _code(Coder(pairs, codec, search), sizes, writer, threads, may_be_long)
     known = {
         source: digest
         for source, origin, size, digest in zip(sources, origins, sizes, source_digests, strict=True)
@@ -114,13 +115,13 @@ def _literals(sourceless: dict[int, Segment]) -> dict[int, bytes]:
     return literals
 
 
-def _code(coder: Coder, sizes: list[int], writer: PatchWriter, threads: Threads) -> _Coded:
+def _code(coder: Coder, sizes: list[int], writer: PatchWriter, threads: Threads, may_be_long: bool) -> _Coded:
     """Writes the blocks of segments of these sizes."""
     stored: list[int] = []
     changed: list[int] = []
     old_digests: list[bytes] = []
     new_digests: list[bytes] = []
-    with threads.batches("encode", sizes, lambda batch: [coder.encode(batch)]) as batches:
+    with threads.batches("encode", sizes, coder.encode, may_be_long=may_be_long) as batches:
         for results in batches:
             modes, payloads, counts, olds, news = zip(*results, strict=True)
             stored += writer.add(modes, payloads)

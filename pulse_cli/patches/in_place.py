@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import xxhash
@@ -12,7 +12,7 @@ import xxhash
 from pulse_cli import disk
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.file_types import UPDATING
-from pulse_cli.checkpoints.hashing import Stretch, scan
+from pulse_cli.checkpoints.hashing import Detail, Sink, Stretch, scan
 from pulse_cli.checkpoints.indexes import is_index, shards_named_by
 from pulse_cli.checkpoints.writing import create_files, sync_files
 from pulse_cli.formats.errors import InputError
@@ -54,7 +54,7 @@ class Editor:
         base: Checkpoint,
         removed: Collection[str],
         threads: Threads,
-        watcher: Callable[[Stretch], object] | None = None,
+        watcher: Sink | None = None,
     ) -> None:
         self._journal, self._root, self._threads = journal, journal.root, threads
         self._base, self._removed, self._watcher = base, removed, watcher
@@ -102,20 +102,20 @@ class Editor:
             path, offset = stretch.path, stretch.offset
             if self._watcher:
                 self._watcher(stretch)
-            if path in drafts:
-                disk.write_at(drafts[path], offset, stretch.data.data)
-            elif offset < len(UPDATING):
+            if path in numbers and offset < len(UPDATING):
                 head = stretch.data[: len(UPDATING) - offset]
                 starts[path][offset : offset + len(head)] = head.tobytes()
             if stretch.changes is not None and not stretch.changes.is_empty:
                 differing.add(path)
                 if path in numbers:
-                    packed = _edit_for(numbers[path], stretch, stretch.changes).pack()
+                    parts = _edit_for(numbers[path], stretch, stretch.changes).pack()
                     with lock:
-                        edits.write(packed)
-                        sizes.append(len(packed))
+                        for part in parts:
+                            edits.write(part)
+                        sizes.append(sum(map(len, parts)))
 
-        scan(target, self._threads, "verify", bases=bases, sink=sink)
+        detail: Detail = "bytes" if self._watcher else "edits"
+        scan(target, self._threads, "verify", bases=bases, sink=sink, detail=detail, files=drafts)
         edits.flush()
         replaced = [path for path in fresh if path in differing]
         for number, path in enumerate(replaced):
@@ -173,9 +173,10 @@ def _is_laid_out_alike(old: list[Segment] | None, new: list[Segment]) -> bool:
 
 def _edit_for(file: int, stretch: Stretch, changes: Delta) -> Edit:
     new = stretch.data.view(stretch.words.unsigned)
-    is_sparse = is_worth_indices(len(changes.indices), len(new), new.itemsize, changes.indices.itemsize)
-    delta = changes if is_sparse else Delta.whole(new)
-    return Edit(file, stretch.offset, new.nbytes, delta, result_digest(stretch.data))
+    if len(new) and not is_worth_indices(len(changes.indices), len(new), new.itemsize, changes.indices.itemsize):
+        changes = Delta.whole(new)
+    result = result_digest([stretch.data]) if stretch.result is None else stretch.result
+    return Edit(file, stretch.offset, stretch.size, changes, result)
 
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:

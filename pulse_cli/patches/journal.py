@@ -9,9 +9,11 @@ From the first byte of new weights until the last, some file is marked, so no lo
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from pathlib import Path
+
+import numpy as np
 
 from pulse_cli import disk
 from pulse_cli.checkpoints.contents import InputFile
@@ -21,6 +23,7 @@ from pulse_cli.formats.journal import Edit, Plan, result_digest
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.formats.paths import check_paths
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.words import Bytes, as_bytes
 from pulse_cli.pools import Threads
 
@@ -81,7 +84,7 @@ class Journal:
             if not Edit.is_intact(data := edits.read(*place)):
                 raise ValueError("an edit does not match its checksum")
             edit = Edit.unpack(data)
-            if result_digest(self._edited_block(plan, edit)) != edit.result:
+            if result_digest(self._edited_blocks(plan, edit)) != edit.result:
                 raise ValueError(f"{self.root / plan.numbered[edit.file]} is no longer the file that it was changing")
 
         try:
@@ -96,10 +99,12 @@ class Journal:
             hint = f"restore the checkpoint if you have not yet, and delete {self.folder}"
             raise DamagedError("cannot finish the interrupted update", detail=str(error), hint=hint) from None
 
-    def _edited_block(self, plan: Plan, edit: Edit) -> Bytes:
-        block = as_bytes(InputFile(self.root / plan.numbered[edit.file]).read(edit.offset, edit.size)).copy()
-        edit.apply(block)
-        return block
+    def _edited_blocks(self, plan: Plan, edit: Edit) -> Iterator[Bytes]:
+        file = InputFile(self.root / plan.numbered[edit.file])
+        for start in range(0, edit.size, BLOCK):
+            block = as_bytes(file.read(edit.offset + start, min(BLOCK, edit.size - start))).copy()
+            kernel().write(edit.delta, block, start)
+            yield block
 
     def _waiting(self, plan: Plan) -> list[tuple[Path, Path]]:
         """The replacements that have not moved in yet, and where they go."""
@@ -125,9 +130,9 @@ class Journal:
         def write(place: tuple[int, int]) -> None:
             edit = Edit.unpack(edits.read(*place))
             if edit.offset >= len(UPDATING):
-                disk.edit_at(files[edit.file], edit.offset, edit.size, lambda data: edit.apply(as_bytes(data)))
+                disk.edit_at(files[edit.file], edit.offset, edit.size, edit.delta)
             else:  # the mark must stay
-                block = self._edited_block(plan, edit)
+                block = np.concatenate(list(self._edited_blocks(plan, edit)))
                 disk.write_at(files[edit.file], len(UPDATING), block[len(UPDATING) - edit.offset :].data)
 
         self._for_each(plan, threads, "update", write)

@@ -101,15 +101,24 @@ class _Gatherer:
         cuts = positions.searchsorted(np.array(starts, positions.dtype) // width).tolist()
         for (place, start, end), at, (first, last) in zip(ranges, starts, pairwise(cuts), strict=False):
             dtype = element_type(self._specs[place])
-            if not is_worth_indices(last - first, (end - start) // dtype.itemsize, dtype.itemsize):
-                self._keep_whole(place, start, stretch.data[at : at + end - start], last - first)
-            elif dtype.itemsize == width:
+            is_sparse = is_worth_indices(last - first, (end - start) // dtype.itemsize, dtype.itemsize)
+            if is_sparse and dtype.itemsize == width:  # as usual
                 indices = np.add(positions[first:last], (start - at) // width, dtype=np.int64)
                 self._sparse[place][start, end] = Delta(indices, values[first:last].copy())
-            else:
-                elements = stretch.data[at : at + end - start].view(dtype)
-                found, new, _ = _in_elements(positions[first:last] - at // width, width, elements)
+                continue
+            own = Delta(positions[first:last] - at // width, values[first:last])
+            data = stretch.data[at : at + end - start] if len(stretch.data) else self._rebuilt(place, start, end, own)
+            if is_sparse:
+                found, new, _ = _in_elements(own.indices, width, data.view(dtype))
                 self._sparse[place][start, end] = Delta(found.astype(np.int64) + start // dtype.itemsize, new)
+            else:
+                self._keep_whole(place, start, data, last - first)
+
+    def _rebuilt(self, place: int, start: int, end: int, changes: Delta) -> Bytes:
+        base = self._bases[place]
+        assert base
+        kernel().write(changes, data := base.data[start:end].copy())
+        return data
 
     def _keep_whole(self, place: int, start: int, data: Bytes, changes: int) -> None:
         with self._lock:
@@ -146,9 +155,7 @@ def in_memory(target: Checkpoint, base: Checkpoint, threads: Threads) -> Checkpo
     }
     bases = [held.get((path, segment.spec)) for path, segment in target.segments()]
     gatherer = _Gatherer([segment.spec for _, segment in target.segments()], bases)
-    threads = Threads(threads.count, threads.report)
-    threads.batch_bytes = BLOCK  # listing changes takes five times as much room
-    scan(target, threads, "decode", bases=bases, sink=gatherer.add)
+    scan(target, threads, "decode", bases=bases, sink=gatherer.add, detail="changes")
     contents = map(gatherer.take, range(len(bases)))
     files = {path: [Segment(s.spec, next(contents)) for s in segments] for path, segments in target.files.items()}
     return Checkpoint("the copy in memory", files, expected=target.expected, is_tensors_only=target.is_tensors_only)

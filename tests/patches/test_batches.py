@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import shutil
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -205,10 +205,10 @@ def test_a_file_that_goes_or_shrinks_is_named_and_no_descriptor_stays_open(harm)
     assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
 
 
-def test_turns_of_several_batches_give_each_block_once_and_in_order():
+def test_long_batches_give_each_block_once_and_in_order():
     sizes, reports = [0, 3, 301 * BLOCK + 1, BLOCK], []
     workers = Threads(1, lambda phase, done, total: reports.append(done))
-    with workers.batches("", sizes, list, has_small_results=True) as results:
-        assert list(results) == [(1, 0), *((2, number) for number in range(302)), (3, 0)]
+    with workers.batches("", sizes, list, may_be_long=True) as results:
+        assert list(chain.from_iterable(results)) == [(1, 0), *((2, number) for number in range(302)), (3, 0)]
     assert len(reports) < 30
     assert reports[-1] == sum(sizes)
