@@ -1,11 +1,15 @@
 """What lies around the kernels: against a bare loop, on two threads, and under the GIL."""
 
 import contextlib
+import gc
 import os
+import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from unittest import mock
 
 import numpy as np
@@ -14,7 +18,6 @@ import pulse_cli
 from benchmarks import report
 from benchmarks.timing import race, scratch
 from benchmarks.workloads import enlarged
-from pulse_cli import disk
 from pulse_cli.formats.digests import block_digest
 from pulse_cli.formats.layout import BLOCK
 from pulse_cli.kernels import _native
@@ -23,11 +26,12 @@ from pulse_cli.kernels.words import BF16
 from pulse_cli.pools import all_of
 
 _ROUNDS = 3
+_BATCH_CALLS = ["encode_batch", "scan_batch"]
 _WITHOUT_GIL = {
-    _native: ["encode_batch", "scan_batch", "scatter"],
-    os: ["pread", "pwrite", "posix_fadvise", "fsync", "unlink"],
-    disk: ["reserve"],
+    _native: [*_BATCH_CALLS, "edit_file", "scatter"],
+    os: ["pread", "preadv", "pwrite", "posix_fadvise", "fsync", "unlink"],
 }
+_COMMANDS_GC_THRESHOLD = 10_000_000
 
 
 def _bare_loop(base: Path, target: Path, share: slice = slice(None)) -> None:
@@ -46,36 +50,53 @@ def _two_bare_loops(base: Path, target: Path) -> None:
     all_of(partial(_bare_loop, base, target), [slice(0, None, 2), slice(1, None, 2)], 2)
 
 
-def _share_under_gil(work: Callable[[], object]) -> str:
+def _share_under_gil(work: Callable[[], object]) -> float:
     """An upper bound: all CPU time but that of the calls which are known to release the GIL."""
     free: list[float] = []
+    probes: list[float] = []
 
-    def timed(function: Callable[..., object], *arguments: object) -> object:
+    def timed(function: Callable[..., object], *arguments: object, **options: object) -> object:
         start = time.thread_time()
-        result = function(*arguments)
+        result = function(*arguments, **options)
         free.append(time.thread_time() - start)
+        if function.__name__ in _BATCH_CALLS:  # it reads its recipes under the GIL, and then refuses this kernel
+            start = time.thread_time()
+            with contextlib.suppress(ValueError):
+                function(-1, *arguments[1:])
+            probes.append(time.thread_time() - start)
         return result
 
     with contextlib.ExitStack() as stack:
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(_COMMANDS_GC_THRESHOLD)
         for module, names in _WITHOUT_GIL.items():
             for name in names:
                 stack.enter_context(mock.patch.object(module, name, partial(timed, getattr(module, name))))
         start = time.process_time()
         work()
-        return f"at most {1 - sum(free) / (time.process_time() - start):.1%}"
+        total = time.process_time() - start - sum(probes)
+    return 1 - (sum(free) - sum(probes)) / total
 
 
 def _under_gil(base: Path, target: Path, folder: Path) -> list[list[str]]:
-    patch, stream, pulled = folder / "patch", str(folder / "stream"), folder / "pulled"
+    back, stream, out, pulled = folder / "back", str(folder / "stream"), folder / "out", folder / "pulled"
+    pulse_cli.diff(target, base, back)
     pulse_cli.push(base, stream)
     pulse_cli.pull(stream, pulled)
-    pulse_cli.push(target, stream)
-    calls: dict[str, Callable[[], object]] = {
-        "diff": partial(pulse_cli.diff, base, target, patch, threads=1),
-        "apply": partial(pulse_cli.apply, base, patch, folder / "out", threads=1),
-        "pull": partial(pulse_cli.pull, stream, pulled, threads=1),
-    }
-    return [[f"CPU time under the GIL, `{verb}`", _share_under_gil(call)] for verb, call in calls.items()]
+    shares = defaultdict(list)
+    for number in range(_ROUNDS):
+        patch = folder / f"patch-{number}"
+        pulse_cli.push(base if number % 2 else target, stream)
+        calls: dict[str, Callable[[], object]] = {
+            "diff": partial(pulse_cli.diff, base, target, patch, threads=1),
+            "apply": partial(pulse_cli.apply, base, patch, out, threads=1),
+            "apply --in-place": partial(pulse_cli.apply, out, back, in_place=True, threads=1),
+            "pull": partial(pulse_cli.pull, stream, pulled, threads=1),
+        }
+        for verb, call in calls.items():
+            shares[verb].append(_share_under_gil(call))
+        shutil.rmtree(out)
+    return [[f"CPU time under the GIL, `{verb}`", f"at most {median(found):.1%}"] for verb, found in shares.items()]
 
 
 def _row(what: str, seconds: float, other: float) -> list[str]:

@@ -32,7 +32,7 @@ class MismatchError(DecodeError):
 Detail = Literal["bytes", "changes", "edits"]
 """What a sink needs of the blocks that have a base. With less than their bytes, stretches are far longer.
 
-For "edits", a stretch without `data` has a `result`. It does not start a file, and is worth listing as changes.
+For "edits", a stretch without `data` has a `result`. The start of a file and large dense blocks always have `data`.
 """
 
 

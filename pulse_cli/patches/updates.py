@@ -45,7 +45,11 @@ class Updated:
     def fold(self) -> Memory:
         if not self.delta.needs_base:
             return Memory(self.delta.values.view(np.uint8))
-        kernel().write(self.delta, self.memory.data)
+        if self.delta.is_whole:
+            kernel().write(self.delta, self.memory.data)
+        elif not self.delta.is_empty:  # `write` would first search for the part that falls into the memory
+            indices, values, _ = self.delta
+            kernel().scatter(self.memory.data.view(values.dtype), indices.astype(np.int64, copy=False), values)
         return self.memory
 
 
@@ -53,7 +57,8 @@ def folded(checkpoint: Checkpoint) -> Checkpoint:
     """Write the deltas into the memory beneath them. Any other view of that memory is then void."""
 
     def fold(segment: Segment) -> Segment:
-        return segment._replace(content=segment.content.fold()) if isinstance(segment.content, Updated) else segment
+        spec, content, tag = segment
+        return Segment(spec, content.fold(), tag) if isinstance(content, Updated) else segment
 
     return replace(checkpoint.mapped(fold), expected=checkpoint.expected)
 

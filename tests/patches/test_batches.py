@@ -13,6 +13,7 @@ import pytest
 
 import pulse_cli
 from examples.simulated import save
+from pulse_cli import disk, pools
 from pulse_cli.checkpoints import hashing, recipes
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
 from pulse_cli.checkpoints.contents import Memory, RoundedToBf16, read_all
@@ -22,6 +23,7 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.layout import BLOCK, tensor
 from pulse_cli.formats.patch import Patch
 from pulse_cli.kernels.choice import kernel
+from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.words import BF16, BYTE, DecodeError, as_bytes
 from pulse_cli.patches import coder
 from pulse_cli.patches.encoding import encode_patch
@@ -85,6 +87,55 @@ def test_a_chain_is_written_and_applied_in_place(budget, monkeypatch):
         assert general.call_count <= (4 if budget > BLOCK else 10)  # of 16 blocks, and what overwrites its source
         pulse_cli.apply(shutil.copytree(steps[0], f"own-{count}"), patches[:count], in_place=True)
         assert contents(f"out-{count}") == contents(f"own-{count}") == contents(steps[count])
+
+
+@pytest.fixture
+def tight(monkeypatch):
+    """Long batches of small files, and buffers that are full at once."""
+    monkeypatch.setattr(pools, "_BATCH_BYTES", 1 << 16)
+    monkeypatch.setattr(pools, "_LONG_BATCHES_A_THREAD", 1)
+    monkeypatch.setattr(coder, "_MOST_HELD", 1000)
+    for name in ("_FULL_BYTES", "_FULL_CHANGES", "_WRITTEN_AT_ONCE"):
+        monkeypatch.setattr(f"pulse_cli.kernels.native_batches.{name}", 1000)
+
+
+def test_calls_that_stop_early_give_the_same_bytes(tight):
+    base, target = saves(2)
+    with without_batches():
+        pulse_cli.diff(base, target, "general")
+    pulse_cli.diff(base, target, "patch", threads=2)
+    assert contents("patch") == contents("general")
+    pulse_cli.apply(base, "patch", "out", threads=1)
+    pulse_cli.apply(base, "patch", in_place=True, threads=1)
+    assert contents("out") == contents(base) == contents(target)
+
+
+@pytest.mark.parametrize("way", [contextlib.nullcontext, without_batches])
+def test_a_long_edit_is_resumed_and_a_dense_block_is_journaled_whole(way):
+    words = np.random.default_rng(0).integers(1, 60000, 3 * BLOCK + 99, np.uint16)
+    base = save(Path("base.safetensors"), {"w": ("BF16", words)})
+    words[::1000] += 1
+    words[3 * BLOCK // 2 : 2 * BLOCK] += 1  # every word of one block, which is still best coded sparse
+    pulse_cli.diff(base, target := save(Path("target.safetensors"), {"w": ("BF16", words)}), "patch")
+    with mock.patch.object(disk, "edit_at", side_effect=ZeroDivisionError), pytest.raises(ZeroDivisionError):
+        pulse_cli.apply(base, "patch", in_place=True, threads=1)
+    (edits,) = Path().glob(".pulse-journal*/edits")
+    assert BLOCK < edits.stat().st_size < 1.1 * BLOCK
+    with way(), mock.patch.object(disk, "edit_at", wraps=disk.edit_at) as edit_at:
+        assert pulse_cli.apply(base, "patch", in_place=True).already_target
+    assert sorted(call.args[2] for call in edit_at.call_args_list) == [BLOCK, 2 * BLOCK + 198, 3 * BLOCK]
+    assert contents(base) == contents(target)
+
+
+def test_a_native_write_that_fails_says_that_it_is_not_done():
+    data, batches = np.ones(100, np.uint8), kernel().batches()
+    Path("file").write_bytes(bytes(100))
+    with Path("file").open("rb") as file:
+        assert batches.write([((data, 0, 100, False), BYTE, ())], (file.fileno(), 0)) == []
+        assert not batches.edit((file.fileno(), 0), 100, Delta(np.array([5], np.uint32), data[:1]))
+    with pytest.raises(OSError, match="cut off"):
+        disk.edit_at(Path("file"), 50, 100, Delta(np.array([5], np.uint32), data[:1]))
+    assert Path("file").read_bytes() == bytes(100)
 
 
 @pytest.mark.parametrize("way", [contextlib.nullcontext, without_batches])
@@ -212,3 +263,21 @@ def test_long_batches_give_each_block_once_and_in_order():
         assert list(chain.from_iterable(results)) == [(1, 0), *((2, number) for number in range(302)), (3, 0)]
     assert len(reports) < 30
     assert reports[-1] == sum(sizes)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_work_that_stops_early_gets_each_block_once_and_then_short_batches(threads):
+    worked, lengths, reports = [], [], []
+
+    def work(batch):
+        lengths.append(len(batch))
+        worked.extend(done := batch if batch[-1][1] < 200 else batch[:3])
+        return done
+
+    workers = Threads(threads, lambda phase, done, total: reports.append(done))
+    with workers.batches("", [2000 * BLOCK], work, may_be_long=True) as results:
+        assert list(chain.from_iterable(results)) == sorted(worked) == [(0, number) for number in range(2000)]
+    assert lengths[0] > 40
+    assert max(lengths[20:]) == 4
+    assert reports == sorted(reports)
+    assert reports[-1] == 2000 * BLOCK
