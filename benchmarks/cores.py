@@ -81,21 +81,21 @@ def _share_under_gil(work: Callable[[], object]) -> float:
 def _under_gil(base: Path, target: Path, folder: Path) -> list[list[str]]:
     back, stream, out, pulled = folder / "back", str(folder / "stream"), folder / "out", folder / "pulled"
     pulse_cli.diff(target, base, back)
-    pulse_cli.push(base, stream)
-    pulse_cli.pull(stream, pulled)
     shares = defaultdict(list)
     for number in range(_ROUNDS):
         patch = folder / f"patch-{number}"
-        pulse_cli.push(base if number % 2 else target, stream)
         calls: dict[str, Callable[[], object]] = {
             "diff": partial(pulse_cli.diff, base, target, patch, threads=1),
             "apply": partial(pulse_cli.apply, base, patch, out, threads=1),
             "apply --in-place": partial(pulse_cli.apply, out, back, in_place=True, threads=1),
-            "pull": partial(pulse_cli.pull, stream, pulled, threads=1),
         }
         for verb, call in calls.items():
             shares[verb].append(_share_under_gil(call))
         shutil.rmtree(out)
+    pulse_cli.push(base, stream)
+    pulse_cli.pull(stream, pulled)
+    pulse_cli.push(target, stream)
+    shares["pull"].append(_share_under_gil(partial(pulse_cli.pull, stream, pulled, threads=1)))
     return [[f"CPU time under the GIL, `{verb}`", f"at most {median(found):.1%}"] for verb, found in shares.items()]
 
 
