@@ -181,7 +181,8 @@ def _edit_for(file: int, stretch: Stretch, changes: Delta) -> Edit:
 
 def _superseded(base: Checkpoint, target: Checkpoint, removed: Collection[str]) -> set[str]:
     """What the patches remove; and, of a base that is sharded otherwise, its shards and their index."""
-    strangers = set(base.files) - set(target.files)
+    if not (strangers := set(base.files) - set(target.files)):
+        return set()
     gone = strangers.intersection(removed)
 
     def tensors(path: str, checkpoint: Checkpoint) -> set[tuple[Path, str, str]]:
