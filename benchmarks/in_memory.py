@@ -11,17 +11,20 @@ from benchmarks import report
 from benchmarks.timing import THREADS, race, scratch
 from benchmarks.workloads import pair
 from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch import Publisher, Subscriber
 from pulse_cli.torch.capture import Capture
+from pulse_cli.torch.team import Team
+from pulse_cli.weights.source import Saving
 
 
 def _broadcast_bytes(states: list[dict[str, torch.Tensor]]) -> int:
     """What `Broadcaster.send` puts into its buckets."""
-    capture = Capture("bf16", (), THREADS)
-    base = capture.take(states[0]).over(NOTHING, {})
-    return encode_patch(base, capture.take(states[1]).over(base, {}), len, Threads(THREADS)).size
+    capture = Capture(Team.of(None), Saving(), THREADS)
+    base = capture.take(states[0], WEIGHTS_FILE).saved.over(NOTHING, {})
+    return encode_patch(base, capture.take(states[1], WEIGHTS_FILE).saved.over(base, {}), len, Threads(THREADS)).size
 
 
 def measure() -> str:

@@ -3,7 +3,7 @@
 import functools
 import importlib.util
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import numpy as np
@@ -15,8 +15,12 @@ from pulse_cli.kernels.loco_reference import MOST_STEPS, Floats, Gate, Grid
 from pulse_cli.kernels.scratch import Scratch
 
 T = TypeVar("T")
+Shadow = np.ndarray | torch.Tensor
+"""Flat bits as they were last seen: on the host, or on their source's device."""
+CallAll = Callable[[Sequence[Callable[[], Delta]]], list[Delta]]
 
 BUCKET = 1 << 26  # words that a device compares in one go; it bounds the temporary memory
+PINNED_BUCKET = 1 << 24  # words that go to the host in one copy
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHUNK = 1 << 20  # words whose cast stays in the cache until it is compared
 _cast = Scratch()  # a chunk of BF16, within one call
@@ -70,8 +74,8 @@ def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor
     """
     if not len(source):
         return _compact_in_torch(source, reference)
-    if is_on_host(source) and source.element_size() <= 4:
-        found = Delta.joined(list(_changes_by_chunk(source.numpy(), reference.numpy(), catch_up=False)))
+    if is_on_host(source):
+        found = Delta.joined([call() for call in _comparisons(source.numpy(), reference.numpy(), 0, catch_up=False)])
         return torch.from_numpy(found.indices), torch.from_numpy(found.values)
     return _launch("compact", _compact_in_torch, source, source, reference)
 
@@ -82,52 +86,91 @@ def _compact_in_torch(source: torch.Tensor, reference: torch.Tensor) -> tuple[to
     return indices, new[indices]
 
 
-def _changes_by_chunk(source: np.ndarray, reference: np.ndarray, *, catch_up: bool) -> Iterator[Delta]:
-    """`compact` on the CPU. With `catch_up` the reference gets the changes, while it is in the cache."""
-    for start in range(0, len(source), _CHUNK):
-        new, old = source[start : start + _CHUNK], reference[start : start + _CHUNK]
-        if new.dtype != old.dtype:
-            kernel().round_to_bf16(new.view(np.uint8), rounded := _cast.take(old.nbytes))
-            new = rounded.view(old.dtype)
-        yield Delta(*kernel().changes(old, new, start, catch_up))
+def _changes_in_chunk(new: np.ndarray, old: np.ndarray, start: int, catch_up: bool) -> Delta:
+    """With `catch_up` the old words get the changes, while they are in the cache."""
+    if new.dtype != old.dtype:
+        kernel().round_to_bf16(new.view(np.uint8), rounded := _cast.take(old.nbytes))
+        new = rounded.view(old.dtype)
+    if old.itemsize <= 4:
+        return Delta(*kernel().changes(old, new, start, catch_up))
+    found = np.flatnonzero(old != new)
+    if catch_up:
+        old[found] = new[found]
+    return Delta(found + start, new[found])
 
 
-def whole_delta(bits: torch.Tensor, *, lends: bool = False) -> Delta:
-    """On the host: a copy, unless it `lends` the memory."""
-    return Delta.whole(bits.to("cpu", copy=not lends).numpy())
+def _comparisons(new: np.ndarray, reference: np.ndarray, start: int, *, catch_up: bool) -> list[Callable[[], Delta]]:
+    """A call for each chunk of words that lie `start` words into their reference."""
+    chunks = [(at + start, new[at : at + _CHUNK]) for at in range(0, len(new), _CHUNK)]
+    return [
+        functools.partial(_changes_in_chunk, own, reference[at : at + len(own)], at, catch_up) for at, own in chunks
+    ]
 
 
-def prepared_catch_up(mirror: torch.Tensor, source: torch.Tensor, *, lends: bool = False) -> Callable[[], Delta]:
-    """A call that brings a mirror up to date with its source, and gives the delta, on the host."""
-    if is_on_host(source) and source.element_size() <= 4:
-        return functools.partial(_catch_up_on_host, mirror.numpy(), source.numpy(), lends)
-    return functools.partial(_catch_up_on_device, mirror, source)
+def _through_pinned_memory(source: torch.Tensor, is_cast: bool) -> Iterator[tuple[int, np.ndarray]]:
+    """Flat bits on a device, a bucket at a time on the host. Each comes with its start, and lasts until the next."""
+    dtype = torch.int16 if is_cast else source.dtype
+    pinned = torch.empty(min(len(source), PINNED_BUCKET), dtype=dtype, pin_memory=source.is_cuda)
+    for start in range(0, len(source), PINNED_BUCKET):
+        bucket = source[start : start + PINNED_BUCKET]
+        yield start, pinned[: len(bucket)].copy_(bf16_bits(bucket) if is_cast else bucket).numpy()
 
 
-def _catch_up_on_host(mirror: np.ndarray, source: np.ndarray, lends: bool) -> Delta:
-    pieces, count = [], 0
-    for piece in _changes_by_chunk(source, mirror, catch_up=True):
-        pieces.append(piece)
+def copy_of(source: torch.Tensor, is_cast: bool) -> torch.Tensor:
+    return bf16_bits(source) if is_cast else source.clone()
+
+
+def host_copy_of(source: torch.Tensor, is_cast: bool) -> np.ndarray:
+    if is_on_host(source):
+        return copy_of(source, is_cast).numpy()
+    copy = torch.empty(len(source), dtype=torch.int16 if is_cast else source.dtype).numpy()
+    for start, bucket in _through_pinned_memory(source, is_cast):
+        copy[start : start + len(bucket)] = bucket
+    return copy
+
+
+def whole_delta(shadow: Shadow) -> Delta:
+    """On the host, where it is the shadow's own memory if that lies there."""
+    return Delta.whole(shadow if isinstance(shadow, np.ndarray) else shadow.to("cpu", copy=True).numpy())
+
+
+def prepared_catch_up(shadow: Shadow, source: torch.Tensor, side_by_side: CallAll) -> Callable[[], Delta]:
+    """A call that brings a shadow up to date with its source, and gives the delta as `whole_delta` would."""
+    if not isinstance(shadow, np.ndarray):
+        return functools.partial(_catch_up_on_device, shadow, source)
+    if is_on_host(source):
+        pieces = (compare() for compare in _comparisons(source.numpy(), shadow, 0, catch_up=True))
+    else:
+        buckets = _through_pinned_memory(source, source.element_size() != shadow.itemsize)
+        calls = (_comparisons(bucket, shadow, start, catch_up=True) for start, bucket in buckets)
+        pieces = (piece for own in calls for piece in side_by_side(own))
+    return functools.partial(_smaller_form, pieces, shadow)
+
+
+def _smaller_form(pieces: Iterable[Delta], shadow: np.ndarray) -> Delta:
+    kept, count = [], 0
+    for piece in pieces:
+        kept.append(piece)
         count += len(piece.values)
-        if not is_worth_indices(count, len(mirror), mirror.itemsize):
-            pieces.clear()
-    return Delta.joined(pieces) if pieces else Delta.whole(mirror if lends else mirror.copy())
+        if not is_worth_indices(count, len(shadow), shadow.itemsize):
+            kept.clear()
+    return Delta.joined(kept) if kept else whole_delta(shadow)
 
 
-def _catch_up_on_device(mirror: torch.Tensor, source: torch.Tensor) -> Delta:
+def _catch_up_on_device(shadow: torch.Tensor, source: torch.Tensor) -> Delta:
     """The host waits twice for a bucket: for the number of its changes, and for the changes."""
     pieces, count = [], 0
     for start in range(0, len(source), BUCKET):
-        old = mirror[start : start + BUCKET]
+        old = shadow[start : start + BUCKET]
         indices, values = compact(source[start : start + BUCKET], old)
         prepared_scatter(old, indices, values)()
         count += len(indices)
-        if is_worth_indices(count, len(mirror), mirror.element_size()):
+        if is_worth_indices(count, len(shadow), shadow.element_size()):
             pieces.append(_sparse_delta(indices.add_(start), values))
         else:
             pieces.clear()
         del indices, values  # before the next bucket's are made
-    return Delta.joined(pieces) if pieces else whole_delta(mirror)
+    return Delta.joined(pieces) if pieces else whole_delta(shadow)
 
 
 def _sparse_delta(indices: torch.Tensor, values: torch.Tensor) -> Delta:

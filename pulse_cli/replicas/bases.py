@@ -97,7 +97,8 @@ class ReplicaBase:
     def upload(self, target: Checkpoint, key: str, *, is_patch: bool) -> Upload:
         self._stop_copying()
         if is_patch and self._is_first and self._public:
-            return self._upload_over(self._public, target, key)
+            pinned, view = pin_base(self._public, target, self._writer.gate, self.threads)
+            return self._writer.upload_version(view, target, key, self.threads, is_first=True)._replace(base=pinned)
         if is_patch and (base := self._replica.checkpoint()):
             return self._writer.upload_version(replace(base, expected=self._fetched), target, key, self.threads)
         # A whole checkpoint waits for the link, so the next base is written in that time.
@@ -134,14 +135,6 @@ class ReplicaBase:
             yield lambda threads: self._writer.upload_anchor(
                 replace(source, expected=version.fingerprint), key, threads
             )
-
-    def _upload_over(self, public: str, target: Checkpoint, key: str) -> Upload:
-        pinned, base = pin_base(public, target, self.threads)
-        self._writer.gate.check_tensors(target, lambda: base)
-        upload = self._writer.upload_version(base, target, key, self.threads, is_first=True)
-        if 2 * upload.stored.size > target.size:
-            log.warning("%s is far from %s, so it saves little; is it the right base?", public, target.label)
-        return upload._replace(base=pinned)
 
     def _stop_copying(self) -> None:
         self._copying = None

@@ -167,6 +167,8 @@ class VersionWriter(Generic[T]):
         if head and not is_needed and is_patch and upload.info.files_digest == head.files:
             self._writer.discard(upload.stored)
             return head, None
+        if upload.base and 2 * upload.stored.size > upload.info.target_bytes:
+            log.warning("%s is far from these weights, so it saves little; is it the right base?", upload.base.url)
         is_anchored = head is not None and self._is_anchored(head)
         version = replace(self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored), names=names)
         if self._is_owing() and not version.anchor:

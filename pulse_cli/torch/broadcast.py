@@ -4,26 +4,30 @@ import contextlib
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 import torch.distributed as dist
 
-from pulse_cli.checkpoints.casting import check_cast
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
-from pulse_cli.formats.errors import InputError, PulseError
+from pulse_cli.formats.digests import Fingerprint
+from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.chain import Chain
-from pulse_cli.patches.encoding import encode_patch
+from pulse_cli.patches.encoding import Encoded, encode_patch
 from pulse_cli.patches.rebuilding import rebuild
+from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
 from pulse_cli.patches.updates import folded
 from pulse_cli.pools import Threads
-from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture
-from pulse_cli.torch.fp8_source import Fp8Source
-from pulse_cli.weights.loading import Loader
+from pulse_cli.torch.host_copy import Finisher, HostCopy
+from pulse_cli.torch.links import Collectives
+from pulse_cli.torch.team import Team
+from pulse_cli.weights.loading import Load, Loader
+from pulse_cli.weights.source import Saving, Yielding
 from pulse_cli.weights.tensors import Weights
 
 
@@ -46,77 +50,85 @@ class Broadcaster:
         keep: Globs = (),
         lora: str = "merged",
         threads: int | None = None,
+        mirror: str = "host",
     ) -> None:
-        check_cast(cast, as_globs(keep))
         if bucket_bytes < 1:
             raise InputError("bucket_bytes must be 1 or more")
-        self._group, self._bucket_bytes, self._threads = _Group(group, src), bucket_bytes, Threads(threads)
-        self._capture = Capture(cast, as_globs(keep), self._threads.count, lora)
-        fp8 = Fp8Source(as_globs(keep), self._threads, needs_config=False)
-        self._next = fp8.version if cast == "fp8" else lambda before, changes, files: changes.over(before, files)
-        self._loader = Loader(self._threads.count)
-        self._base = self._latest = NOTHING
+        self._group, self._src, self._bucket_bytes, self._threads = group, src, bucket_bytes, Threads(threads)
+        saving = Saving(cast, as_globs(keep), lora)
+        self._capture = Capture(Team.of(None), saving, self._threads.count, mirror)
+        self._finisher, self._loader = Finisher(self._threads.count), Loader(self._threads.count)
+        self._copy = HostCopy(self._threads, saving.keep if cast == "fp8" else None, needs_config=False)
+        self._replica = self._copy.base  # what all ranks had after the last update
 
-    def send(self, weights: Weights) -> int:
+    def send(self, weights: Yielding) -> int:
         """Gives the bytes that were broadcast. The other ranks of a sharded trainer call it too, and get 0."""
-        if not self._group.is_source:
+        # `new_group` gives an integer to a rank that it leaves out.
+        if isinstance(self._group, int) or (link := Collectives(self._group)).rank != self._source_in(link):
             self._capture.assist(weights)
             return 0
-        base = self._base if self._all_hold_the_base() else None
+        team = Team(link)
+        base = self._replica.committed if self._all_hold_the_base(team) else None
         with contextlib.ExitStack() as stack:
-            with self._all_or_none():
-                try:
-                    self._latest = self._next(self._latest, self._capture.take(weights), {})
-                except BaseException:
-                    self._capture.reset()
-                    raise
-                spool = stack.enter_context(tempfile.TemporaryFile())
-                encoded = encode_patch(base, self._latest, spool.write, self._threads)
-                spool.seek(0)
-            with self._all_or_none():  # the receivers verify
-                self._transfer(spool, encoded.size)
-        self._latest = folded(self._latest)
-        self._base = replace(self._latest, expected=encoded.manifest.target)
+            spool, encoded = team.agree(lambda: self._encoded(weights, base, stack))
+            team.agree(lambda: self._transfer(link, spool, encoded.size))  # the receivers verify
+        self._replica.committed = replace(self._copy.target, expected=encoded.manifest.target, last_check=None)
+        self._copy.fold()
         return encoded.size
 
     def receive(self, model: Weights) -> int:
         """Update the model in place, once every receiver has verified. Gives the bytes that were broadcast."""
-        if self._group.is_source:
+        team, replica = Team(link := Collectives(self._group)), self._replica
+        if link.rank == self._source_in(link):
             raise InputError("this rank is the source, and cannot receive", hint="give src the sender's rank")
-        self._all_hold_the_base()
+
+        def planned(spool: io.BufferedRandom) -> tuple[int, Load]:
+            size = self._transfer(link, spool)
+            spool.flush()
+            patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
+            base = replica.committed
+            replica.committed = replace(base, expected=None)  # if it is at fault, the next update is whole
+            rebuild(base, Chain.of(patch), replica, self._threads)
+            replica.committed = base
+            return size, self._loader.plan(model, replica.staged or NOTHING)
+
+        self._all_hold_the_base(team)
         with contextlib.ExitStack() as stack:
-            with self._all_or_none():  # the sender encodes
-                spool = stack.enter_context(tempfile.TemporaryFile())
-            with self._all_or_none():
-                size, replica = self._transfer(spool), MemoryReplica("the last broadcast", self._threads)
-                spool.flush()
-                replica.committed, self._base = self._base, NOTHING  # if it is at fault, the next update is whole
-                patch = Patch(lambda at, length: os.pread(spool.fileno(), length, at), size, "the broadcast")
-                rebuild(replica.committed, Chain.of(patch), replica, self._threads)
-                self._base, received = replica.committed, replica.staged or NOTHING
-                load = self._loader.plan(model, received)
+            spool = team.agree(lambda: stack.enter_context(tempfile.TemporaryFile()))  # the sender encodes
+            size, load = team.agree(lambda: planned(spool))
         load.commit()
-        self._base = folded(received)
+        replica.committed, replica.staged = folded(replica.staged or NOTHING), None
         return size
 
-    def _all_hold_the_base(self) -> bool:
-        mark = int(self._base.expected.files[:15], 16) if self._base.expected else 0
-        return self._group.all_equal(mark) and mark != 0
+    def _source_in(self, link: Collectives) -> int:
+        """verl and OpenRLHF register their groups with the ranks within them as the global ones."""
+        if self._src not in link.global_ranks:
+            raise InputError(f"src is {self._src}, which is no rank of this group")
+        return link.global_ranks.index(self._src)
 
-    @contextlib.contextmanager
-    def _all_or_none(self) -> Iterator[None]:
+    def _all_hold_the_base(self, team: Team) -> bool:
+        return team.together(lambda: self._replica.committed.expected, _whether_all_alike)
+
+    def _encoded(
+        self, weights: Yielding, base: Checkpoint | None, stack: contextlib.ExitStack
+    ) -> tuple[io.BufferedRandom, Encoded]:
         try:
-            yield
-        except Exception:
-            self._group.all_equal(1)
+            captured = self._capture.take(weights, WEIGHTS_FILE)
+            captured.saved.update(self._finisher.finish(captured).get(0, {}))
+            self._copy.advance(captured.saved, {}, WEIGHTS_FILE)
+        except BaseException:
+            self._capture.reset()
             raise
-        if not self._group.all_equal(0):
-            raise PulseError("another rank failed, so no model was changed")
+        spool = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        encoded = encode_patch(base, self._copy.target, spool.write, self._threads)
+        spool.seek(0)
+        return spool, encoded
 
-    def _transfer(self, spool: io.BufferedRandom, size: int = 0) -> int:
+    def _transfer(self, link: Collectives, spool: io.BufferedRandom, size: int = 0) -> int:
         """From the source's spool, of `size` bytes, into the others'."""
-        size, most = self._group.broadcast(torch.tensor([size, self._bucket_bytes])).tolist()
-        is_source = self._group.is_source
+        source = self._source_in(link)
+        size, most = link.broadcast(torch.tensor([size, self._bucket_bytes]), source).tolist()
+        is_source = link.rank == source
         failures: list[OSError] = []  # a rank whose disk fails stays to the last bucket, or the others would wait
 
         def attempt(operation: Callable[[memoryview], object], data: memoryview) -> None:
@@ -130,7 +142,7 @@ class Broadcaster:
             data = bytearray(min(most, size - start))
             if is_source:
                 attempt(spool.readinto, memoryview(data))
-            bucket = self._group.broadcast(torch.frombuffer(data, dtype=torch.uint8))
+            bucket = link.broadcast(torch.frombuffer(data, dtype=torch.uint8), source)
             if not is_source:
                 attempt(spool.write, bucket.cpu().numpy().data)
         if failures:
@@ -138,43 +150,5 @@ class Broadcaster:
         return int(size)
 
 
-class _Group:
-    """It asks the group itself for ranks. The default group, if there is one, may be that of another job."""
-
-    def __init__(self, group: dist.ProcessGroup | None, src: int) -> None:
-        self._group, self._src = group, src
-
-    @property
-    def is_source(self) -> bool:
-        if isinstance(self._group, int):  # what `new_group` gives to a rank that it leaves out
-            return False
-        return self._source() == (dist.get_rank() if self._group is None else self._group.rank())
-
-    def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
-        dist.broadcast(tensor := tensor.to(self._device()), group=self._group, group_src=self._source())
-        return tensor
-
-    def all_equal(self, value: int) -> bool:
-        dist.all_reduce(
-            extremes := torch.tensor([value, -value], device=self._device()), dist.ReduceOp.MAX, self._group
-        )
-        return bool(extremes[0] == -extremes[1])
-
-    def _source(self) -> int:
-        """As a rank within the group. verl and OpenRLHF register their groups with these as the global ranks."""
-        if self._group is not None and self._is_registered():
-            ranks = dist.get_process_group_ranks(self._group)
-        else:
-            ranks = list(range(dist.get_world_size() if self._group is None else self._group.size()))
-        if self._src not in ranks:
-            raise InputError(f"src is {self._src}, which is no rank of this group")
-        return ranks.index(self._src)
-
-    def _device(self) -> str:
-        if self._group is None or self._is_registered():
-            return "cpu" if "cpu:" in dist.get_backend_config(self._group) else "cuda"
-        return "cpu" if self._group.name() == "gloo" else "cuda"
-
-    def _is_registered(self) -> bool:
-        """A bare backend, such as a ProcessGroupGloo, is unknown to the functions of torch.distributed."""
-        return self._group in dist.distributed_c10d._world.pg_group_ranks
+def _whether_all_alike(held: list[Fingerprint | None]) -> list[bool]:
+    return [held[0] is not None and len(set(held)) == 1] * len(held)

@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
-from concurrent import futures
 from functools import partial
 from typing import Self
 
@@ -12,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Round
 from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
@@ -32,6 +30,7 @@ from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, listed_keys
 from pulse_cli.torch.loco_weights import TrainedInMemory
+from pulse_cli.torch.team import Team
 from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.weights.layouts import Layout
 from pulse_cli.weights.loading import Loader
@@ -39,7 +38,6 @@ from pulse_cli.weights.tensors import Named, is_partitioned, spec_of
 
 log = logging.getLogger("pulse")
 
-_HEARTBEAT = 10.0
 _POLL = 1.0
 _NO_LOOKAHEAD = "not all ranks can read the trainer's state, so it starts its rounds without a lookahead"
 
@@ -92,6 +90,7 @@ class LoCo:
         self.last_push: LocoPushResult | None = None
 
     def __enter__(self) -> Self:
+        self._team = Team.of(self._group).on_line(0)  # the others wait for the first rank as long as it does
         with contextlib.ExitStack() as stack:
             self._store = stack.enter_context(open_store(self._url, self._options))
             run = wait_for(partial(Run, self._store, self._trust), self._wait)
@@ -101,7 +100,7 @@ class LoCo:
             with opened_cache(run, self._threads) as cache:
                 self._names = list(cache.model.specs)
                 self._check_fits(cache.model)
-            self._load(self._as_leader(self._resume))
+            self._load(self._team.lead(self._resume))
             stack.enter_context(self._optimizer.register_step_post_hook(self._after_step))
             self._stack = stack.pop_all()
         return self
@@ -116,7 +115,7 @@ class LoCo:
             if self._is_leader:
                 whole = part.tensor if part.is_live else part.tensor.cpu()
                 tensors += [Named(piece.names, piece.cut_from(whole)) for piece in part.pieces]
-        self._load(self._as_leader(partial(self._push, tensors)))
+        self._load(self._team.lead(partial(self._push, tensors)))
 
     def _signing_for_merge(self, run: Run) -> Sign | None:
         if self._merge and run.start.signer and not self._merge_key:
@@ -167,23 +166,6 @@ class LoCo:
         self._buffers.run = run
         return run
 
-    def _as_leader(self, work: Callable[[], StartingPoint]) -> StartingPoint:
-        """The first rank works, and all get its result. They hear from it often, or a collective would time out."""
-        if self._group is None:
-            return work()
-        news: list[StartingPoint | str | None] = [None]
-        with futures.ThreadPoolExecutor(1) as pool:
-            job = pool.submit(work) if self._is_leader else None
-            while news[0] is None:
-                if job and futures.wait([job], _HEARTBEAT).done:
-                    news[0] = repr(job.exception()) if job.exception() else job.result()
-                dist.broadcast_object_list(news, group=self._group, group_src=0)
-        if job:
-            return job.result()
-        if not isinstance(news[0], StartingPoint):
-            raise PulseError("the first rank of this trainer failed", detail=news[0])
-        return news[0]
-
     def _layout(self) -> Layout:
         return self._loader.layouts.that_fits(self._model, self._names)
 
@@ -220,8 +202,4 @@ class LoCo:
         return shared_cache(run, self._threads, base, partial(cache_state, target=base))
 
     def _do_all_ranks_see(self, buffer: Buffer) -> bool:
-        if self._group is None:
-            return True
-        answers = [False] * dist.get_world_size(self._group)
-        dist.all_gather_object(answers, self._buffers.commits.find(buffer.number) == buffer, group=self._group)
-        return all(answers)
+        return self._group is None or not self._team.on_any(lambda: self._buffers.commits.find(buffer.number) != buffer)

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 from pulse_cli.formats.errors import HeldError, RefusedError
-from pulse_cli.patches.tensor_changes import Changes
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind
+from pulse_cli.torch.capture import Captured
 from pulse_cli.waiting import may_pass, pauses
 
 log = logging.getLogger("pulse")
@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 8.0
 class Parcel:
     """One version to be. `captured` is None once the sender has taken it over."""
 
-    captured: Changes | None
+    captured: Captured | None
     step: int | None
     rewind: Rewind
     side_files: dict[str, bytes] | None = None
@@ -33,13 +33,18 @@ class Parcel:
     number: int = 0  # where other ranks have their shares of it
     oldest: int = 0  # the number of the first that was merged into it
 
+    def hand_over(self) -> Captured:
+        captured, self.captured = self.captured, None
+        assert captured is not None
+        return captured
+
 
 def combined(parcels: Sequence[Parcel]) -> Parcel:
     """The newest weights and step, in place of all."""
     captures = [parcel.captured for parcel in parcels if parcel.captured is not None]
     return replace(
         parcels[-1],
-        captured=functools.reduce(Changes.then, captures) if captures else None,
+        captured=functools.reduce(Captured.then, captures) if captures else None,
         rewind=max(parcel.rewind for parcel in parcels),
         futures=[future for parcel in parcels for future in parcel.futures],
         since=parcels[0].since,
@@ -58,7 +63,7 @@ class Outbox:
         send: Callable[[Parcel], Published],
         max_pending: int,
         keep_going: bool,
-        give_up: Callable[[BaseException], None] | None = None,
+        give_up: Callable[[BaseException], None],
     ) -> None:
         self._give_up = give_up
         self._send, self._max_pending, self._keep_going = send, max_pending, keep_going
@@ -126,9 +131,10 @@ class Outbox:
         """A brief delay costs no version. A long one must cost neither memory nor freshness."""
         if not self._waiting:
             return False
-        captures = [parcel.captured or Changes() for parcel in self._waiting]
-        held = sum(delta.nbytes for captured in captures for delta in captured.values())
-        return held >= sum(spec.size for spec in captures[-1]) or time.monotonic() - self._waiting[0].since > _STALE
+        captures = [[*one.saved.items(), *one.inputs.items()] for parcel in self._waiting if (one := parcel.captured)]
+        held = sum(delta.nbytes for changes in captures for _, delta in changes)
+        whole = sum(spec.size for spec, _ in captures[-1]) if captures else 0
+        return held >= whole or time.monotonic() - self._waiting[0].since > _STALE
 
     def _send_next(self) -> None:
         with self._changed:
@@ -150,8 +156,7 @@ class Outbox:
             except BaseException as error:
                 is_awaited = self._is_flushing or not self._keep_going  # a flush may have been interrupted
                 if (is_last_attempt and is_awaited) or not may_pass(error):
-                    if self._give_up:
-                        self._give_up(error)
+                    self._give_up(error)
                     self._settle(parcel, error, was_sending=True)
                     return
                 if complaint != (complaint := str(error) or repr(error)):

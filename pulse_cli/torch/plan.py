@@ -1,10 +1,10 @@
 """Divides a model into lanes, and decides which rank sends what to which. The leader does it once for a model."""
 
+import functools
 import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import xxhash
 
@@ -15,46 +15,19 @@ from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import compact_json
 from pulse_cli.formats.layout import Spec
 from pulse_cli.weights.slices import Slice, cover
+from pulse_cli.weights.source import Held, Inventory, Unit
 
-_INDEX = "model.safetensors.index.json"
 _LANE_BYTES = 256 << 20
 _FEWEST_LANES, _MOST_LANES = 32, 1024
 
 
-class Held(NamedTuple):
-    """A rank's slice of a tensor. `sample` is a hash of a few of its weights, or None where ranks may differ."""
-
-    spec: Spec
-    slice: Slice
-    sample: int | None
-
-
-class Unit(NamedTuple):
-    """Saved tensors that are made together. If it is `direct`, they tile its one input."""
-
-    outputs: tuple[Spec, ...]
-    inputs: tuple[str, ...]
-    is_direct: bool
-
-    @property
-    def name(self) -> str:
-        return self.outputs[0].name
-
-
-class Inventory(NamedTuple):
-    """What one rank has of the model."""
-
-    units: list[Unit]
-    held: dict[str, Held]
-    shapes: dict[str, tuple[int, ...]]  # by the names that the model gives them
-
-
-class LanePlan(NamedTuple):
+@dataclass(frozen=True)
+class LanePlan:
     path: str
     specs: list[Spec]
     quantised: list[str] | None  # under the FP8 view
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The same for as long as the lane has the same tensors."""
         return xxhash.xxh3_64_hexdigest(compact_json([self.path, sorted(self.specs), self.quantised]))
@@ -66,43 +39,50 @@ class RankPlan:
 
     sends: dict[str, list[int]] = field(default_factory=dict)  # its slice of an input, to these ranks
     receives: dict[str, dict[int, Slice]] = field(default_factory=dict)  # an input's slices, by their senders
-    direct: list[Unit] = field(default_factory=list)  # whose input it gets as their owner
-    makes: dict[str, int] = field(default_factory=dict)  # units that it converts, and their owners
+    specs: dict[str, Spec] = field(default_factory=dict)  # of the inputs that it sends or receives
+    direct: dict[str, Unit] = field(default_factory=dict)  # by their inputs, which it gets as their owner
+    makes: dict[Unit, int] = field(default_factory=dict)  # units that it converts, and their owners
     lanes: list[LanePlan] = field(default_factory=list)  # which it owns
     all_lanes: list[LanePlan] = field(default_factory=list)  # for the leader alone
     has_conversions: bool = False  # on any rank
 
 
 def planned(
-    inventories: Sequence[Inventory], single_file: str | None, fp8_keep: Sequence[str] | None
+    inventories: Sequence[Inventory], path: str, fp8_keep: Sequence[str] | None, *, is_one_file: bool
 ) -> list[RankPlan]:
+    """`path` is the name that the weights would have as one file."""
     units, holders = _all_units(inventories)
-    duties = [RankPlan(has_conversions=not all(unit.is_direct for unit in units)) for _ in inventories]
-    lanes = _divided(units, 1 if single_file else None)
-    plans = _lane_plans([[spec for unit in lane for spec in unit.outputs] for lane in lanes], single_file, fp8_keep)
-    owners, turns = _owners([_size(lane) for lane in lanes], len(duties)), Counter[int]()
+    by_rank = [RankPlan(has_conversions=not all(unit.is_direct for unit in units)) for _ in inventories]
+    lanes = _divided(units, 1 if is_one_file else None)
+    plans = _lane_plans(
+        [[spec for unit in lane for spec in unit.outputs] for lane in lanes], path, fp8_keep, is_one_file
+    )
+    owners, turns = _owners([_size(lane) for lane in lanes], len(by_rank)), Counter[int]()
     for lane, plan, owner in zip(lanes, plans, owners, strict=True):
-        duties[owner].lanes.append(plan)
+        by_rank[owner].lanes.append(plan)
         for unit in lane:
             # Converting takes the model's own code, so only a rank that has the layer can do it.
             taker = owner if unit.is_direct or owner in holders[unit] else min(holders[unit], key=turns.__getitem__)
             turns[taker] += 1
             if unit.is_direct:
-                duties[owner].direct.append(unit)
+                by_rank[owner].direct[unit.inputs[0]] = unit
             else:
-                duties[taker].makes[unit.name] = owner
+                by_rank[taker].makes[unit] = owner
             for name in unit.inputs:
-                _route(name, {rank: inventories[rank].held[name] for rank in holders[unit]}, taker, unit, duties)
-    duties[0].all_lanes = plans
-    return duties
+                _route(name, {rank: inventories[rank].held[name] for rank in holders[unit]}, taker, by_rank)
+    by_rank[0].all_lanes = plans
+    return by_rank
 
 
-def _lane_plans(lanes: list[list[Spec]], single_file: str | None, fp8_keep: Sequence[str] | None) -> list[LanePlan]:
+def _lane_plans(
+    lanes: list[list[Spec]], path: str, fp8_keep: Sequence[str] | None, is_one_file: bool
+) -> list[LanePlan]:
     chosen = None if fp8_keep is None else fp8_choice([spec for lane in lanes for spec in lane], fp8_keep, "the model")
     plans = []
     for number, specs in enumerate(lanes, 1):
         quantised = None if chosen is None else sorted(spec.name for spec in specs if spec.name in chosen)
-        plans.append(LanePlan(single_file or f"model-{number:05}-of-{len(lanes):05}.safetensors", specs, quantised))
+        shard = path.replace(".safetensors", f"-{number:05}-of-{len(lanes):05}.safetensors")
+        plans.append(LanePlan(path if is_one_file else shard, specs, quantised))
     return plans
 
 
@@ -117,25 +97,29 @@ def _all_units(inventories: Sequence[Inventory]) -> tuple[list[Unit], dict[Unit,
     return sorted(holders, key=lambda unit: unit.name), holders
 
 
-def _route(name: str, held: dict[int, Held], taker: int, unit: Unit, duties: list[RankPlan]) -> None:
+def _route(name: str, held: dict[int, Held], taker: int, by_rank: list[RankPlan]) -> None:
     copies: dict[Slice, list[int]] = {}
-    for rank, (_, part, _) in held.items():
-        if part.elements:
-            copies.setdefault(part, []).append(rank)
+    for rank, one in held.items():
+        if one.slice.elements:
+            copies.setdefault(one.slice, []).append(rank)
     if copies and not cover(list(copies)):
         raise InputError(
             f"the ranks of the group hold only a part of {name}", hint="give the group of all that share it"
         )
     if any(len({held[rank].sample for rank in ranks}) > 1 for ranks in copies.values()):
         raise _disagreement(name, "each has a copy, and their weights differ")
-    has_it_whole = taker in held and held[taker].slice.is_whole
-    if name in duties[taker].receives or (has_it_whole and not unit.is_direct):
+    if name in by_rank[taker].receives:
         return
-    senders = duties[taker].receives[name] = {}
-    for part, ranks in copies.items():
-        sender = taker if taker in ranks else min(ranks, key=lambda rank: len(duties[rank].sends))
+    senders = by_rank[taker].receives[name] = {}
+    by_rank[taker].specs[name] = spec = next(iter(held.values())).spec
+    for part, holders in copies.items():
+        if not (ranks := [rank for rank in holders if held[rank].can_send]):
+            hint = "every rank's iterator must yield every whole tensor; give a pipeline's stages as state dicts"
+            raise InputError(f"only some ranks have {name}", hint=hint)
+        sender = taker if taker in ranks else min(ranks, key=lambda rank: len(by_rank[rank].sends))
         senders[sender] = part
-        duties[sender].sends.setdefault(name, []).append(taker)
+        by_rank[sender].sends.setdefault(name, []).append(taker)
+        by_rank[sender].specs[name] = spec
 
 
 def _disagreement(name: str, why: str) -> InputError:
@@ -170,14 +154,14 @@ def _owners(sizes: list[int], ranks: int) -> list[int]:
 
 
 def with_index(
-    side_files: dict[str, bytes], lanes: Sequence[LanePlan], fp8_keep: Sequence[str] | None
+    side_files: dict[str, bytes], path: str, lanes: Sequence[LanePlan], fp8_keep: Sequence[str] | None
 ) -> dict[str, bytes]:
     """The side files of the lanes as a sharded folder, with an index as transformers writes it."""
-    if "-of-" not in lanes[0].path:
+    if lanes[0].path == path:
         return side_files
     places = {spec.name: lane.path for lane in lanes for spec in lane.specs}
     index = {"metadata": {"total_size": sum(spec.size for lane in lanes for spec in lane.specs)}, "weight_map": places}
-    side_files = side_files | {_INDEX: (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()}
+    side_files = side_files | {f"{path}.index.json": (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()}
     if fp8_keep is None:
         return side_files
     # The view mends the config and the index, for which it needs the tensors' names but not their bytes.

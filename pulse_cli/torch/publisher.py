@@ -12,7 +12,6 @@ from typing import Self
 
 import torch.distributed as dist
 
-from pulse_cli.checkpoints.casting import check_cast
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, PulseError
@@ -23,11 +22,9 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.public_bases import check_is_public
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.torch.group_sender import GroupSender
-from pulse_cli.torch.sender import LoneSender, Sender, Settings
-from pulse_cli.weights.lora import check_lora
+from pulse_cli.torch.sender import Sender, Settings
 from pulse_cli.weights.side_files import SideFiles, read_side_files
-from pulse_cli.weights.tensors import Weights
+from pulse_cli.weights.source import Saving, Yielding
 from pulse_cli.weights.wrappers import policy_in
 
 log = logging.getLogger("pulse")
@@ -38,7 +35,8 @@ _awaited: set["Publisher"] = set()  # by other ranks or by the exit code, so eac
 class Publisher:
     """Publishes a model from memory, as `pulse push` does from disk.
 
-    It keeps two copies of the published weights: one beside the model, and one on the host.
+    It takes a module, a state dict, or any iterator of names and tensors. It keeps two copies of the published
+    weights on the host, and nothing on the device. `mirror="device"` moves one of them there, which is faster.
     With `cast="fp8"` those are BF16, and the host also holds the FP8 view, which the sender's thread makes.
     Under torch.distributed every rank may call it, and with sharded weights must; only `rank` uploads.
     With a `group`, all its ranks must make, call and close it, and each keeps and uploads only its share.
@@ -70,23 +68,21 @@ class Publisher:
         storage_options: StorageOptions | None = None,
         threads: int | None = None,
         base: str | None = None,
+        mirror: str = "host",
     ) -> None:
-        check_cast(cast, as_globs(keep))
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
         if group is not None and rank != 0:
             raise InputError("give a rank or a group, not both", hint="in a group, every rank uploads")
-        if group is not None and base is not None:
-            raise InputError("a group cannot start from a base", detail="each of its lanes needs an anchor of its own")
         check_is_public(base)
-        check_lora(lora, cast)
         gate = Gate(allow_files, allow_secrets, False, allow_missing, allow_nan, refuse_nan)
         given, pool = read_side_files(files, gate), Threads(threads)
+        saving = Saving(cast, as_globs(keep), lora, given.get("config.json", b""))
         with contextlib.ExitStack() as stack:
             stream = stack.enter_context(opened_stream(url, storage_options))
             writer = StreamWriter(stream, anchor_every, sign_key, gate)
-            settings = Settings(writer, pool, given, cast, as_globs(keep), lora, max_pending, keep_going, base)
-            self._sender: Sender = LoneSender(settings, rank) if group is None else GroupSender(settings, group)
+            settings = Settings(writer, pool, saving, given, mirror, max_pending, keep_going, base)
+            self._sender = Sender(settings, group, rank)
             self._resources = stack.pop_all()
         self._lock, self._is_closed = threading.Lock(), False
         self._process, self._is_in_group = os.getpid(), group is not None
@@ -107,7 +103,7 @@ class Publisher:
                 raise
             log.warning("the last upload failed too: %s", error)
 
-    def publish(self, weights: Weights, step: int | None = None, *, rewind: bool = False) -> Future[PushResult] | None:
+    def publish(self, weights: Yielding, step: int | None = None, *, rewind: bool = False) -> Future[PushResult] | None:
         """Returns once the weights are captured, and waits first if `max_pending` uploads are under way.
 
         An earlier upload's failure is raised here, before anything is captured: call again to go on.
@@ -115,7 +111,7 @@ class Publisher:
         """
         return self._publish(weights, step, Rewind.asked(rewind))
 
-    def _publish(self, weights: Weights, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
+    def _publish(self, weights: Yielding, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
         if self._is_closed:
             raise InputError("this publisher is closed")
         with self._lock:

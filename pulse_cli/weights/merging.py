@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +19,7 @@ _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def merged_tensors(weights: torch.nn.Module) -> list[Named]:
-    """A layer is merged only when it is read, on a copy, and by PEFT's own code."""
+    """A layer is merged only when it is read, as it stands now, on a copy, and by PEFT's own code."""
     if is_a(inner_module(weights), "PeftModel"):
         check_is_no_prompt(inner_module(weights))
     model = within_peft(weights)
@@ -32,7 +31,8 @@ def merged_tensors(weights: torch.nn.Module) -> list[Named]:
     def merged(layer: Any, path: str, key: str, gather: Gather) -> torch.Tensor:
         return merge(layer, path, gather)[key]
 
-    for path, layer in layers.items():
+    for path, live in layers.items():
+        layer = _private_copy(live, None)  # its scaling may change before the merge, which a sender puts off
         for key, value in _plain_module(layer).state_dict(keep_vars=True).items():
             state[name := f"{path}.{key}"] = value
             if not is_a(layer, "ModulesToSaveWrapper"):
@@ -89,7 +89,7 @@ def _merged_state(layer: Any, path: str, gather: Gather) -> State:
     twin = _private_copy(layer, gather)
     device = next(twin.parameters()).device.type
     try:
-        with torch.no_grad(), torch.autocast(device, enabled=False), warnings.catch_warnings(action="ignore"):
+        with torch.no_grad(), torch.autocast(device, enabled=False):
             if hasattr(twin, "unload_and_optionally_merge_module"):
                 twin.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
             else:
@@ -101,8 +101,8 @@ def _merged_state(layer: Any, path: str, gather: Gather) -> State:
     return dict(_plain_module(twin).state_dict())
 
 
-def _private_copy(module: torch.nn.Module, gather: Gather) -> Any:
-    """With whole tensors of its own. A deep copy would bring the hooks and process groups of a sharded model."""
+def _private_copy(module: torch.nn.Module, gather: Gather | None) -> Any:
+    """With whole tensors of its own, if it can `gather`. A deep copy would bring a sharded model's hooks and groups."""
     kind = next(kind for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
     twin: Any = object.__new__(kind)
     for name, value in vars(module).items():
@@ -111,7 +111,9 @@ def _private_copy(module: torch.nn.Module, gather: Gather) -> Any:
     vars(twin).pop("forward", None)  # it would be bound to the original
 
     def own(value: torch.Tensor | None) -> torch.Tensor | None:
-        return None if value is None else torch.nn.Parameter(gather(value).clone(), requires_grad=False)
+        return (
+            value if value is None or gather is None else torch.nn.Parameter(gather(value).clone(), requires_grad=False)
+        )
 
     twin._parameters = {name: own(value) for name, value in module._parameters.items()}
     twin._buffers = {name: own(value) for name, value in module._buffers.items()}

@@ -1,12 +1,14 @@
-"""A copy of each tensor as it was last seen, beside the tensor. Only what differs from it leaves the device."""
+"""A copy of each tensor as it was last seen, against which the next step finds its changes."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from pulse_cli.kernels import devices
+from pulse_cli.kernels.checksums import checksums
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.pools import call_all
 
@@ -23,10 +25,15 @@ class Watched(NamedTuple, Generic[K]):
     tensor: torch.Tensor
     dtype: torch.dtype
     is_live: bool
+    is_frozen: bool = False
+
+    @property
+    def is_cast(self) -> bool:
+        return self.dtype != self.tensor.dtype
 
 
 class _Bucket(Generic[K]):
-    """Tensors of one device and dtype, which are compared end to end and share one mirror."""
+    """Tensors of one device and dtype, which are compared end to end and share one shadow."""
 
     def __init__(self, is_cast: bool) -> None:
         self.is_cast, self.words = is_cast, 0
@@ -45,60 +52,102 @@ class _Bucket(Generic[K]):
 
 class _Shadow(NamedTuple, Generic[K]):
     layout: list[tuple[K, int]]
-    bits: torch.Tensor
+    bits: devices.Shadow
 
 
 class Shadows(Generic[K]):
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._mirrors: dict[K, _Shadow[K]] = {}
+    """They lie on the host, or else `on_device` beside their tensors. A frozen tensor gets only a digest."""
+
+    def __init__(self, threads: int, *, on_device: bool = False) -> None:
+        self._threads, self._on_device = threads, on_device
+        self._shadows: dict[K, _Shadow[K]] = {}
+        self._digests: dict[K, int] = {}
+        self._thawed: set[K] = set()  # frozen ones that have changed all the same, as an average of weights does
 
     def reset(self) -> None:
         """The next deltas will be whole. Call it whenever one is lost."""
-        self._mirrors = {}
+        self._shadows, self._digests = {}, {}
 
-    def catch_up(self, sources: Iterable[Watched[K]], *, lends: bool = False) -> dict[K, Delta]:
-        """The deltas, on the host. If it `lends`, a whole one may be the mirror itself, until the next call."""
+    def catch_up(self, tensors: Iterable[Watched[K]]) -> dict[K, Delta]:
+        """The deltas, on the host. A whole one may be the shadow itself, and so lasts only until the next call."""
         deltas, on_host = dict[K, Delta](), {}
-        for bucket, can_wait in _buckets(sources):
+        for bucket, can_wait in self._buckets(self._unfrozen(tensors, deltas)):
             if can_wait:
                 (key,) = bucket.sizes
-                on_host[key] = self._prepared(bucket, lends)
+                on_host[key] = self._prepared(bucket)
             else:  # on the caller's stream, and with one temporary copy at a time
-                delta = self._prepared(bucket, lends)()
+                delta = self._prepared(bucket)()
                 deltas |= zip(bucket.sizes, delta.split(list(bucket.sizes.values())), strict=True)
         deltas |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
-        self._mirrors = {key: self._mirrors[key] for key in deltas}
+        self._shadows = {key: shadow for key, shadow in self._shadows.items() if key in deltas}
         return deltas
 
-    def _prepared(self, bucket: _Bucket[K], lends: bool) -> Callable[[], Delta]:
+    def wholes(self) -> dict[K, Delta]:
+        """All that the last call has seen, but for frozen tensors."""
+        deltas: dict[K, Delta] = {}
+        for key, shadow in self._shadows.items():
+            if key not in deltas:
+                keys, sizes = zip(*shadow.layout, strict=True)
+                deltas |= zip(keys, devices.whole_delta(shadow.bits).split(sizes), strict=True)
+        return deltas
+
+    def is_lent(self, key: K) -> bool:
+        """Whether a whole delta under this key is memory that the next call changes."""
+        return key in self._shadows
+
+    def _unfrozen(self, tensors: Iterable[Watched[K]], deltas: dict[K, Delta]) -> Iterator[Watched[K]]:
+        """The frozen ones go straight into `deltas`. Those that are live share one wait for their digests."""
+        live = []
+        for watched in tensors:
+            if not watched.is_frozen or watched.key in self._thawed:
+                yield watched
+            elif watched.is_live:
+                live.append(watched)
+            else:
+                yield from self._changed_among([watched], deltas)
+        yield from self._changed_among(live, deltas)
+
+    def _changed_among(self, frozen: list[Watched[K]], deltas: dict[K, Delta]) -> Iterator[Watched[K]]:
+        for watched, digest in zip(frozen, checksums([one.tensor for one in frozen], self._threads), strict=True):
+            before, self._digests[watched.key] = self._digests.get(watched.key), digest
+            if before is None:
+                bits = devices.bits_of(watched.tensor).ravel()
+                deltas[watched.key] = Delta.whole(devices.host_copy_of(bits, watched.is_cast))
+            elif before == digest:
+                deltas[watched.key] = Delta(np.empty(0, np.int64), np.empty(0, f"i{watched.dtype.itemsize}"))
+            else:
+                self._thawed.add(watched.key)
+                yield watched._replace(is_live=False)
+
+    def _prepared(self, bucket: _Bucket[K]) -> Callable[[], Delta]:
         bits, layout = bucket.take(), list(bucket.sizes.items())
-        mirror = self._mirrors.get(next(iter(bucket.sizes)))
-        if mirror and mirror.layout == layout and mirror.bits.device == bits.device and bucket.words:
-            return devices.prepared_catch_up(mirror.bits, bits, lends=lends)
-        mirror = _Shadow(layout, devices.bf16_bits(bits) if bucket.is_cast else bits.clone())
-        self._mirrors |= dict.fromkeys(bucket.sizes, mirror)
-        return partial(devices.whole_delta, mirror.bits, lends=lends)
+        shadow = self._shadows.get(next(iter(bucket.sizes)))
+        is_beside = self._on_device and not devices.is_on_host(bits)
+        place = bits.device if is_beside else "cpu"
+        if shadow and shadow.layout == layout and getattr(shadow.bits, "device", "cpu") == place and bucket.words:
+            return devices.prepared_catch_up(shadow.bits, bits, partial(call_all, threads=self._threads))
+        shadow = _Shadow(layout, (devices.copy_of if is_beside else devices.host_copy_of)(bits, bucket.is_cast))
+        self._shadows |= dict.fromkeys(bucket.sizes, shadow)
+        return partial(devices.whole_delta, shadow.bits)
 
-
-def _buckets(sources: Iterable[Watched[K]]) -> Iterator[tuple[_Bucket[K], bool]]:
-    """Each with whether it can wait for a thread. A large tensor is alone in its bucket."""
-    filling: dict[Hashable, _Bucket[K]] = {}
-    for source in sources:
-        bits = devices.bits_of(source.tensor).ravel()
-        is_cast = source.dtype != source.tensor.dtype
-        words, is_on_host = bits.numel(), devices.is_on_host(bits)
-        if words > (_SMALL_ON_HOST if is_on_host else devices.BUCKET // 2):
-            alone: _Bucket[K] = _Bucket(is_cast)
-            alone.add(source.key, bits)
-            yield alone, is_on_host and source.is_live and source.tensor.is_contiguous()
-            continue
-        kind = bits.device, bits.dtype, is_cast
-        if kind in filling and filling[kind].words + words > (_HOST_BUCKET if is_on_host else devices.BUCKET):
-            yield filling.pop(kind), False
-        if kind not in filling:
-            filling[kind] = _Bucket(is_cast)
-        # A copy that was gathered or converted for us may not outlast the next source.
-        filling[kind].add(source.key, bits if source.is_live else bits.clone())
-    for bucket in filling.values():
-        yield bucket, False
+    def _buckets(self, tensors: Iterable[Watched[K]]) -> Iterator[tuple[_Bucket[K], bool]]:
+        """Each with whether it can wait for a thread. A large tensor is alone in its bucket."""
+        filling: dict[Hashable, _Bucket[K]] = {}
+        device_bucket = devices.BUCKET if self._on_device else devices.PINNED_BUCKET
+        for watched in tensors:
+            bits = devices.bits_of(watched.tensor).ravel()
+            words, is_on_host = bits.numel(), devices.is_on_host(bits)
+            if words > (_SMALL_ON_HOST if is_on_host else device_bucket // 2):
+                alone: _Bucket[K] = _Bucket(watched.is_cast)
+                alone.add(watched.key, bits)
+                yield alone, is_on_host and watched.is_live and watched.tensor.is_contiguous()
+                continue
+            kind = bits.device, bits.dtype, watched.is_cast
+            if kind in filling and filling[kind].words + words > (_HOST_BUCKET if is_on_host else device_bucket):
+                yield filling.pop(kind), False
+            if kind not in filling:
+                filling[kind] = _Bucket(watched.is_cast)
+            # A copy that was gathered or converted for us may not outlast the next tensor.
+            filling[kind].add(watched.key, bits if watched.is_live else bits.clone())
+        for bucket in filling.values():
+            yield bucket, False

@@ -20,6 +20,7 @@ KINDS = [(torch.float32, torch.bfloat16), *((t, t) for t in (torch.bfloat16, tor
 def as_on_a_device(monkeypatch):
     monkeypatch.setattr(devices, "is_on_host", lambda _: False)
     monkeypatch.setattr(devices, "BUCKET", 1000)
+    monkeypatch.setattr(devices, "PINNED_BUCKET", 1000)
     monkeypatch.setattr(devices, "_triton_failures", {})
 
 
@@ -38,9 +39,9 @@ class Calls(TorchFunctionMode):
         return result
 
 
-def check_steps(device):
+def check_steps(device, on_device=True):
     """Deltas bring a copy to the model's bits, also when a tensor leaves and comes back."""
-    draws, mirrors, copies = np.random.default_rng(0), Shadows(1), {}
+    draws, shadows, copies = np.random.default_rng(0), Shadows(1, on_device=on_device), {}
     model = {
         (held, sent, size): np.zeros(size * held.itemsize, np.uint8)
         for (held, sent), size in itertools.product(KINDS, [300, 0, 1, 450, 2100, 400])
@@ -58,7 +59,7 @@ def check_steps(device):
         for data in model.values():
             data ^= draws.integers(0, 256, len(data), np.uint8) * (draws.random(len(data)) < share)
         keys = [key for key in model if step != 4 or key[2] != 1]
-        deltas = mirrors.catch_up(sources(keys))
+        deltas = shadows.catch_up(sources(keys))
         assert set(deltas) == set(keys)
         if step < 4:
             assert {delta.is_whole for key, delta in deltas.items() if key[2]} == {share == 1}
@@ -98,18 +99,19 @@ def check_scatter():
 
 def test_plain_torch_gives_the_bits_of_the_reference(caplog):
     check_steps("cpu")
+    check_steps("cpu", on_device=False)
     check_gate()
     assert not caplog.records
 
 
 @pytest.mark.parametrize("sizes", [[10] * 500, [5000]], ids=["small tensors", "a large tensor"])
 def test_the_host_waits_twice_a_bucket_and_nothing_larger_is_made(sizes):
-    weights, mirrors = torch.zeros(5000), Shadows(1)
+    weights, shadows = torch.zeros(5000), Shadows(1, on_device=True)
     sources = [Watched(key, tensor, torch.bfloat16, True) for key, tensor in enumerate(weights.split(sizes))]
-    mirrors.catch_up(sources)
+    shadows.catch_up(sources)
     weights[::50] = 1
     with Calls() as calls:
-        deltas = mirrors.catch_up(sources)
+        deltas = shadows.catch_up(sources)
     assert sum(len(delta.indices) for delta in deltas.values()) == 100
     assert (calls.waits, calls.largest) == (2 * 5, devices.BUCKET)
 

@@ -13,9 +13,8 @@ import pulse_cli
 from pulse_cli import InputError
 from pulse_cli.formats import limits
 from pulse_cli.torch import Publisher, Subscriber
-from pulse_cli.torch.capture import Capture
 from tests.support.families import tiny
-from tests.support.models import bits
+from tests.support.models import bits, capturing
 
 LAYER = "model.layers.0."
 UP, ROUTER, BIAS = LAYER + "mlp.up_proj.weight", LAYER + "mlp.gate.weight", LAYER + "mlp.gate.e_score_correction_bias"
@@ -104,7 +103,7 @@ def test_a_plain_module_and_a_state_dict_with_a_config_are_spared():
         (module, b"", {"gate.weight"}),
         (state(), b'{"model_type": "zamba"}', {A_LOG, SCALE}),
     ):
-        captured = Capture("bf16", (), 1, config=config).take(weights)
+        captured = capturing(config=config)(weights)
         assert {spec.name for spec in captured if spec.dtype == "F32"} == spared
 
 

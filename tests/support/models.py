@@ -68,3 +68,13 @@ def saved_bits(folder):
     state = {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
     assert state
     return {name: (state[name].dtype, state[name].shape, data) for name, data in bits(state).items()}
+
+
+def capturing(cast="bf16", **saving):
+    """A call that gives what has changed in some weights since the call before."""
+    from pulse_cli.torch.capture import Capture
+    from pulse_cli.torch.team import Team
+    from pulse_cli.weights.source import Saving
+
+    capture = Capture(Team.of(None), Saving(cast, **saving), 1)
+    return lambda weights: capture.take(weights, "model.safetensors").saved

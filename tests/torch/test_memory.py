@@ -9,10 +9,9 @@ from pulse_cli.patches.tensor_changes import Changes
 from pulse_cli.patches.updates import folded, in_memory
 from pulse_cli.pools import Threads
 from pulse_cli.torch import Publisher, Subscriber
-from pulse_cli.torch.capture import Capture
 from pulse_cli.weights import writes
 from pulse_cli.weights.tensors import to_tensor
-from tests.support.models import bits
+from tests.support.models import bits, capturing
 
 
 def state(tensors, size):
@@ -30,12 +29,12 @@ def held_bits(checkpoint):
 
 
 def test_a_hundred_pending_captures_cost_about_one_model():
-    weights, capture = state(2, 50_001) | {"empty": torch.zeros(0).bfloat16()}, Capture("bf16", (), 1)
-    base = latest = capture.take(weights).over(Checkpoint("nothing"), {})
+    weights, capture = state(2, 50_001) | {"empty": torch.zeros(0).bfloat16()}, capturing()
+    base = latest = capture(weights).over(Checkpoint("nothing"), {})
     pending, most = Changes(), 1.07 * base.size
     for _ in range(100):
         move(weights, 0.02)
-        captured = capture.take(weights)
+        captured = capture(weights)
         pending, latest = pending.then(captured), captured.over(latest, {})
         assert sum(delta.nbytes for delta in pending.values()) < most
         assert sum(s.content.delta.nbytes for s in latest.tensors().values() if s.spec.size) < most
@@ -107,9 +106,9 @@ def test_a_dense_step_is_undone_to_what_the_model_held_and_then_mends_it(drift, 
 @pytest.mark.parametrize("dense", [slice(0, 0), slice(-100, None), slice(0, 1 << 20)])
 def test_a_tensor_with_dense_and_sparse_blocks_takes_the_smaller_form(dense):
     weights = state(1, (2 << 20) + 100)
-    base = Capture(None, (), 1).take(weights).over(Checkpoint("nothing"), {})
+    base = capturing(None)(weights).over(Checkpoint("nothing"), {})
     move(weights, 0.001)
     weights["w0"][dense].neg_()
-    found = in_memory(Capture(None, (), 1).take(weights).over(base, {}), base, Threads(2))
+    found = in_memory(capturing(None)(weights).over(base, {}), base, Threads(2))
     assert found.tensors()["w0"].content.delta.is_whole == (dense.stop == 1 << 20)
     assert held_bits(found) == held_bits(folded(found)) == bits(weights)

@@ -145,7 +145,7 @@ def test_damage_to_the_hosts_copy_is_never_published():
     trainer = tiny_llama()
     with Publisher("stream") as publisher:
         publisher.publish(trainer, 0).result()
-        publisher._sender._copy.base.committed.tensors()["model.norm.weight"].content.data[0] ^= 1
+        publisher._sender._lanes.whole.base.committed.tensors()["model.norm.weight"].content.data[0] ^= 1
         publisher.publish(nudge(trainer), 1)
         with pytest.raises(PulseError, match="damaged"):
             publisher.flush()
@@ -228,7 +228,7 @@ def test_an_interrupted_flush_leaves_no_outage_for_publish_to_raise(monkeypatch,
 
     def interrupt_the_flush(store, key, data):
         if (
-            publisher._sender._outbox._is_flushing
+            publisher._sender._role._outbox._is_flushing
             and "training goes on" in caplog.text
             and not was_interrupted.is_set()
         ):
