@@ -108,10 +108,6 @@ class Folder:
         return {}
 
 
-def with_own_config(weights: Weights, files: dict[str, bytes], cast: str | None) -> dict[str, bytes]:
-    return Folder(files, cast, "merged").describe(weights)[1]
-
-
 def _settings_of(model: Any) -> object:
     generation = getattr(model, "generation_config", None)
     configs = repr((model.config.to_dict(), generation and generation.to_dict()))

@@ -24,10 +24,11 @@ from pulse_cli.weights.conversions import Group
 from pulse_cli.weights.layouts import Layout, Layouts
 from pulse_cli.weights.lora import check_lora
 from pulse_cli.weights.pretrained import declared_fp32, own_config
+from pulse_cli.weights.readable import readable
 from pulse_cli.weights.shadows import Watched
 from pulse_cli.weights.slices import Slice, own_part, placing_of, slice_of
-from pulse_cli.weights.splits import check_is_not_split
 from pulse_cli.weights.tensors import Gather, Named, Weights, spec_of, tensors_of, torch_dtype
+from pulse_cli.weights.wholeness import check_is_not_split
 from pulse_cli.weights.wrappers import gathers_on_rank_0, transformers_model
 
 log = logging.getLogger("pulse")
@@ -279,7 +280,7 @@ class _Iterated:
 def _checked(pair: object) -> Named:
     match pair:
         case (str(name), torch.Tensor() as value):
-            return tensors_of({name: value}, {})[0]
+            return readable({}, tensors_of({name: value}, {}))[0]
     raise InputError(f"an iterator of weights must yield a name and a tensor, not {type(pair).__name__}")
 
 

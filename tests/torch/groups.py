@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import pulse_cli
 from pulse_cli import InputError, PulseError, StoreError
 from pulse_cli.stores.store import Store
-from pulse_cli.torch import Publisher, Subscriber, group_sender as sender, outbox
+from pulse_cli.torch import Publisher, Subscriber, outbox, sender
 from pulse_cli.weights import writes
 from tests.support.cli import eventually
 from tests.support.models import bits, logits, tiny_llama, tiny_moe
@@ -226,6 +226,31 @@ def views(group):
     if group.rank() == 0:
         with Publisher("fp8-alone", cast="fp8") as publisher:
             publisher.publish(step(step(step(adapted, 0, 0.1), 1, 0.1), 2, 0.1))
+
+
+def iterated(group):
+    """An exporter gathers each tensor on every rank, and each rank compares only a share of them."""
+    trainer, plain = placed(odd_tensors(0), mesh(group.size()), Shard(0)), odd_tensors(0)
+    with Publisher("iterated", group=group) as publisher:
+        for seed in range(3):
+            exported = ((name, value.full_tensor()) for name, value in step(trainer, seed).items())
+            assert publisher.publish(exported).result().digest == digest_alone(step(plain, seed))
+        assert publisher.publish(iter(step(trainer, 3).items())).result().digest == digest_alone(step(plain, 3))
+
+
+def from_a_public_base(group):
+    plain, trainer = tiny_moe(), fully_shard(tiny_moe(), mesh=mesh(group.size()))
+    if group.rank() == 0:
+        tiny_moe().bfloat16().save_pretrained("public")
+    dist.barrier()
+    with Publisher("based", group=group, base="public") as publisher:
+        results = [publisher.publish(step(trainer, seed)).result() for seed in range(2)]
+    assert all(result.density < 0.02 for result in results)
+    dist.barrier()
+    served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=mesh(group.size()))
+    with Subscriber("based", group=group, seed="public") as subscriber:
+        subscriber.sync(served)
+    assert bits(whole(served)) == bits(step(step(plain, 0), 1), cast=True)
 
 
 def failures(group):

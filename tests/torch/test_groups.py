@@ -86,6 +86,14 @@ def test_meshes_of_two_dimensions_stages_and_views():
     assert {"adapter_model.safetensors", "adapter_config.json"} <= set(contents("pulled-view-1"))
 
 
+def test_a_group_publishes_iterators_and_starts_from_a_public_base():
+    launch(3, "iterated", "from_a_public_base")
+    assert not any(version.anchor_bytes for version in pulse_cli.log("based").versions)
+    pulse_cli.pull("based", "dest", seed="public")
+    trained(2).bfloat16().save_pretrained("saved")
+    assert saved_bits("dest") == saved_bits("saved")
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_rank_commits_nothing_and_hangs_no_other(victim):
     launch(3, "killed", codes=[-9 if rank == victim else 0 for rank in range(3)], KILLED=str(victim))
