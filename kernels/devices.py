@@ -11,7 +11,6 @@ import torch
 
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta, is_worth_indices
-from pulse_cli.kernels.loco_reference import MOST_STEPS, Floats, Gate, Grid
 from pulse_cli.kernels.scratch import Scratch
 
 T = TypeVar("T")
@@ -201,48 +200,3 @@ def _scatter_on_device(target: torch.Tensor, indices: torch.Tensor, values: torc
 
 def _scatter_in_torch(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
     target.view(-1)[indices] = values
-
-
-def gate(settings: Gate | Grid, start: Floats, trained: list[torch.Tensor], buffer: Floats) -> Delta | None:
-    """Gate weights on the GPU that holds them. Gives the values or the steps to send; None if not finite."""
-    device = trained[0].device
-    weights = torch.cat([part.to(device, torch.float32) for part in trained])
-    kept = torch.tensor(buffer, device=device)
-    arguments = settings, torch.tensor(start, device=device), weights, kept
-    if isinstance(settings, Grid):
-        sent = _launch("round_to_grid", _round_in_torch, weights, *arguments)
-    else:
-        sent = _launch("gate", _gate_in_torch, weights, *arguments)
-    if sent is None:
-        return None
-    found = _sparse_delta(*compact(bits_of(sent), torch.zeros_like(bits_of(sent))))
-    buffer[:] = kept.cpu().numpy()
-    return Delta(
-        found.indices.astype(np.uint32), found.values.view(np.float32 if sent.is_floating_point() else np.int32)
-    )
-
-
-def _round_in_torch(
-    grid: Grid, start: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor
-) -> torch.Tensor | None:
-    update = (start - trained) + buffer
-    steps = (update.abs() * grid.inverse + 0.5).clamp_(max=MOST_STEPS).copysign_(update).int()
-    buffer.copy_(update - steps.float() * grid.step)
-    return steps if buffer.isfinite().all() else None
-
-
-def _gate_in_torch(
-    settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor
-) -> torch.Tensor | None:
-    visible = bf16_bits(bits_of(theta))
-    start = visible.view(torch.bfloat16).float() if settings.from_bf16 else theta
-    update = (start - trained) + buffer
-    rounded = bits_of(update)
-    if dropped := 23 - settings.value_bits:
-        rounded = (rounded + ((1 << (dropped - 1)) - 1) + ((rounded >> dropped) & 1)) & -(1 << dropped)
-    is_sent = (rounded & 0x7FFFFFFF) != 0
-    if settings.is_gated:
-        is_sent &= bf16_bits(bits_of(theta - settings.gain * update)) != visible
-    sent = rounded.masked_fill(~is_sent, 0).view(torch.float32)
-    buffer.copy_(update - sent)
-    return sent if (update.isfinite() & rounded.view(torch.float32).isfinite()).all() else None

@@ -10,8 +10,6 @@ import torch
 import triton
 import triton.language as tl
 
-from pulse_cli.kernels.loco_reference import MOST_STEPS, Gate, Grid
-
 WORDS = 128  # of 32 bits each, in one tile
 BLOCK = 1024
 
@@ -69,47 +67,6 @@ def scatter_values(target, indices, values, count, BLOCK: tl.constexpr):
     tl.store(target + at, tl.load(values + slots, slots < count), slots < count)
 
 
-@triton.jit
-def gate_weights(
-    theta, trained, buffer, sent, faults, size, gain,
-    DROPPED: tl.constexpr, IS_GATED: tl.constexpr, FROM_BF16: tl.constexpr, BLOCK: tl.constexpr,
-):  # fmt: skip
-    tile = tl.program_id(0).to(tl.int64)
-    at = tile * BLOCK + tl.arange(0, BLOCK)
-    weights = tl.load(theta + at, at < size, other=0.0)
-    visible = _bf16_bits(weights.to(tl.int32, bitcast=True))
-    start = (visible << 16).to(tl.float32, bitcast=True) if FROM_BF16 else weights
-    update = (start - tl.load(trained + at, at < size, other=0.0)) + tl.load(buffer + at, at < size, other=0.0)
-    bits = update.to(tl.int32, bitcast=True)
-    rounded = bits
-    if DROPPED > 0:
-        rounded = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED << DROPPED
-    is_sent = (rounded << 1) != 0
-    if IS_GATED:
-        is_sent = is_sent & (_bf16_bits((weights - gain * update).to(tl.int32, bitcast=True)) != visible)
-    chosen = tl.where(is_sent, rounded, 0).to(tl.float32, bitcast=True)
-    tl.store(sent + at, chosen, at < size)
-    tl.store(buffer + at, update - chosen, at < size)
-    is_wild = ((bits & 0x7F800000) == 0x7F800000) | ((rounded & 0x7F800000) == 0x7F800000)
-    tl.store(faults + tile, tl.max(is_wild.to(tl.int32), 0))
-
-
-@triton.jit
-def round_weights(start, trained, buffer, steps, faults, size, step, inverse, MOST: tl.constexpr, BLOCK: tl.constexpr):
-    tile = tl.program_id(0).to(tl.int64)
-    at = tile * BLOCK + tl.arange(0, BLOCK)
-    moved = tl.load(start + at, at < size, other=0.0) - tl.load(trained + at, at < size, other=0.0)
-    update = moved + tl.load(buffer + at, at < size, other=0.0)
-    scaled = tl.abs(update) * inverse + 0.5
-    whole = tl.where(scaled < MOST, scaled, MOST).to(tl.int32)
-    whole = tl.where(update < 0, -whole, whole)
-    kept = update - whole.to(tl.float32) * step
-    tl.store(steps + at, whole, at < size)
-    tl.store(buffer + at, kept, at < size)
-    is_wild = (kept.to(tl.int32, bitcast=True) & 0x7F800000) == 0x7F800000
-    tl.store(faults + tile, tl.max(is_wild.to(tl.int32), 0))
-
-
 def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Both are integer views. An int32 source against an int16 reference is cast from FP32 to BF16."""
     tiles, is_cast = triton.cdiv(len(source), 32 * WORDS), source.dtype != reference.dtype
@@ -126,25 +83,3 @@ def compact(source: torch.Tensor, reference: torch.Tensor) -> tuple[torch.Tensor
 
 def scatter(target: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> None:
     scatter_values[triton.cdiv(len(indices), BLOCK),](target, indices, values, len(indices), BLOCK)
-
-
-def gate(settings: Gate, theta: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor | None:
-    """What is sent, as a dense tensor; None if any update is not finite. The rest goes into `buffer`."""
-    tiles = triton.cdiv(len(theta), BLOCK)
-    sent, faults = torch.empty_like(theta), theta.new_empty(tiles, dtype=torch.int32)
-    flags = 23 - settings.value_bits, settings.is_gated, settings.from_bf16
-    # A fused multiply-add rounds once where the CPU rounds twice.
-    gate_weights[tiles,](
-        theta, trained, buffer, sent, faults, len(theta), settings.gain, *flags, BLOCK, enable_fp_fusion=False
-    )
-    return None if faults.any() else sent
-
-
-def round_to_grid(grid: Grid, start: torch.Tensor, trained: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor | None:
-    """The same for the rounding gate, which sends whole steps."""
-    tiles = triton.cdiv(len(start), BLOCK)
-    steps, faults = torch.empty_like(start, dtype=torch.int32), start.new_empty(tiles, dtype=torch.int32)
-    round_weights[tiles,](
-        start, trained, buffer, steps, faults, len(start), *grid, float(MOST_STEPS), BLOCK, enable_fp_fusion=False
-    )
-    return None if faults.any() else steps

@@ -58,7 +58,7 @@ class Trained:
     def gate(self, number: int, gate: PageGate, theta: Floats, start: Floats, buffer: Floats) -> tuple[Delta, bytes]:
         """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
         page = Page.of(self.page(number))
-        if (sent := self._split(number, gate, start, page.values, buffer)) is None:
+        if (sent := gate.split(start, page.values, buffer)) is None:
             raise self._not_finite(number)
         for piece in self.model.pages[number]:
             if piece.name in self._global_digests:
@@ -72,9 +72,6 @@ class Trained:
             if any(self._global_digests[name] != self._global_digests[first] for name in others):
                 detail = f"it has only one of {first} and {', '.join(others)}, which are not tied"
                 raise WrongBaseError(f"{self.checkpoint.label} is not the run's model", detail=detail)
-
-    def _split(self, number: int, gate: PageGate, start: Floats, trained: Floats, buffer: Floats) -> Delta | None:
-        return gate.split(start, trained, buffer)
 
     def checked_digest(self, threads: Threads) -> str:
         def check(number: int) -> bytes:

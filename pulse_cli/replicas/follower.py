@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -80,13 +80,16 @@ class Follower:
         is_news = held is None or held.identity.id != target.id
         return Fetched(target, Receipt.of(target, _ancestors([target], held)), is_news)
 
-    def stage_version(self, target: Version, seeds: Seeds = tuple) -> Fetched:
+    def stage_version(self, target: Version, seeds: Seeds = tuple, early: Mapping[str, bytes] | None = None) -> Fetched:
+        """`early` has parts of its patch that are here already."""
         fetched = self.begin(target)
         if self._replica.holds(target):
             return fetched
         held, fetched.is_news = self._replica.receipt(), True
         with self._replica.downloads() as folder:
             downloads = Downloads(self._stream.store, folder, self._threads.report)
+            if early and target.patch:
+                downloads.adopt(target.patch, early)
             route = self._stage_by_any_route(fetched, downloads, seeds)
             downloads.keep_only([])
         versions = [version for _, version in route.hops] or [target]

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import accumulate
@@ -103,6 +103,16 @@ class Downloads:
             yield Transfer(self._store, {part: pool.submit(partial(self._fetch_part, *part, count)) for part in parts})
         finally:
             pool.close()
+
+    def adopt(self, stored: StoredObject, parts: Mapping[str, bytes]) -> None:
+        """Parts that were fetched before their hashes were known. Like a crash's, bad ones are fetched again."""
+        for member in stored.members:
+            for number, (key, size) in enumerate(member.parts()):
+                if key in parts and len(parts[key]) == size and not (file := self._file(member, number)).exists():
+                    disk.ensure_folder(self._folder)
+                    disk.create(file)
+                    disk.write_at(file, 0, parts[key], flush=False)
+                    self.bytes_fetched += size
 
     def keep_only(self, objects: Iterable[StoredObject]) -> None:
         wanted = {member.sha256 for stored in objects for member in stored.members}

@@ -22,7 +22,7 @@ from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.bases import AnchorJob, ReplicaBase
 from pulse_cli.replicas.replica import Receipt
 from pulse_cli.stores.objects import TRANSFERS
-from pulse_cli.streams.early_lanes import announce
+from pulse_cli.streams.early_lanes import Coming, announce
 from pulse_cli.streams.outlines import outline_of
 from pulse_cli.streams.public_bases import open_base, pin_base, share_of_base
 from pulse_cli.streams.writer import StreamWriter, Upload, joined_upload
@@ -195,7 +195,8 @@ class GroupBase:
 
     def __init__(self, orders: Team, own: OwnLanes, writer: StreamWriter, threads: Threads, public: str | None) -> None:
         self._orders, self._own, self._writer, self._threads = orders, own, writer, threads
-        self._public, self._is_first, self._is_one_store = public, False, False
+        self._public, self._is_one_store = public, False
+        self._head: Version | None = None  # the version that was last fetched, which the next patch applies to
         self._receipt: Receipt | None = None
         self._outlined: tuple[object, RankPlan, Checkpoint] | None = None
 
@@ -222,18 +223,19 @@ class GroupBase:
 
     def fetch(self, version: Version | None) -> bool:
         """A version that one process wrote, or one of another model, has not these lanes."""
-        self._is_first = version is None
+        self._head = version
         if not version or not version.lanes:
-            return self._is_first and self._public is not None
+            return version is None and self._public is not None
         fetched = self._on_all("fetch", version)
         return all(fetched.values()) and len(fetched) == len(version.lanes)
 
     def upload(self, target: object, key: str, *, is_patch: bool) -> Upload:
         public = None
-        if is_patch and self._is_first and self._public:
+        if is_patch and not self._head and self._public:
             outline = replace(self.outline(target), view=self._own.view)
             public, _ = pin_base(self._public, outline, self._writer.gate, self._threads)
-        announce(self._writer.stream.store, key, [*(lane.name for lane in self._own.plan.all_lanes), SIDE_FILES])
+        elif is_patch and (head := self._head):
+            announce(self._writer.stream.store, Coming(head.id, key, tuple(lane.name for lane in head.lanes)))
         shares: dict[str, tuple[Upload, _Hashed]] = self._on_all("upload", key, is_patch, public)
         whole = _fingerprint([hashed for _, hashed in shares.values()])
         joined = joined_upload(key, {name: upload for name, (upload, _) in shares.items()}, whole)

@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, safetensors_file
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
-from pulse_cli.formats.loco import Buffer, Round
+from pulse_cli.formats.loco import Buffer, Round, Start
 from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import check_member, opened_buffers
@@ -24,17 +25,18 @@ from pulse_cli.loco.push import LocoPushResult, Push, result_of
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.shard_uploader import LateError, ShardUploader
 from pulse_cli.loco.starts import StartingPoint, next_start
-from pulse_cli.loco.trained import check_fits
+from pulse_cli.loco.trained import Trained, check_fits
+from pulse_cli.patches.tensor_changes import WEIGHTS_FILE
 from pulse_cli.pools import Threads
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, listed_keys
-from pulse_cli.torch.loco_weights import TrainedInMemory
 from pulse_cli.torch.team import Team
 from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.weights.layouts import Layout
 from pulse_cli.weights.loading import Loader
 from pulse_cli.weights.tensors import Named, is_partitioned, spec_of
+from pulse_cli.weights.views import TensorContent
 
 log = logging.getLogger("pulse")
 
@@ -123,7 +125,7 @@ class LoCo:
         return run.keys.for_merge(self._merge_key) if self._merge else None
 
     def _push(self, tensors: list[Named]) -> StartingPoint:
-        weights, handout = partial(TrainedInMemory, tensors), self._start.handout
+        weights, handout = partial(_trained, tensors), self._start.handout
         with patience(self._wait):
             run = self._reopened()
             if run.head().number < self.round or run.round(self.round).id != handout.base_id:
@@ -203,3 +205,14 @@ class LoCo:
 
     def _do_all_ranks_see(self, buffer: Buffer) -> bool:
         return self._group is None or not self._team.on_any(lambda: self._buffers.commits.find(buffer.number) != buffer)
+
+
+def _trained(tensors: list[Named], model: Model, start: Start) -> Trained:
+    """They are gated on the host, where the start and the buffer lie: only the weights leave a device, once."""
+    segments = []
+    for named in tensors:
+        for name in [name for name in named.names if name in model.specs] or named.names[:1]:
+            segments.append(Segment(spec_of(name, named.tensor.dtype, named.shape), TensorContent(named.tensor)))
+    for device in {named.tensor.device for named in tensors if named.tensor.is_cuda}:
+        torch.cuda.synchronize(device)  # other threads are about to read them
+    return Trained(Checkpoint("the model", {WEIGHTS_FILE: safetensors_file(segments)}), model, start)

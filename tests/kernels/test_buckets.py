@@ -10,7 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from pulse_cli.kernels import devices, loco_reference
 from pulse_cli.kernels.choice import kernel
-from pulse_cli.kernels.loco_reference import Gate, Gated, Grid
 from pulse_cli.weights.shadows import Shadows, Watched
 
 KINDS = [(torch.float32, torch.bfloat16), *((t, t) for t in (torch.bfloat16, torch.float32, torch.uint8, torch.int64))]
@@ -70,27 +69,6 @@ def check_steps(device, on_device=True):
             assert copies[key].tobytes() == expected.tobytes(), (step, key)
 
 
-def check_gate():
-    scales = np.float32([[0.02], [1e-5], [1e-5]]) * np.float32([1, 1e-35]).repeat(1250)  # half are subnormal
-    theta, move, before = np.random.default_rng(0).standard_normal((3, 2500), np.float32) * scales
-    for settings in itertools.starmap(Gate, itertools.product([1.0, 6.3], [0, 2, 23], [True, False], [True, False])):
-        expected, out = before.copy(), Gated(np.empty_like(theta), *np.empty((2, len(theta)), np.uint16))
-        loco_reference.gate(settings, theta, theta - move, expected, out)
-        trained, buffer = torch.tensor(theta - move), before.copy()
-        indices, values, _ = devices.gate(settings, theta, list(trained.split(999)), buffer)
-        assert np.array_equal(indices, np.flatnonzero(out.sent)), settings
-        assert (values.tobytes(), buffer.tobytes()) == (out.sent[indices].tobytes(), expected.tobytes()), settings
-        trained[-1] = float("inf")
-        assert devices.gate(settings, theta, [trained], buffer) is None
-    for grid in (Grid(2.0**-15, 2.0**15), Grid(3.1e-30, 1 / 3.1e-30)):
-        expected, buffer, steps = before.copy(), before.copy(), np.empty(len(theta), np.int32)
-        loco_reference.round_to_grid(grid, theta, theta - move, expected, steps)
-        indices, values, _ = devices.gate(grid, theta, [torch.tensor(theta - move)], buffer)
-        assert np.array_equal(indices, np.flatnonzero(steps)), grid
-        assert (values.tobytes(), buffer.tobytes()) == (steps[indices].tobytes(), expected.tobytes()), grid
-        assert devices.gate(grid, theta, [trained], buffer) is None
-
-
 def check_scatter():
     target = torch.zeros((2, 3), dtype=torch.int16)
     devices.prepared_scatter(target, torch.tensor([1, 5]), torch.tensor([7, 8], dtype=torch.int16))()
@@ -100,7 +78,6 @@ def check_scatter():
 def test_plain_torch_gives_the_bits_of_the_reference(caplog):
     check_steps("cpu")
     check_steps("cpu", on_device=False)
-    check_gate()
     assert not caplog.records
 
 
@@ -117,7 +94,7 @@ def test_the_host_waits_twice_a_bucket_and_nothing_larger_is_made(sizes):
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it needs a Triton that cannot run")
-@pytest.mark.parametrize("check", [lambda: check_steps("cpu"), check_scatter, check_gate])
+@pytest.mark.parametrize("check", [lambda: check_steps("cpu"), check_scatter])
 def test_plain_torch_takes_over_from_a_triton_that_cannot_run_with_one_warning(check, monkeypatch, caplog):
     monkeypatch.setattr(devices, "uses_triton", lambda _: True)
     check()

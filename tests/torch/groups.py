@@ -238,18 +238,18 @@ def iterated(group):
         assert publisher.publish(iter(step(trainer, 3).items())).result().digest == digest_alone(step(plain, 3))
 
 
-def from_a_public_base(group):
-    plain, trainer = tiny_moe(), fully_shard(tiny_moe(), mesh=mesh(group.size()))
-    if group.rank() == 0:
-        tiny_moe().bfloat16().save_pretrained("public")
-    dist.barrier()
-    with Publisher("based", group=group, base="public") as publisher:
+def from_the_hub(group):
+    from transformers import AutoModel
+
+    name = os.environ["MODEL"]
+    trainer, plain, served = (AutoModel.from_pretrained(name) for _ in range(3))
+    fully_shard(trainer, mesh=(over := mesh(group.size())))
+    with Publisher("based", group=group, base=f"hf://{name}") as publisher:
         results = [publisher.publish(step(trainer, seed)).result() for seed in range(2)]
     assert all(result.density < 0.02 for result in results)
     dist.barrier()
-    served = fully_shard(tiny_moe(1, torch.bfloat16), mesh=mesh(group.size()))
-    with Subscriber("based", group=group, seed="public") as subscriber:
-        subscriber.sync(served)
+    with Subscriber("based", group=group) as subscriber:
+        subscriber.sync(fully_shard(served.bfloat16(), mesh=over))
     assert bits(whole(served)) == bits(step(step(plain, 0), 1), cast=True)
 
 
@@ -405,7 +405,12 @@ def lost_capture(group):
             with contextlib.suppress(PulseError):
                 publisher.close()
         dist.barrier()
-        assert pulse_cli.log(url).versions[-1].step == 0
+        plain, digests = odd_tensors(0), {}
+        for seed in range(5):
+            digests[seed] = digest_alone(step(plain, seed, 0.05) if seed else plain, cast=None)
+        committed = {version.step: version.digest for version in pulse_cli.log(url).versions}
+        assert 1 not in committed
+        assert committed.items() <= digests.items()
 
 
 def out_of_step(group):

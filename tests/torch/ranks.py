@@ -72,6 +72,8 @@ def broadcasts(rank):
         exchange(False)
     assert bits(served) == before
     dist.broadcast = broadcast
+    exchange(is_whole=False)
+    broadcaster = Broadcaster() if rank == 1 else broadcaster  # as after a restart
     exchange(is_whole=True)
 
 

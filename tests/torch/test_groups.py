@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 import pulse_cli
 from pulse_cli import DamagedError
@@ -86,11 +86,12 @@ def test_meshes_of_two_dimensions_stages_and_views():
     assert {"adapter_model.safetensors", "adapter_config.json"} <= set(contents("pulled-view-1"))
 
 
-def test_a_group_publishes_iterators_and_starts_from_a_public_base():
-    launch(3, "iterated", "from_a_public_base")
+def test_a_group_publishes_iterators_and_starts_from_the_hub():
+    model = AutoModel.from_pretrained(name := "sentence-transformers/all-MiniLM-L6-v2")
+    launch(2, "iterated", "from_the_hub", MODEL=name)
     assert not any(version.anchor_bytes for version in pulse_cli.log("based").versions)
-    pulse_cli.pull("based", "dest", seed="public")
-    trained(2).bfloat16().save_pretrained("saved")
+    pulse_cli.pull("based", "dest")
+    step(step(model, 0), 1).bfloat16().save_pretrained("saved")
     assert saved_bits("dest") == saved_bits("saved")
 
 

@@ -142,6 +142,10 @@ def adapted():
     return get_peft_model(tiny_llama(), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
 
 
+def merged_bits(model):
+    return {name: data for name, data in bits(model.merge_and_unload()).items() if name != "lm_head.weight"}  # tied
+
+
 def test_frozen_weights_stay_on_the_device_and_a_change_to_one_is_caught_at_once(device):
     model = adapted()
     trained = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
@@ -154,7 +158,7 @@ def test_frozen_weights_stay_on_the_device_and_a_change_to_one_is_caught_at_once
             for weight in (weight for weight in model.parameters() if not weight.requires_grad):
                 weight.data.view(-1)[0] += 1
             assert publisher.publish(model).result().density > 0
-    assert pulled() == bits(model.merge_and_unload())
+    assert pulled() == merged_bits(model)
 
 
 def test_an_adapter_is_merged_as_it_was_although_that_happens_later(monkeypatch):
@@ -167,4 +171,4 @@ def test_an_adapter_is_merged_as_it_was_although_that_happens_later(monkeypatch)
             layer.scale_layer(3)
             layer.merge()
         gate.set()
-    assert pulled() == bits(adapted().merge_and_unload())
+    assert pulled() == merged_bits(adapted())
