@@ -13,7 +13,7 @@ import torch.distributed as dist
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.formats.digests import Fingerprint
-from pulse_cli.formats.errors import InputError
+from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.patch import Patch
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.encoding import Encoded, encode_patch
@@ -26,9 +26,10 @@ from pulse_cli.torch.capture import Capture
 from pulse_cli.torch.host_copy import Finisher, HostCopy
 from pulse_cli.torch.links import Collectives
 from pulse_cli.torch.team import Team
-from pulse_cli.weights.loading import Load, Loader
+from pulse_cli.weights.loading import Loader
 from pulse_cli.weights.source import Saving, Yielding
 from pulse_cli.weights.tensors import Weights
+from pulse_cli.weights.writes import Load
 
 
 class Broadcaster:
@@ -67,7 +68,7 @@ class Broadcaster:
         if isinstance(self._group, int) or (link := Collectives(self._group)).rank != self._source_in(link):
             self._capture.assist(weights)
             return 0
-        team = Team(link)
+        team = Team(link, relayed=(PulseError,))
         base = self._replica.committed if self._all_hold_the_base(team) else None
         with contextlib.ExitStack() as stack:
             spool, encoded = team.agree(lambda: self._encoded(weights, base, stack))
@@ -78,7 +79,7 @@ class Broadcaster:
 
     def receive(self, model: Weights) -> int:
         """Update the model in place, once every receiver has verified. Gives the bytes that were broadcast."""
-        team, replica = Team(link := Collectives(self._group)), self._replica
+        team, replica = Team(link := Collectives(self._group), relayed=(PulseError,)), self._replica
         if link.rank == self._source_in(link):
             raise InputError("this rank is the source, and cannot receive", hint="give src the sender's rank")
 

@@ -1,5 +1,6 @@
 """What is behind a Subscriber. Each rank fetches and verifies its lanes; a lone one takes a version in one piece."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -12,11 +13,12 @@ from pulse_cli.pools import Threads, all_of
 from pulse_cli.replicas.follower import Fetched, Follower, Seeds
 from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import NOTHING
+from pulse_cli.streams.early_lanes import Coming, coming_after, fetching_early
 from pulse_cli.streams.outlines import stored_outline
 from pulse_cli.streams.stream import PrunedError, Stream
 from pulse_cli.torch.deliveries import Deliveries, Delivery
 from pulse_cli.torch.team import Team
-from pulse_cli.waiting import patience, wait_for
+from pulse_cli.waiting import NotYetError, patience, wait_for
 from pulse_cli.weights.loading import Loader
 from pulse_cli.weights.tensors import Weights
 from pulse_cli.weights.views import seeds_in
@@ -49,6 +51,7 @@ class Receiver:
         self.replica = MemoryReplica("this subscriber", threads)  # it holds only the receipt
         self._follower, self._loader = Follower(stream, self.replica, threads, tag), Loader(threads.count)
         self._lanes: dict[str, MemoryReplica] = {}
+        self._early: dict[str, bytes] = {}  # parts of lanes that came before their record
         self._deliveries = Deliveries(team, self._loader, threads) if team.size > 1 else None
 
     def close(self, has_failed: bool) -> None:
@@ -125,10 +128,33 @@ class Receiver:
         return self._summed_up(version, list(lanes.values())), lanes, has_work
 
     def _await_version(self, choice: Choice, model: Weights | None) -> tuple[Version, bool]:
-        """All ranks wait here for the leader's choice. It also says whether a model's own weights may be the start."""
-        select = partial(self._follower.select, choice.step, choice.number, is_waiting=choice.wait is not None)
-        is_first = model is not None and not self.replica.receipt()
-        return self._waits.lead(lambda: (wait_for(select, choice.wait, _POLL), is_first))
+        """All ranks wait here for the leader's choice, and meanwhile fetch the lanes that it sees coming.
+
+        The leader also says whether a model's own weights may be the start.
+        """
+        held, seen = self.replica.receipt(), None
+
+        def look() -> Version | Coming:
+            try:
+                return self._follower.select(choice.step, choice.number, is_waiting=choice.wait is not None)
+            except NotYetError:
+                coming = coming_after(self._stream, held.identity.id) if held and choice.wait else None
+                if coming is None or coming == seen:
+                    raise
+                return coming
+
+        def choose() -> tuple[Version | Coming, bool]:
+            return wait_for(look, choice.wait, _POLL / 4 if seen else _POLL), model is not None and not held
+
+        with contextlib.ExitStack() as fetching:
+            while True:
+                found, is_first = self._waits.lead(choose)
+                if isinstance(found, Version):
+                    return found, is_first
+                fetching.close()
+                seen, self._early = found, {}
+                lanes = found.lanes[self._team.rank :: self._team.size]
+                fetching.enter_context(fetching_early(self._stream.store, found.key, lanes, self._early))
 
     def _summed_up(self, version: Version, lanes: list[Fetched]) -> Fetched:
         fetched = self._follower.begin(version)
@@ -157,14 +183,14 @@ class Receiver:
     ) -> Iterable[tuple[MemoryReplica, Fetched]]:
         if not self._team.is_leader:
             self._stream.forget()
-        own = self._own_lanes(version)
+        own, early, self._early = self._own_lanes(version), self._early, {}
         threads = Threads(max(self._threads.count // max(len(own), 1), 1))
         self._lanes = {name: self._lanes.get(name) or MemoryReplica("the copy in memory", threads) for name in own}
 
         def stage(name: str) -> tuple[MemoryReplica, Fetched]:
             (lane := self._lanes[name]).fold()  # here, and not in the pause
-            follower = Follower(self._stream, lane, threads)
-            return lane, wait_for(partial(follower.stage_version, own[name], seeds.get(name, tuple)), wait, _POLL)
+            staging = partial(Follower(self._stream, lane, threads).stage_version, own[name], seeds.get(name, tuple))
+            return lane, wait_for(partial(staging, early), wait, _POLL)
 
         return all_of(stage, own, max(self._threads.count, _FEWEST_AT_ONCE)) if len(own) > 1 else map(stage, own)
 

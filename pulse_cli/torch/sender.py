@@ -25,6 +25,7 @@ from pulse_cli.torch.team import Team
 from pulse_cli.weights.last import Last
 from pulse_cli.weights.side_files import Folder
 from pulse_cli.weights.source import Saving, Yielding, is_iterator
+from pulse_cli.weights.wholeness import check_is_not_split
 
 _STEPS, _WAITS, _ORDERS, _ANCHORS = range(4)  # the tags of a team's lines
 
@@ -88,6 +89,7 @@ class Sender:
 
     def _get_ready(self, weights: Yielding) -> str:
         """On the leader. Gives the name of the weights' file."""
+        check_is_not_split(weights)  # before anything reads a state dict that the other ranks would have to gather
         self._role.make_room()
         self._described = self._folder.describe(weights if isinstance(weights, torch.nn.Module) else None)
         return self._described[0]

@@ -14,13 +14,15 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 LEADER = 0
+_RELAYED = PulseError, OSError, DecodeError
 
 
 class Team:
     """One thread of each rank uses it, and all make the same calls in the same order."""
 
-    def __init__(self, link: Link, line: Line | None = None) -> None:
-        self.link, self._line = link, line or Line()
+    def __init__(self, link: Link, line: Line | None = None, relayed: tuple[type[Exception], ...] = _RELAYED) -> None:
+        """Other ranks get an error that is not `relayed` as a PulseError."""
+        self.link, self._line, self._relayed = link, line or Line(), relayed
         self.rank, self.size, self.is_leader = link.rank, link.size, link.rank == LEADER
         self.abandon = link.abandon
 
@@ -30,7 +32,7 @@ class Team:
 
     def on_line(self, tag: int) -> "Team":
         """The same ranks, for another thread or for what waits on a store. Its waits have no limit to speak of."""
-        return Team(self.link, Line(tag, UNHURRIED))
+        return Team(self.link, Line(tag, UNHURRIED), self._relayed)
 
     @contextlib.contextmanager
     def abandoned_on(self, failure: type[BaseException]) -> Iterator[None]:
@@ -106,7 +108,7 @@ class Team:
             return self.link.transfer(messages, sources, self._line)
 
     def portable(self, message: object) -> object:
-        if not isinstance(message, Exception) or isinstance(message, PulseError | OSError | DecodeError):
+        if not isinstance(message, Exception) or isinstance(message, self._relayed):
             return message
         return PulseError(f"rank {self.rank} failed", detail=repr(message))
 

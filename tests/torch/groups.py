@@ -253,6 +253,40 @@ def from_the_hub(group):
     assert bits(whole(served)) == bits(step(step(plain, 0), 1), cast=True)
 
 
+def early(group):
+    """Subscribers have their lanes before the record exists. They show none of it, and believe none of it."""
+    trainer, served = placed(odd_tensors(0), mesh(group.size()), Shard(0)), odd_tensors(1)
+    readers, get, create, chunks, fetched, again = dist.new_group(), Store.get, Store.create, Store.chunks, set(), []
+
+    def spied(store, key, *rest):
+        if (data := get(store, key, *rest)) and ".lane-" in key:
+            fetched.add(key)
+            Path(f"has-{Path(key).name}").touch()
+            return bytes(len(data)) if "0003-patch" in key else data
+        return data
+
+    def late(store, key, data):
+        lanes = [*Path("early/objects").glob(f"{Path(key).stem}-patch*")] if key.startswith("versions/") else []
+        eventually(lambda: all(Path(f"has-{lane.name}").exists() for lane in lanes))
+        assert not lanes or subscriber.version == int(Path(key).stem) - 1
+        return create(store, key, data)
+
+    def counted(store, key, *rest):
+        again.extend({key} & fetched)
+        return chunks(store, key, *rest)
+
+    with (
+        mock.patch.multiple(Store, get=spied, create=late, chunks=counted),
+        Publisher("early", group=group, cast=None) as publisher,
+        Subscriber("early", group=readers) as subscriber,
+    ):
+        for seed in range(3):
+            publisher.publish(step(trainer, seed), seed)
+            subscriber.sync(served, step=seed, wait=120)
+            assert bits(served) == bits(whole(trainer))
+    assert [{Path(key).name[:10].lstrip("0") for key in keys} for keys in (fetched, again)] == [{"2", "3"}, {"3"}]
+
+
 def failures(group):
     trainer, served = placed(odd_tensors(0), mesh(group.size()), Shard(0)), odd_tensors(1)
     is_last, put, is_down = group.rank() == group.size() - 1, Store.put, threading.Event()

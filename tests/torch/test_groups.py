@@ -95,6 +95,10 @@ def test_a_group_publishes_iterators_and_starts_from_the_hub():
     assert saved_bits("dest") == saved_bits("saved")
 
 
+def test_lanes_are_fetched_before_their_record_and_trusted_only_after_it():
+    launch(2, "early")
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_killed_rank_commits_nothing_and_hangs_no_other(victim):
     launch(3, "killed", codes=[-9 if rank == victim else 0 for rank in range(3)], KILLED=str(victim))
