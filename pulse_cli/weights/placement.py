@@ -132,7 +132,7 @@ class Placement:
 
 def from_parts(parts: Sequence[tuple[Placement, Delta]], elements: int) -> Delta:
     """The delta of a saved tensor, from those of placements that cover it."""
-    if all(delta.is_whole for _, delta in parts):
+    if all(delta.is_whole or not part.elements for part, delta in parts):
         values = np.empty(elements, parts[0][1].values.dtype)
         for part, delta in parts:
             _filled(values, part._back, delta.values)

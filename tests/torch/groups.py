@@ -171,6 +171,25 @@ def at_hand(group):
     assert bits(whole(served)) == bits(plain)
 
 
+def public_base(group):
+    """Models that hold the base need no hub."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    trainer = load_file(hf_hub_download(name, "model.safetensors"))
+    served = placed(copy.deepcopy(trainer), mesh(group.size()), Shard(0))
+    with Publisher("public", base=f"hf://{name}") as publisher:
+        publisher.publish(step(trainer, 0))
+    dist.barrier()
+    with (
+        mock.patch("pulse_cli.replicas.follower.open_base", side_effect=AssertionError),
+        Subscriber("public", group=group) as subscriber,
+    ):
+        subscriber.sync(served)
+    assert bits(whole(served), cast=True) == bits(trainer, cast=True)
+
+
 def two_dimensions(group):
     """FSDP2 over tensor parallelism, which strides its shards, and HSDP."""
     grid = mesh(group.size() // 2, 2, names=("data", "model"))

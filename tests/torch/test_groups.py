@@ -132,6 +132,7 @@ fsdp.main(*sys.argv[1:])
 
 def test_a_group_of_subscribers_starts_from_the_weights_that_it_holds():
     launch(3, "at_hand")
+    launch(2, "public_base")
 
 
 def test_the_torchrun_example():
