@@ -179,7 +179,8 @@ def public_base(group):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     trainer = load_file(hf_hub_download(name, "model.safetensors"))
     served = placed(copy.deepcopy(trainer), mesh(group.size()), Shard(0))
-    with Publisher("public", base=f"hf://{name}") as publisher:
+    files = {"config.json": Path(hf_hub_download(name, "config.json")).read_bytes()}
+    with Publisher("public", base=f"hf://{name}", files=files) as publisher:
         publisher.publish(step(trainer, 0))
     dist.barrier()
     with (
