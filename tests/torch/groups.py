@@ -20,6 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import pulse_cli
 from pulse_cli import InputError, PulseError, StoreError
+from pulse_cli.replicas import follower
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import Publisher, Subscriber, outbox, sender
 from pulse_cli.weights import writes
@@ -172,23 +173,24 @@ def at_hand(group):
 
 
 def public_base(group):
-    """Models that hold the base need no hub."""
+    """If the models hold the base, only the lane of the side files needs the hub's copy."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
     name = "sentence-transformers/all-MiniLM-L6-v2"
     trainer = load_file(hf_hub_download(name, "model.safetensors"))
-    served = placed(copy.deepcopy(trainer), mesh(group.size()), Shard(0))
-    files = {"config.json": Path(hf_hub_download(name, "config.json")).read_bytes()}
-    with Publisher("public", base=f"hf://{name}", files=files) as publisher:
+    base, files = copy.deepcopy(trainer), {"config.json": Path(hf_hub_download(name, "config.json")).read_bytes()}
+    with Publisher("public", group=group, base=f"hf://{name}", files=files) as publisher:
         publisher.publish(step(trainer, 0))
-    dist.barrier()
-    with (
-        mock.patch("pulse_cli.replicas.follower.open_base", side_effect=AssertionError),
-        Subscriber("public", group=group) as subscriber,
-    ):
-        subscriber.sync(served)
-    assert bits(whole(served), cast=True) == bits(trainer, cast=True)
+    for held in (base, {name: torch.zeros_like(value) for name, value in base.items()}):
+        served = placed(held, mesh(group.size()), Shard(0))
+        with (
+            mock.patch.object(follower, "open_base", wraps=follower.open_base) as opened,
+            Subscriber("public", group=group) as subscriber,
+        ):
+            subscriber.sync(served)
+        assert bits(whole(served), cast=True) == bits(trainer, cast=True)
+        assert (sum(everywhere(opened.call_count)) <= 1) == (held is base)
 
 
 def two_dimensions(group):
