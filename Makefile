@@ -1,7 +1,8 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py $(wildcard kernels/c/*)
+CUDA_TESTS := $(shell grep -rl --include='test_*.py' 'no CUDA device' tests)
 
-.PHONY: demo test test-floors test-engines benchmark
+.PHONY: demo test test-quick test-gpu test-floors test-engines benchmark
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh examples/demo.sh
@@ -11,6 +12,17 @@ test: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal
+
+# What needs no server, no download and no second process.
+test-quick: .venv/ready
+	.venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal --quick
+
+# With the machine's own torch, Triton and pytest, and pulse's dependencies. It installs and downloads nothing.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "there is no CUDA device"'
+	$(PYTHON) setup.py -q build_ext --inplace
+	HF_HUB_OFFLINE=1 $(PYTHON) -m pytest -q -k 'cuda and not cpu' $(CUDA_TESTS)
+	$(PYTHON) -m benchmarks gpu
 
 # The lowest versions that pyproject.toml allows. torch only makes the tests' files, so it stays at its pin.
 test-floors: .venv-floors/ready

@@ -1,6 +1,9 @@
 """What a step of real GRPO with LoRA costs: merged into the model, and as the adapter alone."""
 
 import copy
+import itertools
+import shutil
+import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +13,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, load_peft_weights, set_p
 from transformers import AutoModelForCausalLM
 
 from benchmarks.report import table
+from benchmarks.timing import THREADS, race, scratch
 from benchmarks.workloads import ROOT, SMOL
 from examples.grpo import Grpo
 from pulse_cli.torch import Publisher
@@ -43,6 +47,34 @@ def adapter(step: int) -> str:
     return str(FOLDER / f"step-{step}")
 
 
+def _blocked(model: PeftModel) -> str:
+    """The trainer's own model cannot be unloaded, so the other way gets a copy, which is not timed."""
+    torch.set_num_threads(THREADS)
+    adapters = itertools.cycle([load_peft_weights(adapter(step)) for step in (STEPS - 1, STEPS)])
+    copies: list[PeftModel] = []
+    with scratch() as folder, Publisher(folder / "stream", threads=THREADS) as publisher:
+
+        def settle() -> None:
+            publisher.flush()
+            shutil.rmtree(folder / "saved", ignore_errors=True)
+            copies[:] = [copy.deepcopy(model)]
+
+        def publish() -> None:
+            publisher.publish(model)
+
+        def save() -> None:
+            copies[0].merge_and_unload().save_pretrained(folder / "saved")
+
+        publish()
+        rounds = []
+        for _ in range(7):
+            set_peft_model_state_dict(model, next(adapters))
+            rounds.append(race({"pulse": publish, "other": save}, 1, settle))
+    own, other = (statistics.median(seconds[name] for seconds in rounds) for name in ("pulse", "other"))
+    row = f"{1000 * own:.0f} ms", f"{1000 * other:.0f} ms", f"**{own / other:.2f}x**"
+    return table(["a merged `publish` blocks", "`merge_and_unload` and `save_pretrained`", "ratio"], [row])
+
+
 def measure() -> str:
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16), adapter(STEPS))
     rows = []
@@ -57,4 +89,4 @@ def measure() -> str:
         rows.append(
             [way, f"{whole / 1e6:.1f} MB", f"{pushed.density:.2%}", f"{patch / 1e6:.2f} MB", f"{whole / patch:.1f}x"]
         )
-    return table(["published", "whole", "changed", "patch", "ratio"], rows)
+    return f"{table(['published', 'whole', 'changed', 'patch', 'ratio'], rows)}\n\n{_blocked(model)}"

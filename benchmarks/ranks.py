@@ -1,21 +1,18 @@
 """Lanes on 8 ranks against 1, by CPU seconds, bytes and memory, so that it holds on a machine with few cores."""
 
-import multiprocessing
-import os
 import re
 import statistics
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
 
 import pulse_cli
-from benchmarks import report
+from benchmarks import flow, report
+from benchmarks.sharded import Sharded, on_ranks
 from benchmarks.timing import scratch
 from benchmarks.workloads import enlarged, pair
 from pulse_cli.torch import Publisher, Subscriber
@@ -42,26 +39,10 @@ def _kilobytes(field: str) -> int:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _own_slices(sides: tuple[Path, Path], ranks: int) -> tuple[dict[str, DTensor], dict[str, tuple[Any, Any]]]:
-    """This rank's slices of the base, and the bits that turn them into the target's and back."""
-    mesh, state, flips = init_device_mesh("cpu", (ranks,)), {}, {}
-    for file in sorted(sides[0].glob("*.safetensors")):
-        with safe_open(file, "pt") as base, safe_open(sides[1] / file.name, "pt") as target:
-            for name in base.keys():  # noqa: SIM118 - it is no dict
-                whole = base.get_tensor(name)
-                old, new = (side.chunk(ranks)[dist.get_rank()] for side in (whole, target.get_tensor(name)))
-                difference = (old.view(torch.int16) ^ new.view(torch.int16)).view(-1)
-                flips[name] = (places := difference.nonzero().flatten()), difference[places]
-                state[name] = DTensor.from_local(
-                    old.clone(), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride()
-                )
-    return state, flips
-
-
 def _rank(rank: int, ranks: int, sides: tuple[Path, Path], folder: Path) -> Cost:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/meeting-{ranks}", world_size=ranks, rank=rank)
-    state, flips = _own_slices(sides, ranks)
+    state = (model := Sharded(sides, init_device_mesh("cpu", (ranks,)))).state
     url, steps = folder / f"stream-{ranks}", []
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _kilobytes("VmRSS")
@@ -69,8 +50,7 @@ def _rank(rank: int, ranks: int, sides: tuple[Path, Path], folder: Path) -> Cost
         publisher.publish(state).result()
         team = publisher._sender._team.link
         for _ in range(STEPS):
-            for name, (places, bits) in flips.items():
-                state[name].to_local().view(torch.int16).view(-1)[places] ^= bits
+            model.step()
             dist.barrier()
             start, sent = time.process_time(), team.sent_bytes
             upload = publisher.publish(state)
@@ -91,19 +71,22 @@ def _rank(rank: int, ranks: int, sides: tuple[Path, Path], folder: Path) -> Cost
     return Cost(capture, publish, statistics.median(syncs[1:]), sent, memory)
 
 
-def _costs(ranks: int, sides: tuple[Path, Path], folder: Path) -> list[Cost]:
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    with multiprocessing.get_context("fork").Pool(ranks, maxtasksperchild=1) as pool:
-        return pool.starmap(_rank, [(rank, ranks, sides, folder) for rank in range(ranks)], chunksize=1)
-
-
 def _against_one_writer(sides: tuple[Path, Path], stream: Path) -> float:
     """Of the same tensors, with no side files on either side."""
     alone = pulse_cli.diff(*sides, stream.with_name("alone.pulse"), include="*.safetensors", force=True)
     return pulse_cli.log(stream).versions[1].patch_bytes / alone.patch_bytes
 
 
-def _projection(costs: list[Cost], size: int) -> str:
+def _flow(timed: flow.Flow) -> str:
+    phases = timed[:-1]
+    row = *(f"{seconds:.2f} s" for seconds in timed), f"**{timed.in_all / max(phases):.2f}x**"
+    return report.table([*PHASES, "as they flow", "against the slowest"], [row])
+
+
+def _projection(costs: list[Cost], size: int, timed: flow.Flow) -> str:
+    middle = timed.encode, timed.upload, timed.download
+    # Of the two shorter phases of these three, this share was not hidden behind the longest.
+    unhidden = (timed.in_all - timed.compare - timed.decode - max(middle)) / (sum(middle) - max(middle))
     capture = sum(cost.capture_seconds for cost in costs) / size
     encode = sum(cost.publish_seconds for cost in costs) / size - capture
     decode = sum(cost.subscribe_seconds for cost in costs) / size
@@ -113,21 +96,23 @@ def _projection(costs: list[Cost], size: int) -> str:
         link = weights * DENSITY * BITS_A_CHANGE / 8 / LINK
         parts = [capture * share, encode * share, link, link, decode * share]
         limit = PHASES[parts.index(max(parts))]
-        rows.append((name, ranks, *(f"{seconds:.2f} s" for seconds in parts), f"**{sum(parts):.1f} s**", limit))
+        total = sum(parts) - (1 - max(unhidden, 0)) * (sum(parts[1:4]) - max(parts[1:4]))
+        rows.append((name, ranks, *(f"{seconds:.2f} s" for seconds in parts), f"**{total:.1f} s**", limit))
     heads = ["projected", "ranks", *PHASES, "in all", "limited by"]
     rates = f"{1e9 * capture:.2f} to compare, {1e9 * encode:.2f} to encode and {1e9 * decode:.2f} to decode and load"
     return (
-        f"Measured CPU seconds for each GB of weights, over all {RANKS} ranks: {rates}.\n\n{report.table(heads, rows)}"
+        f"Measured CPU seconds for each GB of weights, over all {RANKS} ranks: {rates}, which is "
+        f"**{decode / capture:.2f}x** the comparison.\n\n{report.table(heads, rows)}"
     )
 
 
 def measure() -> str:
     sides = enlarged(10)
     with scratch() as folder:
-        (alone,), costs = _costs(1, sides, folder), _costs(RANKS, sides, folder)
+        (alone,), costs = on_ranks(1, _rank, sides, folder), on_ranks(RANKS, _rank, sides, folder)
         large = _against_one_writer(sides, folder / f"stream-{RANKS}")
     with scratch() as folder:
-        _costs(RANKS, pair("typical"), folder)
+        on_ranks(RANKS, _rank, pair("typical"), folder)
         small = _against_one_writer(pair("typical"), folder / f"stream-{RANKS}")
     tensors = pulse_cli.inspect(sides[0]).tensors
     size, largest = sum(tensor.bytes for tensor in tensors), max(tensor.bytes for tensor in tensors)
@@ -148,4 +133,5 @@ def measure() -> str:
         ("Patch bytes against one writer's", f"{small:.3f}x on the typical pair itself", f"**{large:.3f}x**"),
     ]
     heads = [f"{size / 1e9:.1f} GB on {RANKS} ranks", "measured", "ratio"]
-    return f"{report.table(heads, rows)}\n\n{_projection(costs, size)}"
+    timed = flow.measured(sides)
+    return f"{report.table(heads, rows)}\n\n{_flow(timed)}\n\n{_projection(costs, size, timed)}"

@@ -298,7 +298,8 @@ def early(group):
         return chunks(store, key, *rest)
 
     with (
-        mock.patch.multiple(Store, get=spied, create=late, chunks=counted),
+        mock.patch.multiple(Store, get=spied, chunks=counted),
+        mock.patch.object(Store, "create", late),
         Publisher("early", group=group, cast=None) as publisher,
         Subscriber("early", group=readers) as subscriber,
     ):
