@@ -169,7 +169,7 @@ def scan(
 ) -> list[bytes]:
     """The digest of each segment. Raises DecodeError at the first sign of a wrong byte.
 
-    `sink` sees all blocks on worker threads, before they are verified. A stretch's arrays last until it returns.
+    `sink` sees all blocks on threads, before they are verified. A stretch's arrays last until it returns.
     `bases` has for each segment a content of its size to read beside it, or None.
     `files` says for some of the checkpoint's paths which file their bytes are written to. These files must exist.
     """

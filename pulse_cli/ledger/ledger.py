@@ -32,6 +32,7 @@ class Ledger(Generic[R]):
     def __init__(self, store: Store, folder: str, kind: type[R], check: SignatureCheck | None = None, first: int = 1):
         self._store, self._folder, self._kind, self._check, self._first = store, folder, kind, check, first
         self._remembered: dict[int, bytes] = {}
+        self._parsed: tuple[bytes, R] | None = None  # the last, which every lane of a version asks for
         self._lock = threading.Lock()
 
     def key(self, number: int) -> str:
@@ -53,12 +54,15 @@ class Ledger(Generic[R]):
     def find(self, number: int) -> R | None:
         if number < self._first or (data := self.raw(number)) is None:
             return None
+        if (parsed := self._parsed) and parsed[0] is data:
+            return parsed[1]
         label = self._store.label(self.key(number))
         record = unseal(data, self._kind, label)
         if self._check:
             self._check(data, label)
         if record.number != number:
             raise DamagedError(f"{label} holds record {record.number}")
+        self._parsed = data, record
         return record
 
     def get(self, number: int) -> R:

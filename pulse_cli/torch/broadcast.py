@@ -91,7 +91,7 @@ class Broadcaster:
             replica.committed = replace(base, expected=None)  # if it is at fault, the next update is whole
             rebuild(base, Chain.of(patch), replica, self._threads)
             replica.committed = base
-            return size, self._loader.plan(model, replica.staged or NOTHING)
+            return size, self._loader.plan(model, replica.staged or NOTHING, base.expected)
 
         self._all_hold_the_base(team)
         with contextlib.ExitStack() as stack:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -153,7 +153,11 @@ def gathered(value: torch.Tensor) -> torch.Tensor:
     if is_partitioned(value):
         return _from_partitions(value)
     value = value.detach()
-    return attached_part(value.full_tensor() if isinstance(value, DTensor) else value)
+    if isinstance(value, DTensor):
+        if value.device.type != value.device_mesh.device_type and not value.is_meta:  # offloaded, where NCCL is not
+            value = value.to(value.device_mesh.device_type)
+        value = cast(DTensor, value).full_tensor()
+    return attached_part(value)
 
 
 def _from_partitions(weight: Any) -> torch.Tensor:
