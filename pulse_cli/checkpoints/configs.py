@@ -1,7 +1,9 @@
-"""The `config.json` of a model, which is read whole and so has a limit."""
+"""The config of a model or an adapter, which is read whole and so has a limit."""
 
 import codecs
+import json
 import posixpath
+from collections.abc import Mapping
 from typing import Any
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -9,7 +11,11 @@ from pulse_cli.checkpoints.contents import read_all
 from pulse_cli.formats import limits
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
 
-CONFIG = "config.json"
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+# Adapters' initialisations that alter the base. PEFT repeats the first kind exactly; the second draws on chance
+# or on data.
+_REPEATABLE, UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "astra", "lora_ga")
 
 
 def config_text(checkpoint: Checkpoint, folder: str = "", name: str = CONFIG) -> bytes:
@@ -32,3 +38,11 @@ def parsed_config(text: bytes) -> dict[str, Any]:
         return typed(parse_json(text.removeprefix(codecs.BOM_UTF8), limits.CONFIG_VALUES), dict)
     except MALFORMED:
         return {}
+
+
+def base_alteration(config: Mapping[str, Any]) -> str | None:
+    """What an adapter with this config has done to the base."""
+    name = str(config.get("init_lora_weights")).lower()
+    if name == "loftq":
+        return f"loftq with {json.dumps(config.get('loftq_config'), sort_keys=True)}"
+    return name if name.startswith(_REPEATABLE + UNREPEATABLE) else None

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from pulse_cli import disk, staging
+from pulse_cli.checkpoints.configs import ADAPTER_CONFIG, base_alteration, parsed_config
 from pulse_cli.engines.client import QUICK, Client, RequestError
 from pulse_cli.engines.outlines import Outline
 from pulse_cli.engines.server import Condition, NeedsRestartError, Server
@@ -203,6 +204,11 @@ class VllmAdapter(Vllm):
         return Outline({}, {})  # each adapter brings its own
 
     def check_can_load(self, update: Update) -> None:
+        if alteration := base_alteration(parsed_config((update.path / ADAPTER_CONFIG).read_bytes())):
+            raise PulseError(
+                f"this adapter needs a base that {alteration} has altered, and vLLM does not alter its own",
+                hint="publish it merged; or serve the altered base, and set init_lora_weights to true in its config",
+            )
         trial = f"{self._name}.pulse-trial"
         with self._checking(update):
             try:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
-from pulse_cli.checkpoints.configs import config_of
+from pulse_cli.checkpoints.configs import ADAPTER_CONFIG, config_of
 from pulse_cli.checkpoints.contents import blocks_of
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
 from pulse_cli.checkpoints.training_state import is_optimizer_tensor, is_training_state
@@ -114,7 +114,7 @@ def lost_tensors(before: Checkpoint, after: Checkpoint) -> Iterator[InputError]:
 
 
 def _config_in(checkpoint: Checkpoint, folder: str) -> dict[str, Any]:
-    return config_of(checkpoint, folder, "adapter_config.json") or config_of(checkpoint, folder)
+    return config_of(checkpoint, folder, ADAPTER_CONFIG) or config_of(checkpoint, folder)
 
 
 def _lost(old: dict[str, int], new: dict[str, int], earlier: dict[str, Any], config: dict[str, Any]) -> list[str]:

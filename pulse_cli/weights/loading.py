@@ -10,6 +10,7 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
+from pulse_cli.checkpoints.configs import ADAPTER_CONFIG
 from pulse_cli.checkpoints.contents import Memory, blocks_of, read_all
 from pulse_cli.checkpoints.names import unwrapped
 from pulse_cli.formats.digests import Fingerprint
@@ -23,7 +24,7 @@ from pulse_cli.weights.casts import as_words, refusal, rounds
 from pulse_cli.weights.conversions import Group, SavedTensor
 from pulse_cli.weights.layouts import Layout, Layouts
 from pulse_cli.weights.load_hooks import add_own_loading, is_extra_state
-from pulse_cli.weights.lora import ADAPTER_CONFIG, check_takes_adapter
+from pulse_cli.weights.lora import check_takes_adapter
 from pulse_cli.weights.slices import placing_of, slice_of
 from pulse_cli.weights.tensors import (
     Named,

@@ -3,24 +3,21 @@
 import functools
 import json
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from pulse_cli.checkpoints.configs import UNREPEATABLE, base_alteration
 from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.wording import option
 from pulse_cli.weights.tensors import State
 from pulse_cli.weights.wrappers import inner_module, is_a
 
-ADAPTER_FILE, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 
 _SCALING = ("lora_alpha", "use_rslora", "alpha_pattern")
-
-# Initialisations that alter the base's weights. A loader repeats the first kind exactly; the second draws on chance
-# or on data.
-_REPEATABLE, _UNREPEATABLE = ("pissa", "olora", "loftq"), ("pissa_niter", "corda", "astra", "lora_ga")
 
 _PEFT_PREFIX, _PEFT_WRAPPERS = "base_model.model.", ("base_layer", "original_module", "token_adapter")
 
@@ -58,17 +55,9 @@ def check_is_no_prompt(model: Any) -> None:
         raise InputError("cannot publish a learned prompt from memory", hint="save it, and push that")
 
 
-def _alteration(config: Mapping[str, Any]) -> str | None:
-    """What an adapter with this config has done to the base."""
-    name = str(config.get("init_lora_weights")).lower()
-    if name == "loftq":
-        return f"loftq with {json.dumps(config.get('loftq_config'), sort_keys=True)}"
-    return name if name.startswith(_REPEATABLE + _UNREPEATABLE) else None
-
-
 def check_base_can_be_remade(weights: object) -> None:
-    alteration = _alteration(_peft_model(weights).active_peft_config.to_dict())
-    if alteration and alteration.startswith(_UNREPEATABLE):
+    alteration = base_alteration(_peft_model(weights).active_peft_config.to_dict())
+    if alteration and alteration.startswith(UNREPEATABLE):
         raise InputError(
             "cannot publish this adapter alone",
             detail=f"init_lora_weights='{alteration}' has altered the base in a way that no loader can repeat",
@@ -95,7 +84,7 @@ def check_takes_adapter(weights: object, config: bytes | None) -> None:
         if name in published and (own := getattr(model.active_peft_config, name, None)) != published[name]:
             detail = f"its {name} is {published[name]}, and the model's is {own}"
             raise WrongBaseError("this adapter is for another configuration", detail=detail)
-    needed, done = _alteration(published), _alteration(model.active_peft_config.to_dict())
+    needed, done = base_alteration(published), base_alteration(model.active_peft_config.to_dict())
     if published and needed != done:
         raise WrongBaseError(
             "this adapter is for another base",

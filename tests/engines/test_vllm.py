@@ -141,6 +141,15 @@ def test_an_adapter_that_it_cannot_load_is_refused_before_the_pause(start, steps
     assert (engine.adapters, "/pause" in engine.calls) == ({}, False)
 
 
+def test_an_adapter_that_needs_an_altered_base_is_refused(start, adapters):
+    engine = start("vllm")
+    (adapters[0] / "adapter_config.json").write_text('{"init_lora_weights": "pissa"}')
+    pulse_cli.push(adapters[0], "stream")
+    with pytest.raises(PulseError, match="pissa has altered"):
+        engine.pull()
+    assert (engine.adapters, "/pause" in engine.calls) == ({}, False)
+
+
 @pytest.mark.parametrize("has_other_tensors", [False, True])
 def test_weights_in_a_file_that_pulse_cannot_read_are_reloaded(start, steps, monkeypatch, has_other_tensors):
     engine, model = start("vllm-sparse"), Path("model")

@@ -1,6 +1,6 @@
 """python -m tests.golden.make_fleet FOLDER writes a stream with tags, a rollback and a report, from simulated weights.
 
-Its second stream starts from the hub.
+Its second stream starts from the hub. Its third was held and resumed, and then changed its key.
 """
 
 import os
@@ -25,7 +25,13 @@ def make(out):
     pulse_cli.tag("stream", "stable", **key)
     pulse_cli.pull("stream", "dest", tag="old", report="worker", on_update="true")
     pulse_cli.push(PUBLIC, "from-the-hub", base=PUBLIC, include=["*.safetensors"])
-    kept = ["stream", "from-the-hub", "step-2", "step-4", "key.pub"]
+    for step in (2, 3):
+        pulse_cli.push(f"step-{step}", "resumed", step=step, **key)
+    pulse_cli.rollback("resumed", step=2, **key)
+    pulse_cli.resume("resumed", **key)
+    pulse_cli.rekey("resumed", new_key := pulse_cli.keygen("second").private_key_file, **key)
+    pulse_cli.push("step-4", "resumed", step=4, sign_key=new_key)
+    kept = ["stream", "from-the-hub", "resumed", "step-2", "step-4", "key.pub"]
     shutil.copytree(".", out, ignore=lambda folder, names: set(names) - set(kept) if folder == "." else [])
 
 

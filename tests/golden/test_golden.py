@@ -91,8 +91,19 @@ def test_a_run_of_format_2_is_read_and_continued(kernel, monkeypatch):
     assert pulse_cli.loco_status("signed", trust="merge.pub").ready
 
 
-def test_tags_rollbacks_reports_and_public_bases_are_read():
-    shutil.copytree(Path(__file__).with_name("fleet-2"), ".", dirs_exist_ok=True)
+def test_a_resume_and_a_change_of_key_are_read():
+    shutil.copytree(Path(__file__).with_name("fleet-3"), ".", dirs_exist_ok=True)
+    assert pulse_cli.verify("resumed", deep=True, trust="key.pub").head == 4
+    pulse_cli.pull("resumed", "dest", trust="key.pub")
+    assert contents("dest") == contents("step-4")
+    Path("resumed/versions/0000000004.json").unlink()
+    pulse_cli.rekey("resumed", key := pulse_cli.keygen("new").private_key_file, force=True)
+    assert pulse_cli.push("step-4", "resumed", step=4, sign_key=key).version == 4  # the hold is lifted
+
+
+@pytest.mark.parametrize("folder", ["fleet-2", "fleet-3"])
+def test_tags_rollbacks_reports_and_public_bases_are_read(folder):
+    shutil.copytree(Path(__file__).with_name(folder), ".", dirs_exist_ok=True)
     pulse_cli.prune("stream", keep_last=1, grace=0, dry_run=True)
     assert pulse_cli.verify("stream", deep=True, trust="key.pub").first_kept == 4
     for tag, step in (("old", 2), ("stable", 4)):
