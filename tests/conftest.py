@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -36,6 +37,19 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     OMP_NUM_THREADS="1",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip a test when it starts a process or uses a socket")
+
+
+def pytest_collection_finish(session):
+    def skip_if_slow(event, _):
+        if event in ("subprocess.Popen", "os.fork", "socket.bind", "socket.getaddrinfo", "socket.connect"):
+            pytest.skip("it needs a server, a download or a second process")
+
+    if session.config.getoption("quick"):
+        sys.addaudithook(skip_if_slow)
 
 
 @pytest.fixture
