@@ -24,7 +24,7 @@ def make(out):
     pulse_cli.rollback("stream", step=4, **key)
     pulse_cli.tag("stream", "stable", **key)
     pulse_cli.pull("stream", "dest", tag="old", report="worker", on_update="true")
-    pulse_cli.push(PUBLIC, "from-the-hub", base=PUBLIC, include=["*.safetensors"])
+    pulse_cli.push(PUBLIC, "from-the-hub", base=PUBLIC, include=["*.safetensors"], allow_missing=True)
     for step in (2, 3):
         pulse_cli.push(f"step-{step}", "resumed", step=step, **key)
     pulse_cli.rollback("resumed", step=2, **key)
