@@ -84,7 +84,7 @@ def spared_names(specs: Iterable[Spec], config: Mapping[str, Any]) -> set[str]:
         spared |= _matching(names, *_rows(_BESIDE_HALVES_BY_TYPES, types))
         if config.get("quantization_config"):  # a weight or bias in FP32 is a trainer's doing, and the rest is not
             spared |= {name for name in names if not name.endswith((".weight", ".bias", "_proj"))}
-    return spared | _scales(names, specs)
+    return spared | _scales(names, specs) | _matching(names, "_extra_state")
 
 
 def _model_types(config: Mapping[str, Any]) -> set[str]:

@@ -53,7 +53,7 @@ def _how_far(held: Holding, wanted: Wanted) -> str:
     if wanted.by == "disk":
         return f"has version {held.number}, and the disk has version {wanted.number}"
     if held.lag is not None:
-        return f"is {held.lag} versions behind"
+        return f"is {held.lag} version{'s' * (held.lag != 1)} behind"
     if wanted.by == "tag" and held.number > wanted.number:
         return f"has version {held.number}, and the tag is at version {wanted.number}"
     return f"has a version {held.number} that is not in the store; was that restored, or does it lag?"

@@ -32,6 +32,7 @@ class Changes(dict[Spec, Delta]):
 
         def segment(spec: Spec, delta: Delta) -> Segment:
             if not delta.needs_base or not spec.size:
+                assert delta.values.nbytes == spec.size, spec
                 return Segment(spec, Memory(delta.values.view(np.uint8)))
             content = below[spec]
             assert isinstance(content, Memory | Updated)

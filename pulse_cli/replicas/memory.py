@@ -1,7 +1,6 @@
 """A replica in the host's memory. A new version lies over the old one as deltas, until it is folded in."""
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -58,7 +57,7 @@ class MemoryReplica:
                 self.committed, self._receipt, self.was_damaged = NOTHING, None, True
 
     def downloads(self) -> AbstractContextManager[Path]:
-        return staging.workspace(Path(tempfile.gettempdir()))
+        return staging.workspace()
 
     def stage(self, checkpoint: Checkpoint, /) -> None:
         self.staged = None  # frees its memory first

@@ -14,6 +14,8 @@ def readable(weights: Weights, tensors: list[Named], sent: Container[int] | None
     """`sent` are the places of the tensors that will be read, if not all are."""
     parameters = weights.parameters() if isinstance(weights, torch.nn.Module) else ()
     frozen = {identity(weight) for weight in parameters if not weight.requires_grad}
+    if sent is None and isinstance(weights, torch.nn.Module):
+        _check_extra_state(weights)
     offload, found = _Offload(weights), []
     for place, named in enumerate(tensors):
         if sent is None or place in sent:
@@ -25,6 +27,18 @@ def readable(weights: Weights, tensors: list[Named], sent: Container[int] | None
             named = named._replace(fetch=offload.fetcher(named.names[0], named.tensor))
         found.append(named._replace(is_frozen=True) if is_frozen else named)
     return found
+
+
+def _check_extra_state(model: torch.nn.Module) -> None:
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+            state = module.get_extra_state()
+            if not torch.is_tensor(state) and state is not None and not (isinstance(state, dict) and not state):
+                raise InputError(
+                    f"cannot publish the extra state of {name or type(model).__name__}",
+                    detail=f"it is a {type(state).__name__}, which has no place in a safetensors file",
+                    hint="have `get_extra_state` give a tensor; to leave it out on purpose, publish the state dict",
+                )
 
 
 def _check_holds_its_values(named: Named) -> None:

@@ -52,6 +52,7 @@ class _Bucket(Generic[K]):
 
 class _Shadow(NamedTuple, Generic[K]):
     layout: list[tuple[K, int]]
+    kind: object  # of the source: equal if its words mean the same, and lie in the same place
     bits: devices.Shadow
 
 
@@ -71,15 +72,16 @@ class Shadows(Generic[K]):
     def catch_up(self, tensors: Iterable[Watched[K]]) -> dict[K, Delta]:
         """The deltas, on the host. A whole one may be the shadow itself, and so lasts only until the next call."""
         deltas, on_host = dict[K, Delta](), {}
-        for bucket, can_wait in self._buckets(self._unfrozen(tensors, deltas)):
+        # Only what this call renews is kept. Anything older would say that a tensor is as it once was.
+        shadows, digests, self._shadows, self._digests = self._shadows, self._digests, {}, {}
+        for bucket, can_wait in self._buckets(self._unfrozen(tensors, digests, deltas)):
             if can_wait:
                 (key,) = bucket.sizes
-                on_host[key] = self._prepared(bucket)
+                on_host[key] = self._prepared(bucket, shadows)
             else:  # on the caller's stream, and with one temporary copy at a time
-                delta = self._prepared(bucket)()
+                delta = self._prepared(bucket, shadows)()
                 deltas |= zip(bucket.sizes, delta.split(list(bucket.sizes.values())), strict=True)
         deltas |= zip(on_host, call_all(list(on_host.values()), self._threads), strict=True)
-        self._shadows = {key: shadow for key, shadow in self._shadows.items() if key in deltas}
         return deltas
 
     def wholes(self) -> dict[K, Delta]:
@@ -95,7 +97,9 @@ class Shadows(Generic[K]):
         """Whether a whole delta under this key is memory that the next call changes."""
         return key in self._shadows
 
-    def _unfrozen(self, tensors: Iterable[Watched[K]], deltas: dict[K, Delta]) -> Iterator[Watched[K]]:
+    def _unfrozen(
+        self, tensors: Iterable[Watched[K]], known: dict[K, int], deltas: dict[K, Delta]
+    ) -> Iterator[Watched[K]]:
         """The frozen ones go straight into `deltas`. Those that are live share one wait for their digests."""
         live = []
         for watched in tensors:
@@ -104,12 +108,14 @@ class Shadows(Generic[K]):
             elif watched.is_live:
                 live.append(watched)
             else:
-                yield from self._changed_among([watched], deltas)
-        yield from self._changed_among(live, deltas)
+                yield from self._changed_among([watched], known, deltas)
+        yield from self._changed_among(live, known, deltas)
 
-    def _changed_among(self, frozen: list[Watched[K]], deltas: dict[K, Delta]) -> Iterator[Watched[K]]:
+    def _changed_among(
+        self, frozen: list[Watched[K]], known: dict[K, int], deltas: dict[K, Delta]
+    ) -> Iterator[Watched[K]]:
         for watched, digest in zip(frozen, checksums([one.tensor for one in frozen], self._threads), strict=True):
-            before, self._digests[watched.key] = self._digests.get(watched.key), digest
+            before, self._digests[watched.key] = known.get(watched.key), digest
             if before is None:
                 bits = devices.bits_of(watched.tensor).ravel()
                 deltas[watched.key] = Delta.whole(devices.host_copy_of(bits, watched.is_cast))
@@ -119,14 +125,15 @@ class Shadows(Generic[K]):
                 self._thawed.add(watched.key)
                 yield watched._replace(is_live=False)
 
-    def _prepared(self, bucket: _Bucket[K]) -> Callable[[], Delta]:
+    def _prepared(self, bucket: _Bucket[K], known: dict[K, _Shadow[K]]) -> Callable[[], Delta]:
         bits, layout = bucket.take(), list(bucket.sizes.items())
-        shadow = self._shadows.get(next(iter(bucket.sizes)))
         is_beside = self._on_device and not devices.is_on_host(bits)
-        place = bits.device if is_beside else "cpu"
-        if shadow and shadow.layout == layout and getattr(shadow.bits, "device", "cpu") == place and bucket.words:
+        kind = bits.dtype, bucket.is_cast, bits.device if is_beside else None
+        shadow = [known.pop(key, None) for key in bucket.sizes][0]  # noqa: RUF015 - all must be let go
+        if shadow and (shadow.layout, shadow.kind) == (layout, kind) and bucket.words:
+            self._shadows |= dict.fromkeys(bucket.sizes, shadow)
             return devices.prepared_catch_up(shadow.bits, bits, partial(call_all, threads=self._threads))
-        shadow = _Shadow(layout, (devices.copy_of if is_beside else devices.host_copy_of)(bits, bucket.is_cast))
+        shadow = _Shadow(layout, kind, (devices.copy_of if is_beside else devices.host_copy_of)(bits, bucket.is_cast))
         self._shadows |= dict.fromkeys(bucket.sizes, shadow)
         return partial(devices.whole_delta, shadow.bits)
 

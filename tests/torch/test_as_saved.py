@@ -47,7 +47,7 @@ def check_is_as_saved(model):
     model.save_pretrained("saved")
     assert side_files("pulled") == side_files("saved")
     assert saved_bits("pulled") == saved_bits("saved")
-    assert Path("saved", Folder({}, None, "merged").describe(model)[0]).exists()
+    assert contents("pulled").keys() == contents("saved").keys()
 
 
 def test_a_model_brings_its_own_code(monkeypatch):
@@ -97,6 +97,16 @@ def test_the_folder_is_described_anew_only_when_a_config_changes():
     assert folder.describe(adapted) is folder.describe(adapted)
     adapted.active_peft_config.lora_dropout = 0.25
     assert json.loads(folder.describe(adapted)[1]["adapter_config.json"])["lora_dropout"] == 0.25
+
+
+def test_new_stop_tokens_reach_the_workers():
+    model = tiny_llama()
+    with Publisher("stream") as publisher:
+        publisher.publish(model)
+        model.generation_config.eos_token_id = [2, 7]
+        publisher.publish(model)
+    pulse_cli.pull("stream", "pulled")
+    assert AutoModelForCausalLM.from_pretrained("pulled").generation_config.eos_token_id == [2, 7]
 
 
 def read(model, lora="merged"):

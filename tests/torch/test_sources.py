@@ -1,6 +1,8 @@
 """Whatever yields weights is published alike, in bounded memory and with nothing left on the device."""
 
 import gc
+import itertools
+import random
 import threading
 import weakref
 
@@ -135,6 +137,30 @@ def test_nothing_lasts_on_the_device_unless_the_mirror_is_put_there(device, mirr
         assert device.lasting() == bytes_a_weight * sum(value.numel() for value in weights.values())
     assert mirror == "device" or device.largest <= 4 * devices.PINNED_BUCKET
     assert pulled() == bits(weights, cast=True)
+
+
+@pytest.mark.parametrize("mirror", ["host", "device"])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_history_of_freezing_and_going_back_hides_a_change(mirror, seed, monkeypatch):
+    monkeypatch.setattr(devices, "is_on_host", lambda _: mirror == "host")
+    draws, model = random.Random(seed), torch.nn.ParameterList(torch.ones(400) for _ in range(3))
+    with Publisher("stream", mirror=mirror) as publisher, Publisher("reference") as reference:
+        for _ in range(25):
+            for weight in model:
+                weight.requires_grad ^= draws.random() < 0.4
+                if draws.random() < (0.7 if weight.requires_grad else 0.05):
+                    weight.data[draws.randrange(2)] *= -1
+            state = {name: value.clone() for name, value in model.state_dict().items()}
+            assert publisher.publish(model).result().digest == reference.publish(state).result().digest
+
+
+@pytest.mark.parametrize("cast", ["bf16", None])
+def test_an_iterators_tensors_may_change_their_dtypes(cast):
+    dtypes, weights = [torch.float32, torch.bfloat16, torch.float16, torch.int32], state()
+    with Publisher("iterated", cast=cast) as iterated, Publisher("whole", cast=cast) as whole:
+        for dtype in itertools.chain(*itertools.permutations(dtypes, 2)):
+            typed = {name: value.to(dtype) for name, value in weights.items()}
+            assert iterated.publish(iter(typed.items())).result().digest == whole.publish(typed).result().digest
 
 
 def adapted():

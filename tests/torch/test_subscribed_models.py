@@ -18,7 +18,7 @@ class Plain(torch.nn.Linear):
 
 
 class Cached(Plain):
-    """It computes with a copy, which it renews in one of four ways."""
+    """It computes with a copy, which it renews in one of several ways."""
 
     def __init__(self):
         super().__init__()
@@ -50,6 +50,14 @@ class ByOverride(Cached):
     def _load_from_state_dict(self, *arguments):
         super()._load_from_state_dict(*arguments)
         self.renew()
+
+
+class OnlyIfChanged(Cached):
+    def _load_from_state_dict(self, state, prefix, *arguments):
+        has_changed = not torch.equal(state[f"{prefix}weight"], self.weight)
+        super()._load_from_state_dict(state, prefix, *arguments)
+        if has_changed:
+            self.renew()
 
 
 class Fused(Plain):
@@ -88,7 +96,7 @@ def published(kind):
     return expected
 
 
-@pytest.mark.parametrize("kind", [ByPostHook, ByPreHook, ByOverride, Fused, WithExtraState])
+@pytest.mark.parametrize("kind", [ByPostHook, ByPreHook, ByOverride, OnlyIfChanged, Fused, WithExtraState])
 def test_a_models_own_loading_runs_and_is_undone_with_the_rest(kind):
     expected, served, failures = published(kind), torch.nn.Sequential(kind()), []
     with Subscriber("stream") as subscriber:
@@ -102,6 +110,19 @@ def test_a_models_own_loading_runs_and_is_undone_with_the_rest(kind):
         assert served(INPUTS).tolist() == expected[1]
         subscriber.sync(served)
     assert served(INPUTS).tolist() == expected[2]
+
+
+def test_extra_state_is_never_rounded_or_dropped():
+    trainer, served = WithExtraState(), WithExtraState()
+    trainer.get_extra_state = lambda: torch.tensor([1.2345678])
+    served.get_extra_state, served.set_extra_state = lambda: torch.zeros(1), (arrived := []).append
+    with Publisher("stream") as publisher:
+        publisher.publish(trainer).result()
+        Subscriber("stream").sync(served)
+        assert torch.equal(arrived[-1], trainer.get_extra_state())
+        trainer.get_extra_state = lambda: {"scale": 2}
+        with pytest.raises(InputError, match="extra state of WithExtraState"):
+            publisher.publish(trainer)
 
 
 class Opaque(torch.Tensor):
