@@ -16,6 +16,7 @@ from pulse_cli import InputError
 from pulse_cli.kernels import devices
 from pulse_cli.stores.store import Store
 from pulse_cli.torch import Publisher
+from pulse_cli.weights.shadows import Shadows, Watched
 from tests.support.models import bits, saved_bits, tiny_llama
 
 UP, BIAS = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.gate.e_score_correction_bias"
@@ -139,19 +140,22 @@ def test_nothing_lasts_on_the_device_unless_the_mirror_is_put_there(device, mirr
     assert pulled() == bits(weights, cast=True)
 
 
-@pytest.mark.parametrize("mirror", ["host", "device"])
-@pytest.mark.parametrize("seed", range(3))
-def test_no_history_of_freezing_and_going_back_hides_a_change(mirror, seed, monkeypatch):
-    monkeypatch.setattr(devices, "is_on_host", lambda _: mirror == "host")
-    draws, model = random.Random(seed), torch.nn.ParameterList(torch.ones(400) for _ in range(3))
-    with Publisher("stream", mirror=mirror) as publisher, Publisher("reference") as reference:
-        for _ in range(25):
-            for weight in model:
-                weight.requires_grad ^= draws.random() < 0.4
-                if draws.random() < (0.7 if weight.requires_grad else 0.05):
-                    weight.data[draws.randrange(2)] *= -1
-            state = {name: value.clone() for name, value in model.state_dict().items()}
-            assert publisher.publish(model).result().digest == reference.publish(state).result().digest
+@pytest.mark.parametrize("on_device", [False, True])
+def test_no_history_of_freezing_and_going_back_hides_a_change(on_device, monkeypatch):
+    monkeypatch.setattr(devices, "is_on_host", lambda _: not on_device)
+    for draws in map(random.Random, range(100)):
+        shadows, weights, known = Shadows(1, on_device=on_device), torch.ones(2, 400, dtype=torch.int16), {}
+        for _ in range(5):
+            frozen = [draws.random() < 0.4 for _ in weights]
+            for weight in weights:
+                weight[0] *= draws.choice([1, -1])
+            watched = [Watched(key, weights[key], torch.int16, True, frozen[key]) for key in range(2)]
+            for key, delta in shadows.catch_up(watched).items():
+                if delta.is_whole:
+                    known[key] = delta.values.copy()
+                else:
+                    known[key][delta.indices] = delta.values
+                assert known[key].tolist() == weights[key].tolist()
 
 
 @pytest.mark.parametrize("cast", ["bf16", None])
