@@ -1,5 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py $(wildcard kernels/c/*)
+QUICK_TESTS := $(addprefix tests/,analysis checkpoints formats golden kernels patches streams test_disk.py test_layers.py \
+	loco/test_rounds.py torch/test_sources.py torch/test_subscribed_models.py)
 CUDA_TESTS := $(shell grep -rl --include='test_*.py' 'no CUDA device' tests)
 
 .PHONY: demo test test-quick test-gpu test-floors test-engines benchmark
@@ -13,9 +15,9 @@ test: .venv/ready
 	.venv/bin/mypy
 	.venv/bin/pytest -n auto --maxprocesses 4 --dist worksteal
 
-# What needs no server, no download and no second process.
+# Of the quicker tests, those that need no server, no download and no second process.
 test-quick: .venv/ready
-	.venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal --quick
+	.venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal --quick $(QUICK_TESTS)
 
 # With the machine's own torch, Triton and pytest, and pulse's dependencies. It installs and downloads nothing.
 test-gpu:

@@ -16,6 +16,7 @@ from pulse_cli.weights.tensors import Gather, Merge, Named, State, tensors_of
 from pulse_cli.weights.wrappers import inner_module, is_a, within_peft
 
 _MERGEABLE = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_BY_TOKEN = ("ALoraLinearVariant", "ArrowLinearVariant")
 
 
 def merged_tensors(weights: torch.nn.Module) -> list[Named]:
@@ -52,6 +53,9 @@ def _check_is_in_use(layer: Any, path: str) -> None:
     """PEFT merges the active adapters even where the model computes without them."""
     if not is_a(layer, "BaseTunerLayer"):
         return
+    variants = [getattr(layer, "lora_variant", {}).get(name) for name in layer.active_adapters]
+    if any(is_a(variant, kind) for variant in variants for kind in _BY_TOKEN):  # PEFT would say so only in the merge
+        raise _not_mergeable(path, "its effect differs from token to token")
     if layer.disable_adapters:
         raise _not_mergeable(path, "the adapter is disabled, so the model computes without it")
     if layer.merged and not set(layer.active_adapters) <= set(layer.merged_adapters):

@@ -96,7 +96,8 @@ def test_a_resume_and_a_change_of_key_are_read():
     assert pulse_cli.verify("resumed", deep=True, trust="key.pub").head == 4
     pulse_cli.pull("resumed", "dest", trust="key.pub")
     assert contents("dest") == contents("step-4")
-    Path("resumed/versions/0000000004.json").unlink()
+    for record in Path("resumed").glob("*/0000000004.json"):
+        record.unlink()
     pulse_cli.rekey("resumed", key := pulse_cli.keygen("new").private_key_file, force=True)
     assert pulse_cli.push("step-4", "resumed", step=4, sign_key=key).version == 4  # the hold is lifted
 
