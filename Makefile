@@ -1,7 +1,7 @@
 PYTHON ?= python3
 SOURCES := pyproject.toml setup.py $(wildcard kernels/c/*)
-QUICK_TESTS := $(addprefix tests/,analysis checkpoints formats golden kernels patches streams test_disk.py test_layers.py \
-	loco/test_rounds.py torch/test_sources.py torch/test_subscribed_models.py)
+QUICK_TESTS := $(addprefix tests/,analysis checkpoints formats golden kernels patches test_disk.py test_layers.py \
+	streams/test_operators.py loco/test_rounds.py torch/test_sources.py torch/test_subscribed_models.py)
 CUDA_TESTS := $(shell grep -rl --include='test_*.py' 'no CUDA device' tests)
 
 .PHONY: demo test test-quick test-gpu test-floors test-engines benchmark

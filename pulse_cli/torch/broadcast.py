@@ -25,6 +25,7 @@ from pulse_cli.replicas.replica import NOTHING
 from pulse_cli.torch.capture import Capture
 from pulse_cli.torch.host_copy import Finisher, HostCopy
 from pulse_cli.torch.links import Collectives
+from pulse_cli.torch.receiver import commit_everywhere
 from pulse_cli.torch.team import Team
 from pulse_cli.weights.loading import Loader
 from pulse_cli.weights.source import Saving, Yielding
@@ -73,6 +74,7 @@ class Broadcaster:
         with contextlib.ExitStack() as stack:
             spool, encoded = team.agree(lambda: self._encoded(weights, base, stack))
             team.agree(lambda: self._transfer(link, spool, encoded.size))  # the receivers verify
+        commit_everywhere(team, None)
         self._replica.committed = replace(self._copy.target, expected=encoded.manifest.target, last_check=None)
         self._copy.fold()
         return encoded.size
@@ -97,7 +99,7 @@ class Broadcaster:
         with contextlib.ExitStack() as stack:
             spool = team.agree(lambda: stack.enter_context(tempfile.TemporaryFile()))  # the sender encodes
             size, load = team.agree(lambda: planned(spool))
-        load.commit()
+        commit_everywhere(team, load)
         replica.committed, replica.staged = folded(replica.staged or NOTHING), None
         return size
 

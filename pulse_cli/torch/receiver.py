@@ -78,28 +78,13 @@ class Receiver:
 
         def commit() -> None:
             self._team.meet("commit")
-            self._commit_everywhere(load)
+            commit_everywhere(self._team, load)
             with delivery.keeping():
                 for lane, own in lanes.items():
                     lane.commit(own.receipt)
                 self.replica.commit(fetched.receipt)
 
         return Arrival(fetched, delivery.news, commit)
-
-    def _commit_everywhere(self, load: Load | None) -> None:
-        written: list[Load] = []
-
-        def write() -> None:
-            if load:
-                load.commit()
-                written.append(load)
-
-        try:
-            self._team.agree(write)
-        except BaseException:
-            for done in written:
-                done.undo()
-            raise
 
     def _fetch(
         self, model: Weights | None, choice: Choice, needs_load: bool
@@ -193,6 +178,23 @@ class Receiver:
             return lane, wait_for(partial(staging, early), wait, _POLL)
 
         return all_of(stage, own, max(self._threads.count, _FEWEST_AT_ONCE)) if len(own) > 1 else map(stage, own)
+
+
+def commit_everywhere(team: Team, load: Load | None) -> None:
+    """If it fails on any rank, the others undo theirs."""
+    written: list[Load] = []
+
+    def write() -> None:
+        if load:
+            load.commit()
+            written.append(load)
+
+    try:
+        team.agree(write)
+    except BaseException:
+        for done in written:
+            done.undo()
+        raise
 
 
 def _any_unless_pruned(reports: list[bool | None]) -> list[bool | None]:

@@ -153,4 +153,5 @@ def _storages(weights: Weights) -> list[object]:
         else weights.items()
     )
     parts = [(name, local_part(value)) for name, value in named if torch.is_tensor(value)]
-    return [(name, weakref.ref(part.untyped_storage()), part.storage_offset()) for name, part in parts]
+    places = [(name, weakref.ref(part.untyped_storage()), part.storage_offset()) for name, part in parts]
+    return [type(weights), *places]  # a module has load hooks, and its state dict has not

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment
@@ -101,6 +102,7 @@ class Loader:
             check_no_strangers(fit.strangers)
             _check_namesakes(tensors, segments, fit.needs)
             segments = {want.spec: want.cut_from(segments) for want in fit.needs.wants}
+        sharders = list(_fsdp2_modules_of(fit.layout.tensors))
         last = self._loaded if self._loaded.needs is fit.needs and self._loaded.version else None
         is_loaded = last is not None and last.version == checkpoint.expected
         is_next = last is not None and last.version == base
@@ -118,9 +120,8 @@ class Loader:
                 targets += _targets(fit.layout, group, own)
 
         load = self._load(targets, _Loaded(fit.needs, checkpoint.expected), is_loaded=is_loaded, is_next=is_next)
+        load.finish += [module.reshard for module in sharders]  # a forward pass may leave gathered copies behind
         if isinstance(weights, torch.nn.Module):
-            # A forward pass may have left gathered copies of the old weights.
-            load.finish += [module.reshard for module in weights.modules() if isinstance(module, FSDPModule)]
             add_own_loading(load, weights, fit.layout.tensors, extra)
         return load
 
@@ -178,6 +179,24 @@ def _check_is_writable(named: Named) -> None:
             f"cannot write to {named.names[0]} in place: it is a {kind.__name__}, which keeps its values its own way",
             hint="give `Prepared.changes()` to the model's own loader",
         )
+
+
+def _fsdp2_modules_of(tensors: list[Named]) -> Iterator[FSDPModule]:
+    """A state dict or an inner module does not lead to them, so this asks torch's own register."""
+    modules = [module for module in list(_module_state_mapping) if isinstance(module, FSDPModule)]
+    storages = {attached_part(named.tensor).untyped_storage() for named in tensors} if modules else set()
+    for module in modules:
+        state: Any = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        weights = [weight for group in groups if group for weight in group.fsdp_params]
+        gathered = [weight._unsharded_param for weight in weights if hasattr(weight, "_unsharded_param")]
+        if any(attached_part(copy).untyped_storage() in storages for copy in gathered):
+            raise InputError(
+                "cannot write to these weights: they are copies that FSDP2 has gathered, and will drop",
+                hint="give the model, or its state dict",
+            )
+        if any(attached_part(weight.sharded_param).untyped_storage() in storages for weight in weights):
+            yield module
 
 
 def _news_in(segment: Segment) -> Segment:

@@ -237,6 +237,7 @@ class _Iterated:
 
     def read(self, is_wanted: Callable[[str], bool]) -> Iterator[Watched[str]]:
         undecided: dict[str, torch.Tensor] = {}
+        earlier = len(self._known)
         for named in map(_checked, self._pairs):
             name = named.names[0]
             if name in self._held:
@@ -246,7 +247,7 @@ class _Iterated:
             self._held[name] = held = held._replace(can_send=is_slice or is_wanted(name))
             tensor = own_part(named.tensor) if is_slice else named.whole()
             if held.spec not in self._known and (held.spec.dtype != "F32" or is_named_as_projection(name)):
-                self._decide([held.spec], [held.spec])
+                self._known |= self._as_sent([held.spec])
             if held.can_send and held.spec in self._known:
                 yield Watched(name, tensor, torch_dtype(self._known[held.spec]), is_live=False)
             elif held.can_send:  # whether a cast spares it depends on tensors that are yet to come
@@ -254,7 +255,8 @@ class _Iterated:
         if not self._held:
             raise InputError("there are no tensors here", hint="an iterator can be read only once, so make a new one")
         specs = [held.spec for held in self._held.values()]
-        self._decide([spec for spec in specs if spec not in self._known], specs)
+        if len(self._known) > earlier or not all(spec in self._known for spec in specs):
+            self._decide_anew(specs)
         for name in list(undecided):
             yield Watched(name, undecided.pop(name), torch_dtype(self._known[self._held[name].spec]), is_live=False)
 
@@ -268,13 +270,22 @@ class _Iterated:
     def recipe(self) -> None:
         return None
 
-    def _decide(self, new: list[Spec], among: list[Spec]) -> None:
-        may_round = [spec for spec in new if spec.dtype == "F32" and not is_kept(spec.name, self._saving.keep)]
-        spared = spared_names(among, self._config) if may_round else set()
-        self._known |= {spec: spec for spec in new}
-        for spec in may_round if self._saving.cast else ():
-            if spec.name not in spared:
-                self._known[spec] = spec_of(spec.name, torch.bfloat16, spec.shape)
+    def _decide_anew(self, specs: list[Spec]) -> None:
+        """Whether a cast spares a tensor may depend on the others, and some of those are new."""
+        decided = self._as_sent(specs)
+        wrong = [spec.name for spec, sent in decided.items() if self._known.get(spec, sent) != sent]
+        self._known |= decided
+        if wrong:
+            raise InputError(
+                f"the cast of {wrong[0]} depends on tensors that came after it",
+                hint="publish this step again, with a new iterator",
+            )
+
+    def _as_sent(self, specs: list[Spec]) -> dict[Spec, Spec]:
+        may_round = [spec for spec in specs if spec.dtype == "F32" and not is_kept(spec.name, self._saving.keep)]
+        spared = spared_names(specs, self._config) if may_round else set()
+        rounded = {spec for spec in may_round if self._saving.cast and spec.name not in spared}
+        return {spec: spec_of(spec.name, torch.bfloat16, spec.shape) if spec in rounded else spec for spec in specs}
 
 
 def _checked(pair: object) -> Named:

@@ -67,6 +67,13 @@ def broadcasts(rank):
     assert bits(served) == before
     exchange(is_whole=False)
 
+    before = bits(served)
+    with served.register_load_state_dict_post_hook(lambda *_: 1 / failures.pop() if failures else None):
+        failures = [0] * (rank == 2)
+        with pytest.raises(pulse_cli.PulseError):
+            exchange(False)
+    assert bits(served) == before
+
     before, dist.broadcast = bits(served), lambda tensor, **options: watched(tensor, rank == 1, **options)
     with pytest.raises(pulse_cli.DamagedError if rank == 1 else pulse_cli.PulseError):
         exchange(False)

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
+from pulse_cli import InputError
 from pulse_cli.torch import Broadcaster, Publisher, Subscriber
 from tests.support.models import bits
 
@@ -67,6 +68,20 @@ def test_a_sharded_model_is_published_and_loaded(device, in_lanes, is_offloaded)
             publisher.publish(step(trainer)).result()
             subscriber.sync(served)
             assert bits(whole(served)) == bits(whole(trainer))
+
+
+def test_a_gathered_copy_never_outlasts_a_commit_and_is_never_written_to(device):
+    trainer, inputs = network(device, 0), torch.ones(1, 2048, device=device)
+    served = fully_shard(network(device, 1), mesh=init_device_mesh(device, (1,)))
+    with Publisher("stream", cast=None) as publisher, Subscriber("stream") as subscriber, torch.no_grad():
+        for _ in range(2):
+            publisher.publish(step(trainer)).result()
+            prepared = subscriber.prepare(served.state_dict())
+            served(inputs)
+            prepared.commit()
+            assert torch.equal(served(inputs), trainer(inputs))
+        with pytest.raises(InputError, match="FSDP2 has gathered"):
+            subscriber.sync(dict(served.named_parameters()))
 
 
 def test_a_broadcast_goes_through_the_groups_collectives(device):

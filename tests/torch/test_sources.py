@@ -167,6 +167,18 @@ def test_an_iterators_tensors_may_change_their_dtypes(cast):
             assert iterated.publish(iter(typed.items())).result().digest == whole.publish(typed).result().digest
 
 
+def test_an_iterators_tensor_is_not_rounded_once_the_others_show_that_it_is_spared():
+    names, config = ("block.DenseReluDense.wo.weight", "block.DenseReluDense.wi.weight"), b'{"model_type": "t5"}'
+    weights = {name: torch.randn(8, 8) for name in names}
+    with Publisher("stream", files={"config.json": config}) as publisher:
+        publisher.publish(iter(weights.items()))
+        weights[names[1]] = weights[names[1]].bfloat16()
+        with pytest.raises(InputError, match="depends on tensors"):
+            publisher.publish(iter(weights.items()))
+        publisher.publish(iter(weights.items()))
+    assert pulled() == bits(weights)
+
+
 def adapted():
     torch.manual_seed(1)
     return get_peft_model(tiny_llama(), LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))

@@ -112,6 +112,14 @@ def test_a_models_own_loading_runs_and_is_undone_with_the_rest(kind):
     assert served(INPUTS).tolist() == expected[2]
 
 
+def test_a_module_has_its_hooks_run_although_its_state_dict_was_loaded_before():
+    expected, served = published(ByPostHook), torch.nn.Sequential(ByPostHook())
+    with Subscriber("stream") as subscriber:
+        subscriber.sync(served.state_dict())
+        subscriber.sync(served, mend_drift=False)
+    assert served(INPUTS).tolist() == expected[-1]
+
+
 def test_extra_state_is_never_rounded_or_dropped():
     trainer, served = WithExtraState(), WithExtraState()
     trainer.get_extra_state = lambda: torch.tensor([1.2345678])
