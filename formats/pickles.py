@@ -38,8 +38,9 @@ class Node:
 
     def get(self, key: str) -> Any:
         """An item, or else an attribute."""
-        attributes = self.state.items if isinstance(self.state, Node) else []
-        pairs = islice(chain(self.items, attributes), _MOST_ATTRIBUTES)
+        states = self.state[:2] if isinstance(self.state, list) else [self.state]  # a pair where there are slots
+        attributes = (state.items for state in states if isinstance(state, Node))
+        pairs = islice(chain(self.items, *attributes), _MOST_ATTRIBUTES)
         return next((value for name, value in pairs if name == key), None)
 
 

@@ -57,31 +57,52 @@ def distcp_items(metadata: bytes) -> dict[str, list[Item]]:
     return files
 
 
-def _storages(read: Read, item: Item, reads_dtensors: bool = False) -> Iterator[tuple[int, Spec]]:
-    try:
-        with zipfile.ZipFile(_Window(read, item)) as archive:
-            members = [member for member in archive.infolist() if member.compress_type == zipfile.ZIP_STORED]
-    except (zipfile.BadZipFile, NotImplementedError, *MALFORMED) as error:
-        raise ValueError(f"it is a truncated or broken zip ({error})") from None
+class Archive:
+    """One `torch.save`. Raises ValueError if the zip is broken."""
 
-    def start_of(member: zipfile.ZipInfo) -> int:
+    def __init__(self, read: Read, item: Item) -> None:
+        self._read, self._item = read, item
+        try:
+            with zipfile.ZipFile(_Window(read, item)) as archive:
+                members = [member for member in archive.infolist() if member.compress_type == zipfile.ZIP_STORED]
+        except (zipfile.BadZipFile, NotImplementedError, *MALFORMED) as error:
+            raise ValueError(f"it is a truncated or broken zip ({error})") from None
+        self._members = {member.filename.partition("/")[2]: member for member in members}
+
+    def record(self, name: str) -> bytes | None:
+        """None if it is absent, compressed or past the limit."""
+        if name not in self._members or self._members[name].file_size > limits.PICKLE_BYTES:
+            return None
+        return self._read(*self._place_of(self._members[name]))
+
+    def has_storage(self, key: str) -> bool:
+        return f"data/{key}" in self._members
+
+    def storage(self, key: str) -> tuple[int, int]:
+        """Its offset in the file, and its size."""
+        if not self.has_storage(key):
+            raise ValueError("its data is missing or compressed")
+        return self._place_of(self._members[f"data/{key}"])
+
+    def _place_of(self, member: zipfile.ZipInfo) -> tuple[int, int]:
+        item = self._item
         if not 0 <= member.header_offset <= item.size - _LOCAL_HEADER:
             raise ValueError("a member of its zip lies outside the file")
-        header = read(item.offset + member.header_offset, _LOCAL_HEADER)
+        header = self._read(item.offset + member.header_offset, _LOCAL_HEADER)
         names = int.from_bytes(header[26:28], "little") + int.from_bytes(header[28:30], "little")
         if member.header_offset + _LOCAL_HEADER + names + member.file_size > item.size:
             raise ValueError("a member of its zip is cut off")
-        return item.offset + member.header_offset + _LOCAL_HEADER + names
+        return item.offset + member.header_offset + _LOCAL_HEADER + names, member.file_size
 
-    by_name = {member.filename.partition("/")[2]: member for member in members}
-    pickle = by_name.get("data.pkl")
-    if pickle is None or pickle.file_size > limits.PICKLE_BYTES:
+
+def _storages(read: Read, item: Item, reads_dtensors: bool = False) -> Iterator[tuple[int, Spec]]:
+    archive = Archive(read, item)
+    if (pickle := archive.record("data.pkl")) is None:
         return
-    described = _described(read(start_of(pickle), pickle.file_size), item.name, reads_dtensors)
-    for key, (name, dtype, shape) in described.items():
-        member = by_name.get(f"data/{key}")
-        if member is not None:
-            yield start_of(member), _storage_spec(name, dtype, shape, member.file_size)
+    for key, (name, dtype, shape) in _described(pickle, item.name, reads_dtensors).items():
+        if archive.has_storage(key):
+            offset, size = archive.storage(key)
+            yield offset, _storage_spec(name, dtype, shape, size)
 
 
 def _storage_spec(name: str, dtype: str, shape: Any, size: int) -> Spec:
@@ -135,13 +156,11 @@ def _described(pickle: bytes, prefix: str, reads_dtensors: bool) -> dict[str, tu
 
 
 def _local_tensor(node: Node) -> Node | None:
-    """Of a DTensor, this rank's slice. It is in the state, which is one dict, or a pair of attributes and slots."""
+    """Of a DTensor, this rank's slice."""
     if node.name != "_rebuild_from_type_v2" or getattr(node.args[1], "name", None) != "DTensor":
         return None
-    state = node.args[3]
-    parts = state[:2] if isinstance(state, list) else [state]
-    slices = (part.get("_local_tensor") for part in parts if isinstance(part, Node))
-    return next((local for local in slices if isinstance(local, Node)), None)
+    local = Node("", state=node.args[3]).get("_local_tensor")
+    return local if isinstance(local, Node) else None
 
 
 class _Window(io.RawIOBase):

@@ -13,6 +13,11 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from pulse_cli.analysis.figures import Stats as Stats
     from pulse_cli.analysis.stats import stats as stats
+    from pulse_cli.files.apply import ApplyResult as ApplyResult, apply as apply
+    from pulse_cli.files.diff import diff as diff
+    from pulse_cli.files.export import ExportResult as ExportResult, export as export
+    from pulse_cli.files.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
+    from pulse_cli.files.verify import PatchCheck as PatchCheck
     from pulse_cli.fleet.status import Status as Status, status as status
     from pulse_cli.fleet.workers import Fleet as Fleet, workers as workers
     from pulse_cli.folders.cache import CacheInfo as CacheInfo, cache as cache
@@ -38,12 +43,8 @@ if TYPE_CHECKING:
     from pulse_cli.loco.settings import loco_set as loco_set
     from pulse_cli.loco.status import RunStatus as RunStatus, loco_status as loco_status
     from pulse_cli.maintenance import log as log, prune as prune, verify as verify
-    from pulse_cli.patches.apply import ApplyResult as ApplyResult, apply as apply
     from pulse_cli.patches.changes import Change as Change, changes as changes
-    from pulse_cli.patches.diff import diff as diff
-    from pulse_cli.patches.inspect import CheckpointInfo as CheckpointInfo, inspect as inspect
     from pulse_cli.patches.summary import PatchInfo as PatchInfo
-    from pulse_cli.patches.verify import PatchCheck as PatchCheck
     from pulse_cli.pools import kernel_name as kernel_name
     from pulse_cli.replicas.version_writer import PushResult as PushResult
     from pulse_cli.streams.log import Log as Log

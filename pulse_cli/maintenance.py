@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.files.verify import PatchCheck, verify_patch
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
 from pulse_cli.ledger.results import PruneResult, StoreCheck
@@ -12,7 +13,6 @@ from pulse_cli.loco.prune import prune_run
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.verify import verify_run
 from pulse_cli.patches.locations import Location, local_path, names_patch
-from pulse_cli.patches.verify import PatchCheck, verify_patch
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.urls import StorageOptions, Url

@@ -17,6 +17,8 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import AsModel, SaveReader
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.non_finite import NonFiniteSearch
 from pulse_cli.patches.summary import PatchInfo, summarize
@@ -24,9 +26,7 @@ from pulse_cli.patches.views import patched
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.replicas.follower import Follower
 from pulse_cli.saves.gate import Gate
-from pulse_cli.saves.reading import SaveReader
 from pulse_cli.stores.downloads import Downloads
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, local_output
 from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
@@ -42,6 +42,9 @@ def stats(
     last: int = 8,
     cast: str | None = None,
     keep: Globs = (),
+    as_model: bool = False,
+    files: StrPath | None = None,
+    model: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     allow_missing: bool = False,
@@ -60,10 +63,9 @@ def stats(
 
         plotting.check_path(local_output(plot))
     if len(paths) > 1:
-        reading = SaveReader(
-            cast, as_globs(keep), as_globs(include), as_globs(exclude), Gate(allow_missing=allow_missing)
-        )
         with Locator(storage_options, pool.count) as locate:
+            gate, view = Gate(allow_missing=allow_missing), AsModel.of(as_model, files, model, locate)
+            reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate, view)
             result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, pool)
     else:
         if cast or keep:

@@ -88,7 +88,7 @@ def missing_parts(checkpoint: Checkpoint, present: Collection[str]) -> Iterator[
     for download in unfinished_weights(present):
         message = f"{checkpoint.shown(download)} is a download of weights that is not finished"
         yield InputError(message, hint="finish or delete it")
-    for name in _missing_ranks([path for path in checkpoint.files if path.endswith(WEIGHT_SUFFIXES)], present):
+    for name in missing_ranks([path for path in checkpoint.files if path.endswith(WEIGHT_SUFFIXES)], present):
         yield _lacks(checkpoint, name)
     yield from _missing_distcp_files(checkpoint, present)
     yield from _missing_tensors(checkpoint)
@@ -96,7 +96,7 @@ def missing_parts(checkpoint: Checkpoint, present: Collection[str]) -> Iterator[
         yield from _missing_slices(checkpoint)
 
 
-def _missing_ranks(paths: list[str], present: Collection[str]) -> Iterator[str]:
+def missing_ranks(paths: list[str], present: Collection[str]) -> Iterator[str]:
     worlds = {(found[1], int(found[2]), found[3]) for found in map(_RANK_OF_WORLD.fullmatch, paths) if found}
     for stem, size, suffix in sorted(worlds):
         yield from (name for rank in range(size) if (name := f"{stem}{rank}{suffix}") not in present)

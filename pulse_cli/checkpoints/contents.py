@@ -109,6 +109,10 @@ class InputFile:
         finally:
             os.close(descriptor)
 
+    def part(self, offset: int, size: int) -> "FileRange":
+        """For a reader that goes on elsewhere, so that nothing is fetched ahead beyond it."""
+        return FileRange(self, offset, size)
+
     def _open(self) -> int:
         try:
             return os.open(self._real, os.O_RDONLY)
@@ -149,6 +153,9 @@ class FileRange:
     def block(self, index: int, buffer: Bytes) -> Bytes:
         self.file.read_into(self.offset + index * BLOCK, buffer.data)
         return buffer
+
+    def read_into(self, offset: int, buffer: Bytes) -> None:
+        self.file.read_into(self.offset + offset, buffer.data)
 
 
 class Memory:

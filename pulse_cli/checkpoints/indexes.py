@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,26 @@ from pulse_cli.checkpoints.contents import FileRange, read_all
 from pulse_cli.checkpoints.parses import Parses
 from pulse_cli.formats import limits
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
+from pulse_cli.formats.layout import Spec
 
 _INDEX = re.compile(r"(.*)\.(safetensors|bin)\.index(\.\w+)?\.json", re.DOTALL)
 
 
 def is_index(path: str) -> bool:
     return _INDEX.fullmatch(path) is not None
+
+
+def shard_name(path: str, number: int, count: int) -> str:
+    return path.replace(".safetensors", f"-{number:05}-of-{count:05}.safetensors")
+
+
+def index_text(shards: Mapping[str, Sequence[Spec]]) -> bytes:
+    """As transformers writes it."""
+    places = {spec.name: path for path, specs in shards.items() for spec in specs}
+    total = sum(spec.size for specs in shards.values() for spec in specs)
+    return (
+        json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2, sort_keys=True).encode() + b"\n"
+    )
 
 
 def _homes_in(text: bytes) -> dict[str, Any]:

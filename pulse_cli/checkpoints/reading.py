@@ -1,9 +1,10 @@
 """Opens a file or a model folder as a checkpoint. Only headers are read."""
 
+import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from pulse_cli.checkpoints.places import PathOrUrl, Place, place_of
 from pulse_cli.formats import limits
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import from_columns
-from pulse_cli.formats.paths import SINGLE_FILE
+from pulse_cli.formats.paths import SINGLE_FILE, is_bookkeeping
 from pulse_cli.formats.wording import some_of
 from pulse_cli.pools import all_of
 
@@ -35,7 +36,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     """A caller that has no option for `allow_missing` leaves it None."""
     root, selection = place_of(path), selection or Selection()
-    try:
+    with reading_files(root):
         if path == "" or not root.exists():
             raise InputError(f"{root if path else 'an empty path'} does not exist")
         if looks_like_patch(root):
@@ -45,6 +46,12 @@ def open_checkpoint(
         for glob in selection.idle_globs([]):
             log.warning("%s has no effect on %s, which is one file", glob, root)
         return open_files(root, [SINGLE_FILE])
+
+
+@contextlib.contextmanager
+def reading_files(root: Place) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename or root}: {error.strerror}") from None
 
@@ -95,6 +102,15 @@ def segments_of(file: InputFile, reader: LayoutReader) -> list[Segment]:
     sizes = [spec.size for spec in layout]
     contents = map(FileRange, itertools.repeat(file), itertools.accumulate(sizes, initial=0), sizes)
     return from_columns(Segment, layout, contents, [None] * len(layout))
+
+
+def as_folder(checkpoint: Checkpoint) -> Checkpoint:
+    """A stream carries folders, so a single file goes into one, under its own name."""
+    if SINGLE_FILE not in checkpoint.files:
+        return checkpoint
+    name = checkpoint.inputs[0].shown.name
+    name = "model.safetensors" if is_bookkeeping(name) else name
+    return replace(checkpoint, files={name: checkpoint.files[SINGLE_FILE]})
 
 
 def input_paths(checkpoint: Checkpoint) -> list[Path]:

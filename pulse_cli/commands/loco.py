@@ -61,6 +61,9 @@ def loco_init(
     snapshot_every: Annotated[int, _SNAPSHOTS] = 10,
     sign_key: MergeKey = None,
     trainer_key: TrainerKey = None,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_file: o.AllowFile = None,
@@ -97,6 +100,9 @@ def loco_init(
             snapshot_every=snapshot_every,
             sign_key=sign_key,
             trainer_keys=o.by_trainer(trainer_key or []),
+            as_model=as_model,
+            files=files,
+            model=model,
             include=include or (),
             exclude=exclude or (),
             allow_files=allow_file or (),
@@ -163,6 +169,9 @@ def loco_push(
     reset_buffer: ResetBuffer = False,
     sign_key: Annotated[str | None, o.sign_key_flag("This trainer's private key, for a signed run.")] = None,
     trust: o.Trust = None,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     storage_option: o.Storage = None,
@@ -186,6 +195,9 @@ def loco_push(
             reset_buffer=reset_buffer,
             sign_key=sign_key,
             trust=trust or (),
+            as_model=as_model,
+            files=files,
+            model=model,
             include=include or (),
             exclude=exclude or (),
             storage_options=o.storage(storage_option),
@@ -212,6 +224,9 @@ def loco_merge(
     sign_key: Annotated[str | None, o.sign_key_flag("The private key for a signed run, and for the stream.")] = None,
     trust: o.Trust = None,
     dry_run: o.DryRun = False,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_file: o.AllowFile = None,
@@ -235,7 +250,7 @@ def loco_merge(
     """
     with reporting(as_json, quiet) as output:
         if not checkpoints:
-            o.warn_if_given(context, "without NAME=CHECKPOINT", "include", "exclude")
+            o.warn_if_given(context, "without NAME=CHECKPOINT", "include", "exclude", "as_model", "files", "model")
         result = pulse_cli.loco_merge(
             url,
             o.by_trainer(checkpoints or [], "CHECKPOINT"),
@@ -246,6 +261,9 @@ def loco_merge(
             sign_key=sign_key,
             trust=trust or (),
             dry_run=dry_run,
+            as_model=as_model,
+            files=files,
+            model=model,
             include=include or (),
             exclude=exclude or (),
             allow_files=allow_file or (),

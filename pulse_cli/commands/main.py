@@ -18,7 +18,10 @@ from pulse_cli.formats.errors import InputError
 
 # The commands by job, in the order of the help, each with its module.
 _JOBS = {
-    "Make and apply patches": dict.fromkeys(["diff", "apply", "inspect", "verify"], "patches") | {"stats": "stats"},
+    "Make and apply patches": {
+        **dict.fromkeys(["diff", "apply", "export", "inspect", "verify"], "patches"),
+        "stats": "stats",
+    },
     "Stream a model to workers": {"push": "sync", "pull": "sync", "mirror": "sync", "log": "streams"},
     "Run a fleet": dict.fromkeys(["status", "workers", "tag", "rollback", "resume"], "fleet"),
     "Train over slow links": dict.fromkeys(

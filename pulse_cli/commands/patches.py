@@ -42,6 +42,9 @@ def diff(
     cast: o.CastTo = None,
     keep: o.Keep = None,
     codec: Annotated[Codec, Option(help="The plain codec is larger, and decodes without the base.")] = Codec.context,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
@@ -73,6 +76,9 @@ def diff(
             cast=cast,
             keep=keep or (),
             codec="plain" if codec is Codec.plain else "context",
+            as_model=as_model,
+            files=files,
+            model=model,
             include=include or (),
             exclude=exclude or (),
             allow_files=allow_file or (),
@@ -135,6 +141,52 @@ def apply(
             "the base is already the target" if result.already_target else f"{plural(result.patches, 'patch')} applied"
         )
         output.result(result, lambda: [f"{result.out}: {how}; {size(result.target_bytes)} verified"])
+
+
+def export(
+    context: Context,
+    source: Annotated[str, Argument(metavar="SOURCE", help="A trainer's save, a model, or a version such as URL@41.")],
+    out: Annotated[str, Option("--out", "-o", metavar="DIR", help="Where the model goes.")],
+    cast: o.CastTo = None,
+    keep: o.Keep = None,
+    files: o.Files = None,
+    model: o.Model = None,
+    include: o.Include = None,
+    exclude: o.Exclude = None,
+    allow_file: o.AllowFile = None,
+    allow_missing: o.AllowMissing = False,
+    force: o.Force = False,
+    storage_option: o.Storage = None,
+    threads: o.Threads = None,
+    as_json: o.Json = False,
+    quiet: o.Quiet = False,
+) -> None:
+    """Write the model of a save or a version as a plain folder.
+
+    \b
+    Examples:
+      pulse export ckpt/global_step_41 -o model --cast bf16
+      pulse export s3://bucket/policy@stable -o model
+    """
+    with reporting(as_json, quiet) as output:
+        _warn_of_local(context, source, files or "")
+        result = pulse_cli.export(
+            source,
+            out,
+            cast=cast,
+            keep=keep or (),
+            files=files,
+            model=model,
+            include=include or (),
+            exclude=exclude or (),
+            allow_files=allow_file or (),
+            allow_missing=allow_missing,
+            force=force,
+            storage_options=o.storage(storage_option),
+            threads=threads,
+            progress=output.progress,
+        )
+        output.result(result, lambda: [f"{result.out}: {plural(len(result.files), 'file')}, {size(result.bytes)}"])
 
 
 def inspect(

@@ -24,6 +24,9 @@ def stats(
     last: Annotated[int, Option(min=1, metavar="N", help="Use only a stream's last N patches.")] = 8,
     cast: o.CastTo = None,
     keep: o.Keep = None,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
@@ -46,6 +49,7 @@ def stats(
                 o.warn_if_given(context, "on checkpoints", "storage_option")
         else:
             o.warn_if_given(context, "on a stream", "cast", "keep", "include", "exclude", "allow_missing")
+            o.warn_if_given(context, "on a stream", "as_model", "files", "model")
         result = pulse_cli.stats(
             sources,
             plot=plot,
@@ -53,6 +57,9 @@ def stats(
             last=last,
             cast=cast,
             keep=keep or (),
+            as_model=as_model,
+            files=files,
+            model=model,
             include=include or (),
             exclude=exclude or (),
             allow_missing=allow_missing,

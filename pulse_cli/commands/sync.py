@@ -19,7 +19,9 @@ def push(
     context: Context,
     checkpoint: o.CheckpointPath,
     url: o.StreamUrl,
-    step: Annotated[int | None, Option(min=0, metavar="N", help="The step. It defaults to the last + 1.")] = None,
+    step: Annotated[
+        int | None, Option(min=0, metavar="N", help="The default is the save's own, or the last + 1.")
+    ] = None,
     anchor_every: Annotated[
         int | None,
         Option(min=0, metavar="N", help="Add an anchor every N versions, and not when it pays. 0 adds none."),
@@ -39,6 +41,9 @@ def push(
     metrics: o.Metrics = None,
     cast: o.CastTo = None,
     keep: o.Keep = None,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     include: o.Include = None,
     exclude: o.Exclude = None,
     training_state: Annotated[
@@ -76,6 +81,9 @@ def push(
             "base": base,
             "cast": cast,
             "keep": keep or (),
+            "as_model": as_model,
+            "files": files,
+            "model": model,
             "include": include or (),
             "exclude": exclude or (),
             "training_state": training_state,
@@ -123,6 +131,9 @@ def pull(
     version: o.Version = None,
     tag: Annotated[str | None, Option(metavar="NAME", help="Choose, or follow, the version with this tag.")] = None,
     seed: Annotated[str | None, Option(metavar="CHECKPOINT", help="Start from this copy of any version.")] = None,
+    as_model: o.AsModel = False,
+    files: o.Files = None,
+    model: o.Model = None,
     wait: o.Wait = None,
     follow: o.Follow = False,
     interval: o.Interval = "2s",
@@ -167,6 +178,8 @@ def pull(
             raise InputError("--metrics needs --follow")
         else:
             o.warn_if_given(context, "without --follow", "interval")
+        if seed is None:
+            o.warn_if_given(context, "without --seed", "as_model", "files", "model")
         if not engine:
             o.warn_if_given(context, "without --engine", "max_paused")
         if not any("-sparse=" in spec for spec in engine or []):
@@ -176,6 +189,9 @@ def pull(
         options: PullOptions = {
             "tag": tag,
             "seed": seed,
+            "as_model": as_model,
+            "files": files,
+            "model": model,
             "check": check,
             "on_update": on_update,
             "engines": engine or (),

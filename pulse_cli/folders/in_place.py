@@ -7,6 +7,7 @@ from dataclasses import replace
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.contents import read_all
+from pulse_cli.checkpoints.reading import as_folder, open_checkpoint
 from pulse_cli.folders.pulled_folder import NEXT, PulledFolder
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.records import seal
@@ -14,7 +15,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.patches.in_place import Editor, resumed_journal
 from pulse_cli.patches.losses import check_is_no_save, found_at
 from pulse_cli.replicas.replica import Copy, Receipt
-from pulse_cli.saves.reading import open_seed
+from pulse_cli.saves.gate import Gate
 
 
 class InPlaceFolder(PulledFolder):
@@ -26,7 +27,7 @@ class InPlaceFolder(PulledFolder):
         copies, self._users_copy = super().copies(), None
         if self._version_folder() is None:
             with contextlib.suppress(InputError):
-                copies.append(Copy.of(open_seed(self.path), self._threads))
+                copies.append(Copy.of(as_folder(open_checkpoint(self.path, Gate().selection())), self._threads))
                 self._users_copy = copies[-1].checkpoint
         return copies
 

@@ -20,6 +20,8 @@ from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.records import seal
 from pulse_cli.formats.stream import RUN_KEY, StoredObject
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import AsModel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.keys import public_keys, signer_from
 from pulse_cli.loco.model import Model, untrained_floats, with_trained
@@ -33,7 +35,6 @@ from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.pools import Progress, Threads, all_of
 from pulse_cli.saves.gate import Gate
 from pulse_cli.staging import token
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.opening import check_apart, check_is_no_model, open_store
 from pulse_cli.stores.store import Store
@@ -69,6 +70,9 @@ def loco_init(
     outlier_factor: float = 16.0,
     sign_key: StrPath | None = None,
     trainer_keys: Mapping[str, StrPath] | None = None,
+    as_model: bool = False,
+    files: StrPath | None = None,
+    model: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     allow_files: Globs = (),
@@ -104,7 +108,8 @@ def loco_init(
     check_apart(checkpoint, url)
     with Locator(storage_options, pool.count, url) as locate, open_store(url, storage_options) as store:
         file_gate = Gate(allow_files, allow_secrets)
-        file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, file_gate))
+        view = AsModel.of(as_model, files, model, locate)
+        file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, view, file_gate))
         template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
         weights = Trained(initial, Model(template), None)
         digest = weights.checked_digest(pool)

@@ -11,6 +11,8 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, HeldError, InputError, OutageError, PulseError, TimedOutError
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import AsModel
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.closing import Merger, MergeResult, why_overdue
 from pulse_cli.loco.global_weights import global_weights
@@ -19,7 +21,6 @@ from pulse_cli.loco.trained import open_trained
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.replicas.version_writer import Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys, Stream
 from pulse_cli.sync.push import opened_publisher
@@ -39,6 +40,9 @@ def loco_merge(
     dry_run: bool = False,
     fail_if_overdue: bool = False,
     trust: Keys = (),
+    as_model: bool = False,
+    files: StrPath | None = None,
+    model: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     allow_files: Globs = (),
@@ -85,7 +89,8 @@ def loco_merge(
                 published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
             locate = stack.enter_context(Locator(storage_options, pool.count, url))
-            merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude))
+            view = AsModel.of(as_model, files, model, locate)
+            merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude, view))
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
         for name in sorted(set(checkpoints or ()).difference(result.contributors)) if merger.number <= before else ():
             log.warning("the checkpoint of %s is not used, since round %d is already merged", name, merger.number)

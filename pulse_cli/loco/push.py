@@ -12,6 +12,8 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Handout, Start
 from pulse_cli.formats.records import Sign
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import AsModel
 from pulse_cli.loco.buffers import Buffers, opened_buffers
 from pulse_cli.loco.cache import opened_cache
 from pulse_cli.loco.model import Model
@@ -24,7 +26,6 @@ from pulse_cli.loco.shard_uploader import ShardUploader, late_error
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.pools import Progress, Threads
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.objects import is_sound
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import Keys
@@ -62,6 +63,9 @@ def loco_push(
     reset_buffer: bool = False,
     sign_key: StrPath | None = None,
     trust: Keys = (),
+    as_model: bool = False,
+    files: StrPath | None = None,
+    model: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     storage_options: StorageOptions | None = None,
@@ -75,7 +79,7 @@ def loco_push(
     """
     pool = Threads(threads, progress)
     with Locator(storage_options, pool.count, url) as locate:
-        weights = open_trained(locate(checkpoint), include, exclude)
+        weights = open_trained(locate(checkpoint), include, exclude, AsModel.of(as_model, files, model, locate))
         with (
             opened_run(url, storage_options, trust) as run,
             opened_buffers(run, trainer, state, storage_options) as own,

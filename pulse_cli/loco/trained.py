@@ -12,6 +12,7 @@ from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.reading import AsModel, SaveReader
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
@@ -20,11 +21,12 @@ from pulse_cli.loco.model import Model, trained_tensors
 from pulse_cli.loco.page_files import Page
 from pulse_cli.pools import Threads, all_of
 from pulse_cli.saves.gate import Gate
-from pulse_cli.saves.reading import SaveReader
 
 
-def open_trained(path: PathOrUrl, include: Globs, exclude: Globs, gate: Gate | None = None) -> Checkpoint:
-    return SaveReader(None, (), as_globs(include), as_globs(exclude), gate or Gate()).open(path)[0]
+def open_trained(
+    path: PathOrUrl, include: Globs, exclude: Globs, view: AsModel, gate: Gate | None = None
+) -> Checkpoint:
+    return SaveReader(None, (), as_globs(include), as_globs(exclude), gate or Gate(), view).open(path)[0]
 
 
 class Trained:

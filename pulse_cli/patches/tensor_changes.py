@@ -12,7 +12,7 @@ from pulse_cli.formats.layout import Spec
 from pulse_cli.kernels.deltas import Delta
 from pulse_cli.patches.updates import Updated
 
-WEIGHTS_FILE = "model.safetensors"
+WEIGHTS_FILE, WEIGHTS_METADATA = "model.safetensors", b'{"format":"pt"}'
 
 _WORTH_OWN_PACK = 1 << 16  # changes
 
@@ -40,7 +40,7 @@ class Changes(dict[Spec, Delta]):
 
         files = {name: [literal(data)] for name, data in side_files.items()}
         if self:
-            files[path] = safetensors_file([segment(*item) for item in self.items()], b'{"format":"pt"}')
+            files[path] = safetensors_file([segment(*item) for item in self.items()], WEIGHTS_METADATA)
         return Checkpoint("the model", dict(sorted(files.items())))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from pulse_cli.checkpoints.contents import InputFile
+from pulse_cli.checkpoints.contents import FileRange, InputFile
 from pulse_cli.checkpoints.places import Entry, RemotePath
 from pulse_cli.formats.errors import TimedOutError
 from pulse_cli.pools import Pool
@@ -65,7 +65,13 @@ class _RemoteFile(InputFile):
         self.size, self.encoded_path = stat.size, None
         self._store, self._key, self._stat, self._ranges = store, path.key, stat, ranges
         self.head, self._window = self.fetch(0, _WINDOW), (0, b"")
-        self.ranges_asked_for: set[int] = set()
+        self.first, self.ranges_asked_for = 0, set[int]()  # the ranges count from the first byte
+
+    def part(self, offset: int, size: int) -> FileRange:
+        part = copy.copy(self)
+        part.first, part.size, part.ranges_asked_for = offset, offset + size, set()
+        part.head, part._window = b"", (0, b"")
+        return FileRange(part, offset, size)
 
     def fetch(self, offset: int, size: int) -> bytes:
         """Up to the end of the file."""
@@ -132,7 +138,7 @@ class _Ranges:
 
     def read(self, file: _RemoteFile, offset: int, size: int) -> memoryview:
         """Up to the end of the range that holds the offset."""
-        number, start = divmod(offset, _RANGE)
+        number, start = divmod(offset - file.first, _RANGE)
         with self._lock:
             if (file, number) not in self._held:
                 if number in file.ranges_asked_for:  # another pass has begun
@@ -141,19 +147,19 @@ class _Ranges:
             self._held.move_to_end((file, number))
             wanted = self._held[file, number]
             wanted.unread -= min(size, _RANGE - start)
-            for later in range(number + 1, min(number + self._ahead, (file.size - 1) // _RANGE) + 1):
+            for later in range(number + 1, min(number + self._ahead, (file.size - file.first - 1) // _RANGE) + 1):
                 if later not in file.ranges_asked_for and (file, later) not in self._held:
                     self._ask_for(file, later)
             self._make_room()
         try:
             data = wanted.data.result()
         except TimedOutError:  # it was asked for by a pass that has ended
-            data = file.fetch(number * _RANGE, _RANGE)
+            data = file.fetch(file.first + number * _RANGE, _RANGE)
         return memoryview(data)[start : start + size]
 
     def _ask_for(self, file: _RemoteFile, number: int) -> None:
         file.ranges_asked_for.add(number)
-        start = number * _RANGE
+        start = file.first + number * _RANGE
         unread = min(start + _RANGE, file.size) - max(start, len(file.head))
         self._held[file, number] = _Range(self._pool.submit(partial(file.fetch, start, _RANGE)), unread)
 

@@ -22,14 +22,14 @@ from pulse_cli.folders.pulled_folder import PulledFolder, stamps_of
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.stream import Identity, NonFinite, Version
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import seeds_at
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.replicas.replica import Receipt
-from pulse_cli.saves.reading import open_seed
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import Url, is_url
 from pulse_cli.streams.stream import Stream, opened_stream
-from pulse_cli.sync.options import PullOptions, refuse_unknown
+from pulse_cli.sync.options import PullOptions, model_view, refuse_unknown
 
 log = logging.getLogger("pulse")
 
@@ -145,6 +145,7 @@ class FolderUpdater:
         self.monitor = Monitor()
         self._stream, self._allegiance, self._locate = stream, allegiance, locate
         self._tag, self._seed = options.get("tag"), options.get("seed")
+        self._seed_view = partial(model_view, options, locate)
         self._follower = Follower(stream, self.folder, threads, self._tag)
         self._hooks = HookRunner(hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
         self._reported: str | None = None
@@ -256,7 +257,7 @@ class FolderUpdater:
 
     def _seeds(self) -> list[Checkpoint]:
         try:
-            return [] if self._seed is None else [open_seed(self._locate(self._seed))]
+            return [] if self._seed is None else seeds_at(self._locate(self._seed), self._seed_view())
         except InputError as error:
             if not self.folder.receipt():
                 raise

@@ -5,6 +5,8 @@ from typing import TypedDict
 
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import AsModel
 from pulse_cli.pools import Progress
 from pulse_cli.stores.urls import StorageOptions
 from pulse_cli.streams.stream import Keys
@@ -14,6 +16,9 @@ class _Common(TypedDict, total=False):
     storage_options: StorageOptions | None
     threads: int | None
     progress: Progress | None
+    as_model: bool  # in a pull, these three are of the seed
+    files: StrPath | None
+    model: str | None
 
 
 class PushOptions(_Common, total=False):
@@ -50,6 +55,10 @@ class PullOptions(_Common, total=False):
     in_place: bool
     trust: Keys
     switch: bool
+
+
+def model_view(options: _Common, locate: Locator) -> AsModel:
+    return AsModel.of(options.get("as_model", False), options.get("files"), options.get("model"), locate)
 
 
 def refuse_unknown(options: Mapping[str, object], kind: type[_Common]) -> None:

@@ -8,30 +8,33 @@ from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.pulled_folder import PulledFolder
+from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.reading import SaveReader
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.version_writer import PushResult, Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
-from pulse_cli.saves.reading import SaveReader
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.opening import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
-from pulse_cli.sync.options import PushOptions, refuse_unknown
+from pulse_cli.sync.options import PushOptions, model_view, refuse_unknown
 
 
 def push(checkpoint: StrPath, url: Url, *, step: int | None = None, **options: Unpack[PushOptions]) -> PushResult:
     """Publish a checkpoint as the next version of a stream, which the first push creates.
 
-    Without a `step`, it is the head's plus one. `anchor_every=0` makes no anchor after the first.
+    Without a `step`, it is the one that a trainer's save states, or else the head's plus one.
+    `anchor_every=0` makes no anchor after the first.
     What must not be handed on raises InputError, unless one of the `allow` options names it.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     """
     setup = PushSetup(url, options)
     check_apart(checkpoint, url)
     with setup.locator() as locate:
-        target, left_out = setup.reader.open(locate(checkpoint))
+        reader, place = setup.reader(locate), locate(checkpoint)
+        target, left_out = reader.open(place)
+        step = reader.step_of(place) if step is None else step
         with setup.publisher() as publisher:
             return replace(publisher.publish(target, step, Rewind.asked(setup.rewind)).result(), left_out=left_out)
 
@@ -44,7 +47,7 @@ class PushSetup:
         self._url, self._options, self._storage = url, options, options.get("storage_options")
         self._threads = Threads(options.get("threads"), options.get("progress"))
         self.rewind = options.get("rewind", False)
-        gate = Gate(
+        self.gate = Gate(
             allow_files=options.get("allow_files", ()),
             allow_secrets=options.get("allow_secrets", ()),
             training_state=options.get("training_state", False),
@@ -52,14 +55,18 @@ class PushSetup:
             allow_nan=options.get("allow_nan", False),
             refuse_nan=options.get("refuse_nan", False),
         )
+
+    def reader(self, locate: Locator) -> SaveReader:
+        options, view = self._options, model_view(self._options, locate)
         include, exclude = as_globs(options.get("include", ())), as_globs(options.get("exclude", ()))
-        self.reader = SaveReader(options.get("cast"), as_globs(options.get("keep", ())), include, exclude, gate)
+        cast, keep = options.get("cast"), as_globs(options.get("keep", ()))
+        return SaveReader(cast, keep, include, exclude, self.gate, view, is_for_engines=True)
 
     def locator(self) -> Locator:
         return Locator(self._storage, self._threads.count, beside=self._url)
 
     def publisher(self) -> contextlib.AbstractContextManager[VersionWriter[Checkpoint]]:
-        options, gate = self._options, self.reader.gate
+        options, gate = self._options, self.gate
         anchor_every, sign_key, base = options.get("anchor_every"), options.get("sign_key"), options.get("base")
         return opened_publisher(self._url, self._storage, anchor_every, sign_key, self._threads, gate, base)
 

@@ -14,15 +14,16 @@ from typing import Unpack
 from pulse_cli.checkpoints import casting
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import fingerprint_of
+from pulse_cli.checkpoints.listing import as_globs
 from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.monitor import Monitor
 from pulse_cli.formats.errors import ConflictError, DamagedError, HeldError, InputError, RefusedError, SetupError
 from pulse_cli.formats.stream import Version
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.reading import SaveReader
+from pulse_cli.inputs.series import Save, Series
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
-from pulse_cli.saves.reading import SaveReader
-from pulse_cli.saves.series import Save, Series
 from pulse_cli.stores.urls import Url, is_url, scheme_of
 from pulse_cli.streams.outlines import stored_outline
 from pulse_cli.sync.options import PushOptions
@@ -46,7 +47,7 @@ def watch(
     metrics: str | None = None,
     **options: Unpack[PushOptions],
 ) -> Iterator[PushResult]:
-    """Push each subfolder once it is whole and has not changed for `settle` seconds.
+    """Push each save, a subfolder or a file, once it is whole and has not changed for `settle` seconds.
 
     Its name gives its step; `step_pattern` is a regular expression with a group for it. Files that come late
     are sent too, and a trainer that restarts from an earlier step is followed. `rewind` lifts a hold that
@@ -54,15 +55,16 @@ def watch(
     The other options are those of `push`, and `metrics` is as for `follow`.
     """
     setup = PushSetup(url, options)
-    casting.check_cast(setup.reader.cast, setup.reader.keep)
+    casting.check_cast(options.get("cast"), as_globs(options.get("keep", ())))
     if is_url(folder) and scheme_of(str(folder)) == "hf":
         raise InputError("a model on the hub has no saves to watch")
     monitor = Monitor()
     monitor.problem = "it has not reached the store yet"
     with contextlib.ExitStack() as stack:
         locate = stack.enter_context(setup.locator())
-        series = Series(locate(folder), setup.reader, settle, step_pattern)
-        watcher = _Watcher(series, setup.reader, stack.enter_context(setup.publisher()), setup.rewind, monitor)
+        reader = setup.reader(locate)
+        series = Series(locate(folder), reader, settle, step_pattern)
+        watcher = _Watcher(series, reader, stack.enter_context(setup.publisher()), setup.rewind, monitor)
         stack.enter_context(monitor.serving(metrics, lambda: monitor.problem or watcher.problem))
         yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
         yield from (published.committed for published in watcher.unreported)

@@ -1,7 +1,6 @@
 """Divides a model into lanes, and decides which rank sends what to which. The leader does it once for a model."""
 
 import functools
-import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ import xxhash
 from pulse_cli.checkpoints.casting import fp8_choice, fp8_view
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, literal, safetensors_file
 from pulse_cli.checkpoints.contents import Zeros, read_all
+from pulse_cli.checkpoints.indexes import index_text, shard_name
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import compact_json
 from pulse_cli.formats.layout import Spec
@@ -81,7 +81,7 @@ def _lane_plans(
     plans = []
     for number, specs in enumerate(lanes, 1):
         quantised = None if chosen is None else sorted(spec.name for spec in specs if spec.name in chosen)
-        shard = path.replace(".safetensors", f"-{number:05}-of-{len(lanes):05}.safetensors")
+        shard = shard_name(path, number, len(lanes))
         plans.append(LanePlan(path if is_one_file else shard, specs, quantised))
     return plans
 
@@ -159,9 +159,7 @@ def with_index(
     """The side files of the lanes as a sharded folder, with an index as transformers writes it."""
     if lanes[0].path == path:
         return side_files
-    places = {spec.name: lane.path for lane in lanes for spec in lane.specs}
-    index = {"metadata": {"total_size": sum(spec.size for lane in lanes for spec in lane.specs)}, "weight_map": places}
-    side_files = side_files | {f"{path}.index.json": (json.dumps(index, indent=2, sort_keys=True) + "\n").encode()}
+    side_files = side_files | {f"{path}.index.json": index_text({lane.path: lane.specs for lane in lanes})}
     if fp8_keep is None:
         return side_files
     # The view mends the config and the index, for which it needs the tensors' names but not their bytes.

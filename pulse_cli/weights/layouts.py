@@ -142,11 +142,7 @@ class Layouts:
         return Layout(tensors, self._learned(key, weights, lambda: traced(convert, places, tensors)), convert)
 
     def _pretrained(self, model: Any, tensors: list[Named], key: object, convert: Conversion) -> Layout:
-        def learn() -> list[Group]:
-            places = pretrained.saved_places(model, tensors)
-            return _with_tied_names(traced(convert, places, tensors), convert, tensors)
-
-        return Layout(tensors, self._learned(key, model, learn), convert)
+        return Layout(tensors, self._learned(key, model, lambda: pretrained_groups(model, tensors, convert)), convert)
 
     def _remember(self, weights: Weights, tensors: list[Named]) -> None:
         mapping = getattr(transformers_model(weights), "_weight_conversions", None)
@@ -167,8 +163,9 @@ class Layouts:
         return self._groups[key]
 
 
-def _with_tied_names(groups: list[Group], convert: Conversion, tensors: list[Named]) -> list[Group]:
-    """Another writer may have saved a tied tensor under its other names."""
+def pretrained_groups(model: Any, tensors: list[Named], convert: Conversion) -> list[Group]:
+    """A tied tensor has all its names, since another writer may have saved it under any."""
+    groups = traced(convert, pretrained.saved_places(model, tensors), tensors)
     single = {min(group.held.values()): group for group in groups if group.tiles and len(group.pieces) == 1}
     others = {name: place for place, group in single.items() for name in tensors[place].names if name not in group.held}
     for other in traced(convert, others, tensors) if others else ():

@@ -105,9 +105,12 @@ def model_of(config: bytes) -> Any:
         torch.device("meta"),
     ):
         import transformers
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
         fields = json.loads(config)
-        if issubclass(kind := getattr(transformers, fields["architectures"][0]), transformers.PreTrainedModel):
+        # A model that was built from its config, and not loaded, does not name its class there.
+        names = fields.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[fields["model_type"]]]
+        if issubclass(kind := getattr(transformers, names[0]), transformers.PreTrainedModel):
             return kind(kind.config_class.from_dict(fields))
     return None
 

@@ -52,7 +52,7 @@ def test_diff_of_two_files_imports_only_what_it_uses(steps):
     assert outside <= {"pulse_cli", "numpy", "typer", "click", "xxhash", "zstandard"}
     assert not added & {"zipfile", "pickletools", "hashlib", "socket", "asyncio", "importlib.metadata", "random"}
     unused = ("commands.loco", "commands.sync", "checkpoints.casting", "formats.records", "stores.store")
-    assert "pulse_cli.patches.diff" in added
+    assert "pulse_cli.files.diff" in added
     assert not added & {f"pulse_cli.{name}" for name in unused}
 
 

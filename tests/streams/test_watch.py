@@ -13,7 +13,8 @@ import pulse_cli
 from examples.simulated import Simulation
 from pulse_cli import InputError, disk
 from pulse_cli.formats.errors import OutageError
-from pulse_cli.saves import series, step_names
+from pulse_cli.inputs import series
+from pulse_cli.saves import step_names
 from pulse_cli.stores.store import Store
 from tests.support.cli import eventually
 from tests.support.files import contents
@@ -112,7 +113,7 @@ def test_every_folder_that_is_skipped_is_named_once(watching):
     for name in ("checkpoint-10", "checkpoint-20"):  # the series stays when the trainer has deleted all of it
         shutil.rmtree(f"saves/{name}")
     assert watcher.pushed() == []
-    assert "no subfolder" in watcher.said()
+    assert "no save with a step" in watcher.said()
 
 
 def test_a_pattern_reads_the_other_names(watching):

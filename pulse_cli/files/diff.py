@@ -4,15 +4,16 @@ from typing import get_args
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, list_files
+from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.formats.blocks import Codec
 from pulse_cli.formats.errors import InputError
+from pulse_cli.inputs.locating import Locator
 from pulse_cli.patches.encoding import encode_patch
 from pulse_cli.patches.locations import Location, patch_output
 from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.saves.gate import Gate
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, is_url
 
 log = logging.getLogger("pulse")
@@ -26,6 +27,9 @@ def diff(
     cast: str | None = None,
     keep: Globs = (),
     codec: Codec = "context",
+    as_model: bool = False,
+    files: StrPath | None = None,
+    model: str | None = None,
     include: Globs = (),
     exclude: Globs = (),
     allow_files: Globs = (),
@@ -44,16 +48,17 @@ def diff(
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
     pool = Threads(threads, progress)
     gate = Gate(allow_files, allow_secrets, training_state=True)
-    selection = gate.selection(include, exclude)
     with Locator(storage_options, pool.count, beside=out) as locate:
         places = locate(base), locate(target)
-        old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
-        if places[1].is_dir():
-            present, chosen = list_files(places[1]), Selection(selection.include, selection.exclude)
-            if left_out := [path for path in present if path in chosen and path not in selection]:
-                log.info("%s", gate.note_on(left_out))
-            if not allow_missing:
-                _check_whole(new, present)
+        models = None
+        if cast or as_model or files is not None or model is not None:
+            from pulse_cli.inputs.reading import AsModel, SaveReader  # it would slow a plain diff
+
+            view, of_models = AsModel.of(as_model, files, model, locate), Gate(allow_files, allow_missing=allow_missing)
+            reader = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), of_models, view)
+            if any(map(reader.reads_as_model, places)):
+                models = [reader.open_uncast(place)[0] for place in places]
+        old, new = models or _as_they_lie(places, gate, gate.selection(include, exclude), allow_missing)
         gate.check_files(new)
         if is_url(out) and any(str(file.path) == out for file in (*old.inputs, *new.inputs)):
             raise InputError(f"the output {out} is one of the inputs")
@@ -64,6 +69,19 @@ def diff(
         with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
             encoded = encode_patch(old, new, write, pool, codec)
     return summarize(*encoded[:3])
+
+
+def _as_they_lie(
+    places: tuple[Place, Place], gate: Gate, selection: Selection, allow_missing: bool
+) -> list[Checkpoint]:
+    old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
+    if places[1].is_dir():
+        present, chosen = list_files(places[1]), Selection(selection.include, selection.exclude)
+        if left_out := [path for path in present if path in chosen and path not in selection]:
+            log.info("%s", gate.note_on(left_out))
+        if not allow_missing:
+            _check_whole(new, present)
+    return [old, new]
 
 
 def _check_whole(target: Checkpoint, present: list[str]) -> None:

@@ -1,6 +1,7 @@
 """A series is the saves that one trainer leaves in one folder."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -17,15 +18,18 @@ from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.places import Place, anew
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.wording import option
+from pulse_cli.inputs.reading import SaveReader
 from pulse_cli.saves import step_names
 from pulse_cli.saves.gate import PRIVATE
-from pulse_cli.saves.reading import SaveReader
+from pulse_cli.saves.models import TrainerSave
 
 log = logging.getLogger("pulse")
 
 _MARKERS_BESIDE = ("-unfinished", ".unfinished", ".incomplete")  # NeMo writes the first
 _MARKER_INSIDE = re.compile(r"(^|[-_./])(unfinished|incomplete)(\.txt)?$|\.(tmp|part|partial)$|(^|/)\.tmp\w{6}$", re.I)
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron and verl write a step there once its save is whole
+_LATEST = "latest"  # DeepSpeed writes the name of a save there once that is whole
+_PART_OF_A_SAVE = re.compile(r"-of-|rank|^consolidated\.|^adapter_|\.distcp$")
 _LONG_UNSETTLED = 600.0  # seconds
 _NEWEST_LOOKED_AT, _OLDER_LOOKED_AT = 32, 64  # saves a look; the older ones take turns
 _GLANCE = 200  # entries of a folder that is no save, which may be a large tree of logs
@@ -39,7 +43,7 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Save:
-    """A folder at one moment. `files` are those that would be published, and marks of being unfinished."""
+    """A folder or a file at one moment. `files` are those that would be published, and marks of being unfinished."""
 
     path: Place
     step: int
@@ -72,6 +76,7 @@ class Series:
         self._chosen_files = Selection(reader.include, reader.exclude)
         self._watched = replace(reader.selection, unasked=PRIVATE)
         self._pattern = None if step_pattern is None else step_names.StepPattern(step_pattern)
+        self._recorded_step = functools.lru_cache(lambda file, _: TrainerSave(file, Selection()).recorded_step())
         self._example: str | None = None  # a name of the series, once that is certain
         self._sightings: dict[Place, _Sighting] = {}
         self._said: dict[Place, tuple[int, str]] = {}
@@ -116,7 +121,7 @@ class Series:
         if by_step:
             self._said.pop(self._root, None)
         else:
-            message = f"{self._root} has no subfolder with a step in its name yet; waiting for one"
+            message = f"{self._root} has no save with a step in its name yet; waiting for one"
             self._say(self._root, logging.WARNING, message)
         return list(by_step.values())
 
@@ -135,6 +140,10 @@ class Series:
         with contextlib.suppress(OSError, ValueError):
             if (finished := int((self._root / _TRACKER).read_bytes())) < save.step:
                 raise InputError(f"{_TRACKER} says that the last finished step is {finished}")
+        with contextlib.suppress(OSError, ValueError):
+            latest = self._found.get((self._root / _LATEST).read_bytes().decode().strip())
+            if latest and latest.step < save.step and any(name.endswith("_model_states.pt") for name in names):
+                raise InputError(f"{_LATEST} says that the last finished save is {latest.path.name}")
 
     def pass_over(self, path: Place, reason: str | PulseError, level: int = logging.WARNING) -> None:
         hint = f"; {reason.hint}" if isinstance(reason, PulseError) and reason.hint and level > logging.INFO else ""
@@ -155,8 +164,10 @@ class Series:
                     self.pass_over(path, "its name marks it as temporary", logging.INFO)
             elif path.is_dir():
                 return self._save_in(path)
-            elif _is_weights_file(path):
-                self.pass_over(path, "it is a file, and only subfolders are saves")
+            elif (
+                _is_weights_file(path) and not _PART_OF_A_SAVE.search(path.name) and path.name in self._reader.selection
+            ):
+                return self._save_that_is(path)
         except FileNotFoundError:  # the trainer is deleting or renaming it
             pass
         except (OSError, InputError) as error:
@@ -174,6 +185,22 @@ class Series:
         files = _stamps(folder, self._is_watched)
         published = frozenset(f for f in files if f.name in self._reader.selection or _MARKER_INSIDE.search(f.name))
         return Save(folder, step, published, self._has_settled(folder, files))
+
+    def _save_that_is(self, file: Place) -> Save | None:
+        status = file.stat()
+        files = frozenset([Stamp(file.name, status.st_size, status.st_mtime_ns)])
+        try:
+            step = (
+                self._pattern.step_in(file.name)
+                if self._pattern
+                else step_names.step_in(file.name.removesuffix(file.suffix))
+            )
+        except InputError as error:
+            if self._pattern or (recorded := self._recorded_step(file, files)) is None:
+                self.pass_over(file, error, logging.INFO if self._pattern else logging.WARNING)
+                return None
+            step = recorded
+        return Save(file, step, files, self._has_settled(file, files))
 
     def _is_watched(self, name: str) -> bool:
         """A log that keeps growing holds up nothing."""

@@ -3,11 +3,11 @@ from dataclasses import dataclass
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.hashing import scan
 from pulse_cli.checkpoints.reading import StrPath, open_checkpoint
+from pulse_cli.inputs.locating import Locator
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Threads
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions
 
 

@@ -7,10 +7,10 @@ from pulse_cli.checkpoints.hashing import fingerprint_of
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.places import Place
 from pulse_cli.checkpoints.reading import open_checkpoint
+from pulse_cli.inputs.locating import Locator
 from pulse_cli.patches.locations import Location, local_path, names_patch, opened_patch
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
 from pulse_cli.pools import Progress, Threads
-from pulse_cli.stores.locating import Locator
 from pulse_cli.stores.urls import StorageOptions, scheme_of
 
 

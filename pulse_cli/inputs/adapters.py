@@ -1,0 +1,77 @@
+"""The state dict of a PEFT model as that of the model which merging its LoRA gives."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pulse_cli.formats.errors import InputError
+from pulse_cli.saves.sharded import Whole, Wholes
+
+SETTINGS = ("adapter_config.json", "lora_train_meta.json")  # PEFT's and verl's
+
+_FACTOR = re.compile(r"(.*)\.lora_(embedding_)?A\.([^.]+)(\.weight)?")
+_TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
+_HINT = "publish from the trainer, where PEFT itself merges it"
+
+
+def base_name(name: str) -> str:
+    """What the tensor is called once the adapter is gone."""
+    if "base_model.model." not in name and ".base_layer." not in name:
+        return name
+    name = _TRAINED_COPY.sub("", name.replace("base_model.model.", "", 1))
+    return ".".join(part for part in name.split(".") if part != "base_layer")
+
+
+def merged(tensors: Wholes, settings: Mapping[str, Any], label: object) -> Wholes:
+    """Whatever else an adapter has, such as DoRA's magnitudes, stays, and so fits no model."""
+    plain = {name: whole for name, whole in tensors.items() if ".original_module." not in name}
+    factors = list(filter(None, map(_FACTOR.fullmatch, tensors)))
+    if len(names := {factor[3] for factor in factors}) > 1:
+        raise InputError(f"{label} has the adapters {' and '.join(sorted(names))}", hint=_HINT)
+    for factor in factors:
+        down, up = plain.pop(factor[0]), plain.pop(re.sub(r"A(?=\.[^.]+(\.weight)?$)", "B", factor[0]), None)
+        below = re.compile(rf"{re.escape(factor[1])}(\.base_layer)+\.[^.]+")
+        fits = [
+            (name, form)
+            for name in (filter(below.fullmatch, plain) if up else ())
+            if up and (form := _form(plain[name], down, up, bool(factor[2]), settings))
+        ]
+        if not up or len(fits) != 1:
+            detail = "the save lacks the weight that it adds to" if not fits else "it fits two of the layer's weights"
+            raise InputError(f"cannot merge {factor[0]} of {label}", detail=detail, hint=_HINT)
+        ((name, form),) = fits
+        rank = down.shape[0] // (plain[name].shape[0] if form.endswith("experts") else 1)
+        from pulse_cli.weights.reworking import with_lora
+
+        plain[name] = with_lora(plain[name], down, up, _scaling(settings, rank, label), form)
+    if unmerged := next((name for name in plain if ".lora_" in name), None):
+        raise InputError(f"cannot merge {unmerged} of {label}", detail="it is no plain LoRA", hint=_HINT)
+    return {base_name(name): whole for name, whole in plain.items()}
+
+
+def _form(weight: Whole, down: Whole, up: Whole, is_embedding: bool, settings: Mapping[str, Any]) -> str | None:
+    """How the product of the factors lies in this weight, if it does."""
+    if len(down.shape) != 2 or len(up.shape) != 2 or down.shape[0] != up.shape[1]:
+        return None
+    product = up.shape[0], down.shape[1]
+    if weight.dtype not in ("F32", "BF16", "F16"):
+        return None
+    if len(weight.shape) == 3:
+        forms = {product: "experts", product[::-1]: "transposed experts"}
+        return forms.get(weight.shape[1:]) if len(forms) == 2 else None
+    if is_embedding or settings.get("fan_in_fan_out"):
+        return ("embedding" if is_embedding else "transposed") if weight.shape == product[::-1] else None
+    return "linear" if weight.shape == product else None
+
+
+def _scaling(settings: Mapping[str, Any], rank: int, label: object) -> float:
+    alpha = settings.get("lora_alpha")
+    if not isinstance(alpha, int | float):
+        hint = f"put its {SETTINGS[0]} into the save, or beside the config"
+        raise InputError(f"{label} has a LoRA, and does not state its lora_alpha", hint=hint)
+    if settings.get("alpha_pattern") or settings.get("alora_invocation_tokens"):
+        raise InputError(f"the LoRA of {label} is scaled by layer or by token", hint=_HINT)
+    if settings.get("r") != rank and not settings.get("rank_pattern"):
+        raise InputError(f"the LoRA of {label} has rank {rank}, and its settings say {settings.get('r')}")
+    return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
