@@ -10,6 +10,7 @@ PICKLE_BYTES = 64 << 20
 PICKLE_OPCODES = 20_000_000  # these two are about what a pickle of tensors has at PICKLE_BYTES
 PICKLE_OBJECTS = 8_000_000
 RECORD_BYTES = 64 << 20
+META_BYTES = 4096  # of a version's keys and values, which every poll of a follower reads
 JSON_VALUES = 10_000_000  # a journal lists every block of a checkpoint
 TENSORS = 1_000_000
 FILES = 100_000

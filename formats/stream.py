@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
@@ -152,6 +152,7 @@ class Version:
     restores: int | None = None  # the earlier version that a rollback has published again
     last_rollback: int = 0  # the last version up to here that is one
     names: str | None = None  # a digest of its paths and tensors' specs, which spares the next writer a look at them
+    meta: dict[str, str] = field(default_factory=dict, hash=False)  # the publisher's own notes
 
     def __post_init__(self) -> None:
         if not 1 <= self.run_start <= self.number or not (self.patch or self.anchor):

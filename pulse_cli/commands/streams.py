@@ -1,3 +1,4 @@
+import shlex
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
@@ -52,7 +53,15 @@ def _log_lines(result: "Log") -> list[str]:
     heads = ("version", "step", "time", "patch", "anchor", "changed", "saved", "")
     marks = [f"version {v.version}, step {v.step}: {v.non_finite}" for v in result.versions if v.non_finite]
     marks += [HELD] if result.held else []
-    return [*table(heads, rows, left=0), *marks, f"{size(result.saved_bytes)} saved for each follower"]
+    lines = _with_meta(table(heads, rows, left=0), result.versions)
+    return [*lines, *marks, f"{size(result.saved_bytes)} saved for each follower"]
+
+
+def _with_meta(lines: list[str], versions: "list[VersionInfo]") -> list[str]:
+    """It follows the table, where one long value widens no other row."""
+    width = max(map(len, lines))
+    pairs = [" ".join(f"{key}={shlex.quote(value)}" for key, value in v.meta.items()) for v in versions]
+    return [f"{line:{width}}  {own}" if own else line for line, own in zip(lines, ["", *pairs], strict=True)]
 
 
 def _marks(version: "VersionInfo") -> str:

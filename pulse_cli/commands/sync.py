@@ -27,6 +27,9 @@ def push(
         Option(min=0, metavar="N", help="Add an anchor every N versions, and not when it pays. 0 adds none."),
     ] = None,
     rewind: Annotated[bool, Option("--rewind", help="Allow a step that does not advance, and lift a hold.")] = False,
+    meta: Annotated[
+        list[str] | None, Option(metavar="KEY=VALUE", help="Store this with the version, for `pulse log`.")
+    ] = None,
     base: Annotated[
         str | None, Option(metavar="hf://MODEL", help="Start a new stream from this model, and upload only a patch.")
     ] = None,
@@ -78,6 +81,7 @@ def push(
         options: PushOptions = {
             "anchor_every": anchor_every,
             "rewind": rewind,
+            "meta": _pairs(meta or []),
             "base": base,
             "cast": cast,
             "keep": keep or (),
@@ -113,6 +117,13 @@ def push(
         for result in results:
             output.result(result, partial(_push_lines, result))
             output.notes(result.notes)
+
+
+def _pairs(words: list[str]) -> dict[str, str]:
+    pairs = {key: value for key, equals, value in (word.partition("=") for word in words) if equals}
+    if len(pairs) < len(words):
+        raise InputError("give each --meta as KEY=VALUE, and each key once")  # a word may be a secret
+    return pairs
 
 
 def _push_lines(result: "PushResult") -> list[str]:

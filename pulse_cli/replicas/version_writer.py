@@ -93,21 +93,28 @@ class VersionWriter(Generic[T]):
     def __exit__(self, *failure: object) -> None:
         self._background.__exit__(*failure)
 
-    def publish(self, target: T, step: int | None, rewind: Rewind = Rewind.NO) -> Published:
-        """Returns once the version is committed. A service goes on to the next without waiting for the anchor."""
+    def publish(
+        self, target: T, step: int | None, rewind: Rewind = Rewind.NO, meta: dict[str, str] | None = None
+    ) -> Published:
+        """Returns once the version is committed. A service goes on to the next without waiting for the anchor.
+
+        `meta` is what `checked_meta` gives.
+        """
         if step is not None and not 0 <= step < 1 << 62:
             raise InputError(f"a step cannot be {step}")
         with self._base.locked():
             try:
-                version, info = self._add_version(target, step, rewind)
+                version, info = self._add_version(target, step, rewind, meta or {})
             except DecodeError:  # the base is not what it should be
                 self._base.distrust(target)
-                version, info = self._add_version(target, step, rewind)
+                version, info = self._add_version(target, step, rewind, meta or {})
             if info is None and version.anchor_due and not self._is_anchored(version):
                 self._base.distrust(target)  # it may be why the anchor is missing
             return Published(self._result(version, info), self._start_anchor(version, target))
 
-    def _add_version(self, target: T, step: int | None, rewind: Rewind) -> tuple[Version, PatchInfo | None]:
+    def _add_version(
+        self, target: T, step: int | None, rewind: Rewind, meta: dict[str, str]
+    ) -> tuple[Version, PatchInfo | None]:
         """The info is None if the head already was this checkpoint."""
         for _ in range(_RACES):
             head, number = self._head(rewind)
@@ -117,7 +124,7 @@ class VersionWriter(Generic[T]):
             is_needed = head is None or rewind is Rewind.ROLLBACK or self.stream.is_held(head)
             if head and step is not None and step <= head.step:
                 pushed = self._base.fingerprint(target) if step == head.step else None
-                if pushed == head.fingerprint and not is_needed:
+                if pushed == head.fingerprint and not is_needed and meta in ({}, head.meta):
                     self._keep_repeated(target, head)
                     return head, None
                 if not rewind and not (pushed and pushed.weights == head.weights):  # or only its files are mended
@@ -127,7 +134,7 @@ class VersionWriter(Generic[T]):
                     )
             if head:
                 self._writer.check_may_follow(head)
-            if outcome := self._race_for(number, head, target, step, is_needed or step is not None):
+            if outcome := self._race_for(number, head, target, step, meta, is_needed or step is not None):
                 return outcome
         raise ConflictError(f"other pushes to {self.stream.url} keep coming first")
 
@@ -157,7 +164,7 @@ class VersionWriter(Generic[T]):
         return None, last + 1
 
     def _race_for(
-        self, number: int, head: Version | None, target: T, step: int | None, is_needed: bool
+        self, number: int, head: Version | None, target: T, step: int | None, meta: dict[str, str], is_needed: bool
     ) -> tuple[Version, PatchInfo | None] | None:
         """None if another writer has taken the number."""
         names = self._checked_names(target, head)
@@ -165,12 +172,17 @@ class VersionWriter(Generic[T]):
         key = self._writer.new_key(number, "patch" if is_patch else "anchor")
         upload = self._base.upload(target, key, is_patch=is_patch)
         if head and not is_needed and is_patch and upload.info.files_digest == head.files:
-            self._writer.discard(upload.stored)
-            return head, None
+            if meta in ({}, head.meta):
+                self._writer.discard(upload.stored)
+                return head, None
+            step = head.step  # new notes make no new step
         if upload.base and 2 * upload.stored.size > upload.info.target_bytes:
             log.warning("%s is far from these weights, so it saves little; is it the right base?", upload.base.url)
         is_anchored = head is not None and self._is_anchored(head)
-        version = replace(self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored), names=names)
+        version = self._writer.describe(head, number, step, upload, is_head_anchored=is_anchored)
+        if head and not meta and (version.step, version.weights) == (head.step, head.weights):
+            meta = head.meta  # only its files are mended
+        version = replace(version, names=names, meta=meta)
         if self._is_owing() and not version.anchor:
             version = replace(version, anchor_due=True)
         if not self._writer.commit(version):

@@ -3,13 +3,13 @@
 import logging
 import os
 import posixpath
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulse_cli.checkpoints.checkpoint import Checkpoint
+from pulse_cli.checkpoints.checkpoint import Checkpoint, literal
 from pulse_cli.checkpoints.completeness import refuse_any
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs, matches
 from pulse_cli.checkpoints.training_state import TRAINING_STATE
@@ -79,6 +79,17 @@ class Gate:
             if not matches(name, self.allow_secrets) and (secret := secret_in(name, segments)):
                 hint = f"take it out of the save, or send it all the same by {option('allow_secrets', name)}"
                 raise RefusedError(f"{checkpoint.shown(path)} holds {secret}", hint=hint)
+
+    def check_meta(self, meta: Mapping[str, str]) -> None:
+        """`allow_secrets` names a pair by its key."""
+        for key, value in meta.items():
+            if matches(key, self.allow_secrets):
+                continue
+            if secret := secret_in("", [literal(key.encode())]):
+                raise RefusedError(f"a key of {option('meta')} is {secret}")
+            if secret := secret_in("", [literal(f"{key}={value}".encode(errors="replace"))]):
+                hint = f"leave it out, or send it all the same by {option('allow_secrets', key)}"
+                raise RefusedError(f"the value of {key} in {option('meta')} holds {secret}", hint=hint)
 
     def check_links(self, root: Path, paths: Collection[str]) -> None:
         """A file may be a link, as in the hub's cache. A linked folder brings along whatever comes to lie in it."""

@@ -36,6 +36,7 @@ class VersionInfo:
     restores: int | None = None
     abandoned: bool = False
     base: str | None = None
+    meta: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *
         restores=version.restores,
         abandoned=is_abandoned,
         base=version.base.url if version.base else None,
+        meta=version.meta,
     )
 
 

@@ -9,6 +9,7 @@ from pulse_cli.inputs.locating import Locator
 from pulse_cli.inputs.reading import AsModel
 from pulse_cli.pools import Progress
 from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.streams.meta import Meta
 from pulse_cli.streams.stream import Keys
 
 
@@ -26,6 +27,7 @@ class PushOptions(_Common, total=False):
 
     anchor_every: int | None
     rewind: bool
+    meta: Meta | None
     base: str | None
     cast: str | None
     keep: Globs

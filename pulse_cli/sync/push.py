@@ -16,6 +16,7 @@ from pulse_cli.replicas.version_writer import PushResult, Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.opening import check_apart
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.meta import checked_meta
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.sync.options import PushOptions, model_view, refuse_unknown
@@ -28,6 +29,7 @@ def push(checkpoint: StrPath, url: Url, *, step: int | None = None, **options: U
     `anchor_every=0` makes no anchor after the first.
     What must not be handed on raises InputError, unless one of the `allow` options names it.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
+    `meta` is stored with the version, and `log` gives it back as text.
     """
     setup = PushSetup(url, options)
     check_apart(checkpoint, url)
@@ -36,7 +38,8 @@ def push(checkpoint: StrPath, url: Url, *, step: int | None = None, **options: U
         target, left_out = reader.open(place)
         step = reader.step_of(place) if step is None else step
         with setup.publisher() as publisher:
-            return replace(publisher.publish(target, step, Rewind.asked(setup.rewind)).result(), left_out=left_out)
+            published = publisher.publish(target, step, Rewind.asked(setup.rewind), setup.meta)
+            return replace(published.result(), left_out=left_out)
 
 
 class PushSetup:
@@ -55,6 +58,7 @@ class PushSetup:
             allow_nan=options.get("allow_nan", False),
             refuse_nan=options.get("refuse_nan", False),
         )
+        self.meta = checked_meta(options.get("meta"), self.gate)
 
     def reader(self, locate: Locator) -> SaveReader:
         options, view = self._options, model_view(self._options, locate)

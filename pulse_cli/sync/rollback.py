@@ -65,7 +65,7 @@ def rollback(
         if (old.files, old.step) == (head.files, head.step) and writer.stream.is_held(head):
             return RollbackResult(writer.stream.url, head.number, head.step, head.weights, old.number, False, None)
         with VersionWriter(writer, _Head(writer, pool), pool) as publisher:
-            done = publisher.publish(old, old.step, Rewind.ROLLBACK).committed
+            done = publisher.publish(old, old.step, Rewind.ROLLBACK, old.meta).committed
         _warn_of_tags(writer.stream)
     return RollbackResult(done.url, done.version, done.step, done.digest, old.number, True, done.patch_bytes)
 

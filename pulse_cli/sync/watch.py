@@ -64,7 +64,7 @@ def watch(
         locate = stack.enter_context(setup.locator())
         reader = setup.reader(locate)
         series = Series(locate(folder), reader, settle, step_pattern)
-        watcher = _Watcher(series, reader, stack.enter_context(setup.publisher()), setup.rewind, monitor)
+        watcher = _Watcher(series, reader, stack.enter_context(setup.publisher()), setup, monitor)
         stack.enter_context(monitor.serving(metrics, lambda: monitor.problem or watcher.problem))
         yield from poll(partial(monitor.attempt, watcher.next_result), interval, stop)
         yield from (published.committed for published in watcher.unreported)
@@ -74,9 +74,14 @@ class _Watcher:
     """Decides what each save is to the stream: its next step, more files for its head, a restart, or the past."""
 
     def __init__(
-        self, series: Series, reader: SaveReader, publisher: VersionWriter[Checkpoint], rewind: bool, monitor: Monitor
+        self,
+        series: Series,
+        reader: SaveReader,
+        publisher: VersionWriter[Checkpoint],
+        setup: PushSetup,
+        monitor: Monitor,
     ) -> None:
-        self._series, self._reader, self._monitor = series, reader, monitor
+        self._series, self._reader, self._monitor, self._meta = series, reader, monitor, setup.meta
         self._publisher, self._stream, self._threads = publisher, publisher.stream, publisher.threads
         self.unreported: deque[Published] = deque()
         self._saves: list[Save] = []
@@ -84,7 +89,7 @@ class _Watcher:
         self._refused: set[Save] = set()  # by the gate, which may take a whole upload to tell again
         self._refusal: str | None = None  # the last, until a version is published
         self._hold: str | None = None
-        self._may_lift, self._liftable = rewind, ""  # the id of the rollback that `rewind` is for
+        self._may_lift, self._liftable = setup.rewind, ""  # the id of the rollback that `rewind` is for
         self._idle: tuple[list[Save], Version | None] | None = None  # what the last look found nothing to do in
         self._waiting: list[float] = []  # the times of the saves that are past the head
         self._given_up: set[Save] = set()  # with weights that a rollback has abandoned
@@ -282,7 +287,7 @@ class _Watcher:
         start = time.monotonic()
         lifts = self._liftable and (head := self._stream.head()) and head.id == self._liftable and head.restores
         rewind = Rewind.ON_PURPOSE if lifts else Rewind.RESTART if may_go_back else Rewind.NO
-        result, anchor = self._publisher.publish(target, save.step, rewind)
+        result, anchor = self._publisher.publish(target, save.step, rewind, self._meta)
         self._refusal, self._liftable = None, ""
         if result.pushed and self._monitor.metrics:
             self._monitor.metrics.updated({"push": time.monotonic() - start})

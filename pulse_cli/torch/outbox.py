@@ -27,6 +27,7 @@ class Parcel:
     captured: Captured | None
     step: int | None
     rewind: Rewind
+    meta: dict[str, str] = field(default_factory=dict)
     side_files: dict[str, bytes] | None = None
     futures: list[Future[PushResult]] = field(default_factory=list)
     since: float = field(default_factory=time.monotonic)
@@ -40,7 +41,7 @@ class Parcel:
 
 
 def combined(parcels: Sequence[Parcel]) -> Parcel:
-    """The newest weights and step, in place of all."""
+    """The newest weights, step and meta, in place of all."""
     captures = [parcel.captured for parcel in parcels if parcel.captured is not None]
     return replace(
         parcels[-1],

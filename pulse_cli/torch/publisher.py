@@ -19,6 +19,7 @@ from pulse_cli.pools import Threads
 from pulse_cli.replicas.version_writer import PushResult, Rewind
 from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.streams.meta import Meta
 from pulse_cli.streams.public_bases import check_is_public
 from pulse_cli.streams.stream import opened_stream
 from pulse_cli.streams.writer import StreamWriter
@@ -103,19 +104,24 @@ class Publisher:
                 raise
             log.warning("the last upload failed too: %s", error)
 
-    def publish(self, weights: Yielding, step: int | None = None, *, rewind: bool = False) -> Future[PushResult] | None:
+    def publish(
+        self, weights: Yielding, step: int | None = None, *, rewind: bool = False, meta: Meta | None = None
+    ) -> Future[PushResult] | None:
         """Returns once the weights are captured, and waits first if `max_pending` uploads are under way.
 
         An earlier upload's failure is raised here, before anything is captured: call again to go on.
         Without a group, ranks that do not upload get None.
+        `meta` is stored with the version, as by `push`. In a group, only the first rank's counts.
         """
-        return self._publish(weights, step, Rewind.asked(rewind))
+        return self._publish(weights, step, Rewind.asked(rewind), meta)
 
-    def _publish(self, weights: Yielding, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
+    def _publish(
+        self, weights: Yielding, step: int | None, rewind: Rewind, meta: Meta | None = None
+    ) -> Future[PushResult] | None:
         if self._is_closed:
             raise InputError("this publisher is closed")
         with self._lock:
-            upload = self._sender.publish(policy_in(weights), step, rewind)
+            upload = self._sender.publish(policy_in(weights), step, rewind, meta)
             if upload and not self._is_in_group:
                 self._last_upload = upload
                 _awaited.add(self)

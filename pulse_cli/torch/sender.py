@@ -15,6 +15,7 @@ from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import Base, ReplicaBase
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
+from pulse_cli.streams.meta import Meta, checked_meta
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.torch.capture import Capture, Captured
 from pulse_cli.torch.lanes import GroupBase, OwnLanes
@@ -58,16 +59,18 @@ class Sender:
         self._lanes = OwnLanes(settings.writer, settings.threads, self._fp8_keep, orders, anchors)
         self._role = _Leader(settings, orders, self._lanes) if team.is_leader else _Member(orders, self._lanes)
         self._described = "", dict[str, bytes]()
-        self.flush = self._role.flush
+        self._gate, self.flush = settings.writer.gate, self._role.flush
 
-    def publish(self, weights: Yielding, step: int | None, rewind: Rewind) -> Future[PushResult] | None:
+    def publish(
+        self, weights: Yielding, step: int | None, rewind: Rewind, meta: Meta | None
+    ) -> Future[PushResult] | None:
         if not self._in_lanes and dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank:
             self._capture.assist(weights)
             return None
         with self._team.abandoned_on(KeyboardInterrupt):  # the others have gone on without this rank
             self._team.meet("publish with an iterator" if is_iterator(weights) else "publish")
             try:
-                path = self._team.on_line(_WAITS).lead(partial(self._get_ready, weights))
+                path, pairs = self._team.on_line(_WAITS).lead(partial(self._get_ready, weights, meta))
             except Exception:
                 self._role.forget_failure()
                 self._capture.assist(weights)  # the other ranks may be waiting for this one
@@ -75,7 +78,7 @@ class Sender:
             if self._lanes.is_damaged:
                 self._capture.reset()
             try:
-                return self._post(self._capture.take(weights, path), step, rewind)
+                return self._post(self._capture.take(weights, path), step, rewind, pairs)
             except BaseException:
                 self._capture.reset()
                 raise
@@ -87,16 +90,17 @@ class Sender:
         with self._lanes.background, self._team.abandoned_on(KeyboardInterrupt):
             self._role.close()
 
-    def _get_ready(self, weights: Yielding) -> str:
-        """On the leader. Gives the name of the weights' file."""
+    def _get_ready(self, weights: Yielding, meta: Meta | None) -> tuple[str, dict[str, str]]:
+        """On the leader. Gives the name of the weights' file, and the meta to store."""
+        pairs = checked_meta(meta, self._gate)
         check_is_not_split(weights)  # before anything reads a state dict that the other ranks would have to gather
         self._role.make_room()
         self._described = self._folder.describe(weights if isinstance(weights, torch.nn.Module) else None)
-        return self._described[0]
+        return self._described[0], pairs
 
-    def _post(self, captured: Captured, step: int | None, rewind: Rewind) -> Future[PushResult]:
+    def _post(self, captured: Captured, step: int | None, rewind: Rewind, meta: dict[str, str]) -> Future[PushResult]:
         self._number += 1
-        parcel = Parcel(captured, step, rewind, number=self._number, oldest=self._number)
+        parcel = Parcel(captured, step, rewind, meta, number=self._number, oldest=self._number)
 
         def post() -> int:
             path, files = self._described
@@ -148,7 +152,8 @@ class _Leader:
         if parcel.captured is not None:
             self._lanes.advance(parcel.hand_over, parcel.side_files)
         whole = self._lanes.whole
-        published = self._publisher.publish(whole.target if whole else parcel.side_files, parcel.step, parcel.rewind)
+        target = whole.target if whole else parcel.side_files
+        published = self._publisher.publish(target, parcel.step, parcel.rewind, parcel.meta)
         if whole:
             whole.fold()
         self._order("settle", published.committed)
