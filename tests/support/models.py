@@ -1,3 +1,4 @@
+import tempfile
 from pathlib import Path
 
 import torch
@@ -78,3 +79,32 @@ def capturing(cast="bf16", **saving):
 
     capture = Capture(Team.of(None), Saving(cast, **saving), 1)
     return lambda weights: capture.take(weights, "model.safetensors").saved
+
+
+def tiny_dense(seed=0, dtype=torch.float32):
+    """It has biases and a head of its own, and sizes that no number of ranks divides."""
+    from transformers import AutoModelForCausalLM, Qwen2Config
+
+    torch.manual_seed(seed)
+    sizes = {"hidden_size": 32, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return AutoModelForCausalLM.from_config(Qwen2Config(vocab_size=101, num_key_value_heads=2, **sizes), dtype=dtype)
+
+
+KINDS = {"dense": tiny_dense, "tied": tiny_llama, "moe": tiny_moe}
+
+
+def check_is_the_model(save, stream, cast="bf16", **options):
+    """The save gives the tensors that a Publisher has sent to `stream`, in a folder that loads with their logits."""
+    from transformers import AutoModelForCausalLM
+
+    import pulse_cli
+
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        pushed = pulse_cli.push(save, f"{folder}/stream", as_model=True, cast=cast, **options)
+        pulse_cli.pull(f"{folder}/stream", f"{folder}/ours")
+        assert pushed.digest == pulse_cli.pull(stream, f"{folder}/theirs").digest, save
+        assert saved_bits(f"{folder}/ours") == saved_bits(f"{folder}/theirs")
+        ours, problems = AutoModelForCausalLM.from_pretrained(f"{folder}/ours", output_loading_info=True)
+        assert not any(problems.values())
+        assert logits(ours) == logits(AutoModelForCausalLM.from_pretrained(f"{folder}/theirs"))
+    return pushed

@@ -103,6 +103,11 @@ def check(trainer, has_logits):
     half = type(trainer).from_pretrained("pulled-exact", dtype=torch.bfloat16)
     check_two_versions("cast", loaded, half, cast="bf16")
     check_the_save_is_cast_alike("cast")
+    torch.save({"state_dict": {f"policy.{name}": value for name, value in loaded.state_dict().items()}}, "held.ckpt")
+    assert (
+        pulse_cli.export("held.ckpt", "view", cast="bf16", files="saved").digest
+        == pulse_cli.log("cast").versions[-1].digest
+    )
 
 
 @pytest.mark.parametrize("family", FIXED)

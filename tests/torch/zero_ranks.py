@@ -26,7 +26,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import pulse_cli
 from pulse_cli.torch import LoCo, PublishCallback, Publisher, Subscriber
-from tests.support.models import saved_bits, tiny_llama, tiny_moe
+from tests.support.models import KINDS, saved_bits, tiny_llama, tiny_moe
 
 TOKENS = torch.arange(3, 19)
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
@@ -50,10 +50,10 @@ def built(kind):
     return get_peft_model(tiny_llama(), config)
 
 
-def engine_of(model, stage, **config):
+def engine_of(model, stage, optimizer=None, **config):
     zero = {"stage": stage, "stage3_param_persistence_threshold": 100, "reduce_bucket_size": 10_000}
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": zero} | config
-    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-2)
+    optimizer = optimizer or torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], 1e-2)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
@@ -103,6 +103,19 @@ def through_the_engine(stage, kind):
                 with one_parameter_at_a_time(engine):
                     publisher.publish(engine)
         check_stream(stream, saved_when_gathered(engine.module, built(kind), lora, f"{stream}-saved"))
+
+
+def saves_and_publishes(stage, kind):
+    """One norm is frozen, and the others train in two groups."""
+    model, folder = KINDS[kind](), f"saves/{stage}-{kind}"
+    model.config.save_pretrained(f"{folder}/files")
+    groups = [[weight for weight in model.parameters() if (weight.dim() > 1) == is_matrix] for is_matrix in (0, 1)]
+    groups[0].pop().requires_grad_(False)
+    engine = engine_of(model, stage, torch.optim.AdamW([{"params": group} for group in groups], 1e-2))
+    step(engine)
+    engine.save_checkpoint(f"{folder}/save", "any-name")
+    with Publisher(f"{folder}/stream") as publisher:
+        publisher.publish(engine)
 
 
 def in_lanes(kind):
@@ -207,6 +220,8 @@ if __name__ == "__main__":
     for stage in (1, 2, 3):
         for kind in ("moe", "lora"):
             through_the_engine(stage, kind)
+        for kind in KINDS:
+            saves_and_publishes(stage, kind)
     through_the_engine(3, "experts")
     zero_3_at_any_moment()
     in_lanes("moe")
