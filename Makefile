@@ -30,11 +30,11 @@ test-gpu:
 test-floors: .venv-floors/ready
 	.venv-floors/bin/pytest tests/stores tests/streams tests/commands
 
-# Against real inference servers, which get an environment of their own.
+# Against real inference servers and trainers, which get an environment of their own.
 test-engines: .venv/ready .venv-engines/ready .tools/llama/bin/llama-server
-	.venv/bin/pytest tests/real_engines
+	.venv/bin/pytest tests/real_engines tests/real_trainers
 
-benchmark: .venv/ready .tools/llama/bin/llama-server
+benchmark: .venv/ready .venv-engines/ready .tools/llama/bin/llama-server
 	.venv/bin/pip install -q -c constraints.txt zipnn
 	PATH="$(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$$PATH" .venv/bin/python -m benchmarks
 

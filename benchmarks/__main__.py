@@ -12,6 +12,7 @@ NAMES = [
     "processes",
     "overheads",
     "gate",
+    "saves",
     "streams",
     "round_trips",
     "fleet",
