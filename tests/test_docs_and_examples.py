@@ -53,6 +53,9 @@ def test_the_commands_of_a_page_run(page, s3):
         runs.save(name, weights)
     if MODEL in page.read_text():
         save_small_language_model(Path(MODEL))
+    if "checkpoints/global_step" in page.read_text():
+        saves = [word for step in (41, 42) for word in (MODEL, f"checkpoints/global_step_{step}")]
+        run(sys.executable, "-m", "benchmarks.savers", "verl-3", *saves)
     programs = {"sh": ["sh", "-ec", TRAIN], "python": [sys.executable, "-c", ""]}
     for language in dict.fromkeys(re.findall(r"```(sh|python)\n", page.read_text())):
         *program, preamble = programs[language]

@@ -27,7 +27,7 @@ FLAGS = {flag for one in PARAMETERS for flag in one.opts + one.secondary_opts if
 
 FLAGS_OF_ENGINES = {
     *("--admin-api-key", "--api-key", "--custom-weight-loader", "--enable-lora", "--enable-metrics"),
-    *("--worker-extension-cls", "--model", "--models-dir", "--no-mmap", "--no-slots", "--timeout"),
+    *("--worker-extension-cls", "--models-dir", "--no-mmap", "--no-slots", "--timeout"),
 }
 NAMES_OF_OTHERS = re.compile(
     r"dt_bias|model_type|pulse_\w+|https?_proxy|known_hosts|\w+_proj|lm_head|inv_freq|position_ids|modules_to_not_convert|weight_map"

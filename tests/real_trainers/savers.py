@@ -149,7 +149,7 @@ def torchtitan():
         config.save_pretrained(f"{kind}/files")
         publish(adapter.to_hf(model.state_dict()), f"{kind}/stream", files=f"{kind}/files")
         check_logits_are_torchtitans(model, f"{kind}/stream")
-        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+        mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=["fsdp"])
         fully_shard(model, mesh=mesh, shard_placement_fn=lambda weight: Shard(int(len(weight) == 2)))  # gate and up
         parts = {"model_parts": [model], "optimizers": {}, "lr_schedulers": {}, "ema": None, "extra_states": {}}
         settings = CheckpointManager.Config(interval=1, keep_latest_k=0, last_save_in_hf=True)
