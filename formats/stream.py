@@ -1,9 +1,12 @@
 """The records of a stream. docs/stream-format.md specifies them."""
 
+import bisect
 import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from operator import itemgetter
 from typing import ClassVar
 
 from pulse_cli.formats.digests import Fingerprint
@@ -262,27 +265,62 @@ class Pin:
     tags_number: int
 
 
+Stretch = tuple[int, int]
+"""The first and the last of some versions in a row, of which the first has an anchor."""
+
+
+@dataclass(frozen=True)
+class ThinHistory:
+    """Stretches that stay for the versions whose steps are multiples of `every`. `last` is the newest of those."""
+
+    every: int
+    stretches: tuple[Stretch, ...] = ()  # one may go on past `last`, towards the next such version
+    last: int = 0
+
+    def __post_init__(self) -> None:
+        are_apart = all(earlier[1] < later[0] for earlier, later in pairwise(self.stretches))
+        if self.every < 1 or not are_apart or any(first > last for first, last in self.stretches):
+            raise ValueError("a thin history is not valid")
+
+    def holds(self, number: int) -> bool:
+        place = bisect.bisect_right(self.stretches, number, key=itemgetter(0))
+        return place > 0 and number <= self.stretches[place - 1][1]
+
+
 @dataclass(frozen=True)
 class Horizon:
-    """Objects of versions, or rounds, before `first_kept` may be gone, unless a stretch is `spared` for a tag."""
+    """Objects of versions, or rounds, before `first_kept` may be gone, unless they lie in one of the `stretches`."""
 
     KIND: ClassVar[str] = "Horizon"
     number: int
     first_kept: int
-    spared: tuple[tuple[int, int], ...] = ()  # each from an anchor to a tagged version
+    spared: tuple[Stretch, ...] = ()  # each from an anchor to a tagged version
     pins: tuple[Pin, ...] = ()
+    thin: ThinHistory | None = None
+
+    @property
+    def stretches(self) -> tuple[Stretch, ...]:
+        return self.spared + self.thin.stretches if self.thin else self.spared
 
     @property
     def oldest_kept(self) -> int:
-        return max(min([self.first_kept, *(first for first, _ in self.spared)]), 1)
+        return max(min([self.first_kept, *(first for first, _ in self.stretches)]), 1)
 
     def keeps(self, number: int) -> bool:
-        return number >= self.first_kept or any(first <= number <= last for first, last in self.spared)
+        if number >= self.first_kept or (self.thin and self.thin.holds(number)):
+            return True
+        return any(first <= number <= last for first, last in self.spared)
+
+    def keeps_anchor(self, number: int) -> bool:
+        """Of an `Anchor` record. In the thin history, only those stay with which a stretch starts."""
+        if self.thin and self.thin.holds(number):
+            return any(first == number for first, _ in self.stretches)
+        return self.keeps(number)
 
     def oldest_towards(self, number: int) -> int:
         """The oldest version from which all are kept up to this one. It is later than this one if that is gone."""
         oldest = number if self.keeps(number) and number < self.first_kept else self.first_kept
-        for first, last in sorted(self.spared, key=lambda stretch: stretch[1], reverse=True):
+        for first, last in sorted(self.stretches, key=lambda stretch: stretch[1], reverse=True):
             if first < oldest <= last + 1:
                 oldest = first
         return max(oldest, 1)

@@ -68,14 +68,26 @@ def prune(
     url: Url,
     *,
     keep_last: int,
+    keep_every: int | None = None,
+    drop_thin: bool = False,
     grace: float = 3600.0,
     dry_run: bool = False,
     storage_options: StorageOptions | None = None,
 ) -> PruneResult:
-    """Delete what neither the last versions or rounds need, nor those current within `grace` seconds."""
+    """Delete what neither the last versions or rounds need, nor those current within `grace` seconds.
+
+    With `keep_every`, a stream also keeps a thin history: the versions whose steps are multiples of that number.
+    The stream remembers it for later prunes, and only `drop_thin` lets go of what has been kept.
+    """
     if keep_last < 1 or grace < 0:
         raise InputError(f"{option('keep_last')} must be 1 or more, and {option('grace')} cannot be negative")
+    if keep_every is not None and not (type(keep_every) is int and 1 <= keep_every < 1 << 62):
+        hint = f"give a number of steps; {option('drop_thin', True)} ends a thin history"
+        raise InputError(f"{option('keep_every')} cannot be {keep_every}", hint=hint)
     with open_store(url, storage_options) as store:
-        if Run.exists_in(store):
-            return prune_run(Run(store), keep_last, grace, dry_run)
-        return prune_stream(Stream(store), keep_last, grace, dry_run)
+        if not Run.exists_in(store):
+            return prune_stream(Stream(store), keep_last, grace, dry_run, keep_every=keep_every, drop_thin=drop_thin)
+        if keep_every or drop_thin:
+            hint = "`pulse loco-merge --publish` puts each round on a stream, which can keep one"
+            raise InputError(f"{store.url} is a LoCo run, and a run keeps no thin history", hint=hint)
+        return prune_run(Run(store), keep_last, grace, dry_run)

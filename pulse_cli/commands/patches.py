@@ -298,6 +298,7 @@ def _is_a_patch(subject: str, base: str | None) -> bool:
 def _verdict(check: "PatchCheck | StoreCheck") -> str:
     if not isinstance(check, pulse_cli.PatchCheck):
         kept = f"{'versions' if check.kind == 'stream' else 'rounds'} {check.first_kept} to {check.head} of {check.url}"
+        kept += f", and {check.earlier:,} before them," if check.earlier else ""
         return f"{kept} {'were' if check.deep else 'can be'} rebuilt"
     if check.already_target:
         return "the patch is intact, and the base is already the target"

@@ -10,7 +10,7 @@ from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import HELD, facts, percent, plural, size, table
 
 if TYPE_CHECKING:
-    from pulse_cli import CacheInfo, Log
+    from pulse_cli import CacheInfo, Log, PruneResult
     from pulse_cli.streams.log import VersionInfo
 
 
@@ -53,6 +53,7 @@ def _log_lines(result: "Log") -> list[str]:
     heads = ("version", "step", "time", "patch", "anchor", "changed", "saved", "")
     marks = [f"version {v.version}, step {v.step}: {v.non_finite}" for v in result.versions if v.non_finite]
     marks += [HELD] if result.held else []
+    marks += [f"prune keeps the steps that are multiples of {result.keep_every}"] if result.keep_every else []
     lines = _with_meta(table(heads, rows, left=0), result.versions)
     return [*lines, *marks, f"{size(result.saved_bytes)} saved for each follower"]
 
@@ -81,32 +82,46 @@ def _changed(density: float) -> str:
 def prune(
     url: Annotated[str, Argument(metavar="URL", help="A stream or a LoCo run.")],
     keep_last: Annotated[int, Option(min=1, metavar="N", help="How many versions or rounds stay rebuildable.")],
+    keep_every: Annotated[
+        int | None, Option(metavar="N", help="Also keep the steps that are multiples of N, now and in later prunes.")
+    ] = None,
+    drop_thin: Annotated[bool, Option("--drop-thin", help="Let go of what --keep-every has kept so far.")] = False,
     grace: Annotated[str, Option(metavar="DURATION", help="Also keep what was current this recently.")] = "1h",
     dry_run: o.DryRun = False,
     storage_option: o.Storage = None,
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Delete what neither the last versions nor the tags need.
+    """Delete what neither the last versions, the tags nor a thin history need.
 
     \b
     Example:
-      pulse prune s3://bucket/policy --keep-last 50
+      pulse prune s3://bucket/policy --keep-last 50 --keep-every 1000
     """
     with reporting(as_json, quiet) as output:
         result = pulse_cli.prune(
             url,
             keep_last=keep_last,
+            keep_every=keep_every,
+            drop_thin=drop_thin,
             grace=o.required_seconds(grace),
             dry_run=dry_run,
             storage_options=o.storage(storage_option),
         )
-        verb = "would delete" if dry_run else "deleted"
-        what = f"{verb} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
-        output.result(result, lambda: [f"{what}; numbers {result.first_kept} to {result.head} are kept"])
+        output.result(result, lambda: _prune_lines(result))
         if result.head - result.first_kept >= keep_last:
             since = " from before the grace period" if o.seconds(grace) else ""
             output.notes([f"the kept versions go back to the last anchor or snapshot{since}; more anchors free more"])
+
+
+def _prune_lines(result: "PruneResult") -> list[str]:
+    verb = "would delete" if result.dry_run else "deleted"
+    what = f"{verb} {plural(len(result.deleted), 'object')}, {size(result.freed_bytes)}"
+    lines = [f"{what}; numbers {result.first_kept} to {result.head} are kept"]
+    if result.keep_every or result.spared_bytes:
+        steps = f"the steps that are multiples of {result.keep_every}, and any " if result.keep_every else "the "
+        lines.append(f"before them, {steps}tagged versions are kept in {size(result.spared_bytes)}")
+    return lines
 
 
 def keygen(

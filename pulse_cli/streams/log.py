@@ -56,6 +56,7 @@ class Log:
     streams: list[StreamInfo]
     saved_bytes: int
     held: bool = field(default=False, kw_only=True)
+    keep_every: int | None = field(default=None, kw_only=True)  # prune keeps the steps that are multiples of it
 
 
 def stream_log(stream: Stream, last: int | None) -> Log:
@@ -66,7 +67,8 @@ def stream_log(stream: Stream, last: int | None) -> Log:
     records = stream.versions.get_all(range(max(head.number - (last or head.number), 0) + 1, head.number + 1))
     horizon, tags, abandoned = stream.horizons.current(), stream.tags(), abandoned_among(records)
     versions = [_described(stream, v, horizon, tags, is_abandoned=v.number in abandoned) for v in records]
-    return Log(stream.url, versions, [], sum(version.saved_bytes for version in versions), held=stream.is_held(head))
+    saved_bytes, every = sum(version.saved_bytes for version in versions), horizon.thin.every if horizon.thin else None
+    return Log(stream.url, versions, [], saved_bytes, held=stream.is_held(head), keep_every=every)
 
 
 def _described(stream: Stream, version: Version, horizon: Horizon, tags: Tags, *, is_abandoned: bool) -> VersionInfo:

@@ -9,7 +9,7 @@ from functools import partial
 from itertools import compress
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
-from pulse_cli.formats.stream import Horizon, StoredObject, Tags, Version
+from pulse_cli.formats.stream import Horizon, StoredObject, Tags, ThinHistory, Version
 from pulse_cli.ledger.ledger import Ledger, R
 from pulse_cli.pools import Pool, Progress, all_of, in_order
 from pulse_cli.stores.objects import is_present, is_sound, read_through
@@ -17,6 +17,7 @@ from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.routes import anchor_places
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 from pulse_cli.streams.tags import with_pins
+from pulse_cli.streams.thinning import across_gap
 from pulse_cli.waiting import NotYetError, poll
 
 log = logging.getLogger("pulse")
@@ -157,11 +158,30 @@ class _Relay:
                     self._add_anchor(version)
         if first_kept > have + 1:
             # Pruned versions keep their records. Readers see nothing new until the lowest is there.
-            self._copy.horizons.advance(first_kept)
+            thin = self._copy_thin_history(have, first_kept)
+            self._copy.horizons.change(partial(across_gap, self._copy, have, first_kept, thin))
             self._tags = None
             all_of(self._copy_version, range(first_kept - 1, have + 1, -1), _RECORDS_AT_ONCE)
             self._copy_version(have + 1)
         self._copy.versions.hint(head)
+
+    def _copy_thin_history(self, have: int, first_kept: int) -> ThinHistory | None:
+        """What the source keeps in a gap. Gives as much of it as the mirror now has the objects for."""
+        if not (thin := self._source.horizons.current().thin):
+            return None
+        copied, own_first_kept = [], self._copy.horizons.first_kept()
+        for first, end in thin.stretches:
+            last = min(end, first_kept - 1)
+            if not (numbers := range(max(first, have + 1), last + 1)):
+                continue
+            try:
+                all_of(self._copy_commit, self._source.versions.get_all(numbers), _VERSIONS_AT_ONCE)
+                if first >= own_first_kept:
+                    self._add_anchor(self._source.versions.get(first))
+                copied.append((first, last))
+            except DamagedError as error:
+                log.warning("%s; the mirror goes without versions %d to %d", error, first, last)
+        return ThinHistory(thin.every, tuple(copied), min(thin.last, first_kept - 1))
 
     def _copy_handovers(self) -> None:
         """After the source's head and tags were read, and before they are copied: readers need these to trust them."""
@@ -255,7 +275,7 @@ class _Relay:
         for version in anchor_places(self._copy.versions.get, head.number, self._known or horizon.oldest_kept):
             if version.anchor_due:
                 self._awaited[version.number] = version
-        kept = [version for number, version in self._awaited.items() if horizon.keeps(number)]
+        kept = [version for number, version in self._awaited.items() if horizon.keeps_anchor(number)]
         records = all_of(self._copy.anchors.raw, [version.number for version in kept], _RECORDS_AT_ONCE)
         self._awaited = {version.number: version for version, record in zip(kept, records, strict=True) if not record}
 
@@ -263,7 +283,7 @@ class _Relay:
         numbers = list(self._awaited)
         records = all_of(self._source.anchors.raw, numbers, _RECORDS_AT_ONCE)
         for number in compress(numbers, records):
-            if self._source.horizons.current().keeps(number) and self._copy.horizons.current().keeps(number):
+            if all(stream.horizons.current().keeps_anchor(number) for stream in (self._source, self._copy)):
                 try:
                     self._add_anchor(self._awaited[number])
                 except DamagedError as error:  # or pruned meanwhile; the patches lead there all the same

@@ -129,8 +129,12 @@ def contested(names: Iterable[str]) -> set[int]:
     return {number for (number, _), found in tokens.items() if len(found) > 1}
 
 
+def anchored_among(names: Iterable[str]) -> set[int]:
+    return {int(match[1]) for match in filter(None, map(_OBJECT_NAME.fullmatch, names)) if match[2] == "anchor"}
+
+
 def doomed(names: Iterable[str], horizon: Horizon, winners: Mapping[tuple[int, str], str]) -> list[str]:
-    """The objects before the horizon, and those that lost to the key that a record names.
+    """The objects before the horizon, and those that lost to the key that a record names, or to an empty one.
 
     Any other object may belong to a push that is still under way.
     """

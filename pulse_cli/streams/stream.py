@@ -28,6 +28,7 @@ class PrunedError(InputError):
 
 def pruned_error(stream: "Stream", version: Version, horizon: Horizon) -> PrunedError:
     detail = f"the oldest is {horizon.first_kept}"
+    detail += f"; before it, prune keeps the steps that are multiples of {horizon.thin.every}" if horizon.thin else ""
     return PrunedError(f"version {version.number} of {stream.url} was pruned", detail=detail)
 
 

@@ -29,13 +29,14 @@ def verify_stream(stream: Stream, deep: bool, threads: Threads) -> StoreCheck:
         for place, number in enumerate(kept):
             if place % 64 == 0:
                 stream.versions.prefetch(kept[place : place + 64])
-            parent, found = _check_version(stream, number, parent, check)
+            parent, found = _check_version(stream, horizon, number, parent, check)
             problems += [f"version {number}: {problem}" for problem in found]
 
     if (now := stream.horizons.current()) != horizon and problems:
         return verify_stream(stream, deep, threads)  # a prune ran meanwhile
     raise_problems(stream.url, problems)
-    return StoreCheck("stream", stream.url, max(now.first_kept, 1), head.number, deep)
+    earlier = sum(number < now.first_kept and now.keeps(number) for number in kept)
+    return StoreCheck("stream", stream.url, max(now.first_kept, 1), head.number, deep, earlier)
 
 
 def _problems_of_tags(stream: Stream, head: Version, horizon: Horizon) -> Iterator[str]:
@@ -52,11 +53,11 @@ ObjectCheck = Callable[[StoredObject, Version, bool], None]
 
 
 def _check_version(
-    stream: Stream, number: int, parent: Version | None, check: ObjectCheck
+    stream: Stream, horizon: Horizon, number: int, parent: Version | None, check: ObjectCheck
 ) -> tuple[Version | None, list[str]]:
     try:
         version = stream.versions.get(number)
-        anchor = stream.anchor_of(version)
+        anchor = stream.anchor_of(version) if horizon.keeps_anchor(number) else version.anchor
     except DamagedError as error:
         return None, [str(error)]
     problems, is_reachable = [], False
