@@ -5,14 +5,17 @@ import copy
 import importlib.util
 import json
 import re
+import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from pulse_cli.checkpoints.configs import CONFIG
 from pulse_cli.weights.conversions import Conversion, without_data
 from pulse_cli.weights.tensors import Named, State, Weights
 from pulse_cli.weights.wrappers import transformers_model
@@ -103,6 +106,7 @@ def model_of(config: bytes) -> Any:
         warnings.catch_warnings(action="ignore"),
         torch.random.fork_rng(devices=[]),
         torch.device("meta"),
+        tempfile.TemporaryDirectory() as folder,
     ):
         import transformers
         from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -111,7 +115,8 @@ def model_of(config: bytes) -> Any:
         # A model that was built from its config, and not loaded, does not name its class there.
         names = fields.get("architectures") or [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[fields["model_type"]]]
         if issubclass(kind := getattr(transformers, names[0]), transformers.PreTrainedModel):
-            return kind(kind.config_class.from_dict(fields))
+            Path(folder, CONFIG).write_bytes(config)  # only its reader of files decodes infinities
+            return kind(kind.config_class.from_json_file(Path(folder, CONFIG)))
     return None
 
 
