@@ -2,21 +2,23 @@ import contextlib
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 
 from pulse_cli import staging
-from pulse_cli.analysis.counting import Census, take_census
+from pulse_cli.analysis.counting import Census, Surveyor
 from pulse_cli.analysis.figures import ExponentStats, LayerStats, Stats, StepSizeStats, StepStats
+from pulse_cli.analysis.movement import Movement
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.folders.pulled_folder import PulledFolder
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.wording import option
+from pulse_cli.formats.wording import option, some_of
 from pulse_cli.inputs.locating import Locator
 from pulse_cli.inputs.reading import AsModel, SaveReader
 from pulse_cli.patches.encoding import encode_patch
@@ -109,24 +111,45 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) 
 
     steps, notes, census = [], [], Census()
     elements, changed = Counter[str](), Counter[str]()
+    surveyor, movements = Surveyor(checkpoints[0], threads), defaultdict[str, list[float]](list)
+    unmeasured: dict[str, None] = {}
     for base, target in pairwise(checkpoints):
         info = patch(base, target, search := NonFiniteSearch())
         since_first = info if base is checkpoints[0] else patch(checkpoints[0], target)
         sizes = info.patch_bytes, info.target_bytes
         seconds = 8 * info.patch_bytes / bandwidth, 8 * info.target_bytes / bandwidth
         densities = info.density, since_first.density
-        steps.append(StepStats(base.label, target.label, *densities, *sizes, info.ratio, *seconds, search.result()))
+        counts = StepStats(base.label, target.label, *densities, *sizes, info.ratio, *seconds, search.result())
+        step = surveyor.step(base, target)
+        steps.append(replace(counts, movement=_whole(step.moved), cumulative_movement=_whole(step.moved_since_first)))
         notes += info.notes
-        census.add(take_census(base, target, threads))
+        census.add(step.census)
+        unmeasured |= dict.fromkeys(step.unmeasured)
+        for name, movement in _by_layer(step.moved).items():
+            movements[name].append(movement)
         for tensor in info.tensors:
             elements[_layer(tensor.name)] += tensor.elements
             changed[_layer(tensor.name)] += tensor.changed
 
-    names = sorted(filter(elements.get, elements), key=_natural_order)
+    if unmeasured:
+        notes.append(
+            f"how far the weights moved leaves out what cannot be compared as floats: {some_of([*unmeasured])}"
+        )
+    cumulative = _by_layer(step.moved_since_first)
+    layers = [
+        LayerStats(
+            name=name,
+            elements=elements[name] // len(steps),
+            density=changed[name] / elements[name],
+            movement=fmean(movements[name]) if movements[name] else None,
+            cumulative_movement=cumulative.get(name),
+        )
+        for name in sorted(filter(elements.get, elements), key=_natural_order)
+    ]
     return Stats(
         bandwidth=bandwidth,
         steps=steps,
-        layers=[LayerStats(name, elements[name] // len(steps), changed[name] / elements[name]) for name in names],
+        layers=layers,
         exponents=[
             ExponentStats(exponent, -(-count // len(steps)), census.changed[exponent] / count)
             for exponent, count in sorted(census.weights.items())
@@ -134,6 +157,17 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) 
         step_sizes=_step_sizes(census.step_sizes),
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _whole(moved: dict[str, Movement]) -> float | None:
+    return sum(moved.values(), Movement()).relative if moved else None
+
+
+def _by_layer(moved: dict[str, Movement]) -> dict[str, float]:
+    sums = defaultdict[str, Movement](Movement)
+    for name, movement in moved.items():
+        sums[_layer(name)] += movement
+    return {layer: movement.relative for layer, movement in sums.items() if movement.relative is not None}
 
 
 def _layer(name: str) -> str:

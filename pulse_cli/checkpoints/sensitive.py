@@ -84,7 +84,7 @@ def spared_names(specs: Iterable[Spec], config: Mapping[str, Any]) -> set[str]:
         spared |= _matching(names, *_rows(_BESIDE_HALVES_BY_TYPES, types))
         if config.get("quantization_config"):  # a weight or bias in FP32 is a trainer's doing, and the rest is not
             spared |= {name for name in names if not name.endswith((".weight", ".bias", "_proj"))}
-    return spared | _scales(names, specs) | _matching(names, "_extra_state")
+    return spared | scale_names(names, specs) | _matching(names, "_extra_state")
 
 
 def _model_types(config: Mapping[str, Any]) -> set[str]:
@@ -110,7 +110,7 @@ def _matching(names: set[str], *rows: str) -> set[str]:
     return {name for name in names if pattern.search(f".{name}.")}
 
 
-def _scales(names: set[str], specs: list[Spec]) -> set[str]:
+def scale_names(names: set[str], specs: list[Spec]) -> set[str]:
     """Those with a scale's name, and any that speaks of a scale beside a quantised tensor."""
     quantised = {spec.name.rpartition(".")[0] for spec in specs if is_quantised(spec)}
 

@@ -36,7 +36,7 @@ def stats(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Show what changes per step, and what pulse would save.
+    """Show what changes per step, how far it moves, and what pulse would save.
 
     \b
     Example:
@@ -78,6 +78,8 @@ def _lines(result: "Stats", bandwidth: str) -> list[str]:
             s.target,
             percent(s.density),
             percent(s.cumulative_density),
+            _distance(s.movement),
+            _distance(s.cumulative_movement),
             size(s.patch_bytes),
             times(s.ratio),
             duration(s.sync_seconds),
@@ -85,20 +87,29 @@ def _lines(result: "Stats", bandwidth: str) -> list[str]:
         )
         for s in result.steps
     ]
+    layers = [
+        (g.name, f"{g.elements:,}", percent(g.density), _distance(g.movement), _distance(g.cumulative_movement))
+        for g in result.layers
+    ]
     weights = sum(group.elements for group in result.exponents) or 1
     exponents = [
         (f"2^{group.exponent}", percent(group.elements / weights), percent(group.density))
         for group in result.exponents
         if 1000 * group.elements >= weights
     ]
+    moved = ("moved", "since first")
     tables = [
-        table(("step", "changed", "since first", "patch", "ratio", f"at {bandwidth}", "full copy"), steps),
-        table(
-            ("layer", "weights", "changed"), [(g.name, f"{g.elements:,}", percent(g.density)) for g in result.layers]
-        ),
+        table(("step", "changed", "since first", *moved, "patch", "ratio", f"at {bandwidth}", "full copy"), steps),
+        table(("layer", "weights", "changed", *moved), layers),
         table(("magnitude", "of weights", "changed"), exponents),
         table(("ULPs moved", "of changes"), [(group.ulps, percent(group.share)) for group in result.step_sizes]),
     ]
     marks = [f"{step.target}: {step.non_finite}" for step in result.steps if step.non_finite]
     lines = [line for lines in tables if len(lines) > 1 for line in [*lines, ""]]
     return [*lines, *marks] if marks else lines[:-1]
+
+
+def _distance(movement: float | None) -> str:
+    if movement is None:
+        return "-"
+    return f"{movement:.2e}" if movement else "0"
