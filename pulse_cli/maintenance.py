@@ -88,6 +88,6 @@ def prune(
         if not Run.exists_in(store):
             return prune_stream(Stream(store), keep_last, grace, dry_run, keep_every=keep_every, drop_thin=drop_thin)
         if keep_every or drop_thin:
-            hint = "`pulse loco-merge --publish` puts each round on a stream, which can keep one"
+            hint = f"a merge with {option('publish')} puts each round on a stream, which can keep one"
             raise InputError(f"{store.url} is a LoCo run, and a run keeps no thin history", hint=hint)
         return prune_run(Run(store), keep_last, grace, dry_run)
