@@ -15,7 +15,7 @@ from pulse_cli.loco.verify import verify_run
 from pulse_cli.patches.locations import Location, local_path, names_patch
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.opening import open_store
-from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.stores.urls import StorageOptions, Url, split_selector
 from pulse_cli.streams.log import Log, stream_log
 from pulse_cli.streams.prune import prune_stream
 from pulse_cli.streams.stream import Keys, Stream
@@ -48,12 +48,12 @@ def verify(
                 return verify_run(Run(store, trust), deep, pool)
             with contextlib.suppress(*(() if path or deep or trust else (NotYetError,))):
                 return verify_stream(Stream(store, trust), deep, pool)
-    if trust or (deep and base is None):
+    if (trust and not (base and split_selector(base))) or (deep and base is None):
         raise InputError(
             f"{option('deep')} and {option('trust')} are for streams and runs",
             hint=f"{option('base')} gives a patch a full dry run",
         )
-    return verify_patch(subject, base, storage_options, pool)
+    return verify_patch(subject, base, trust, storage_options, pool)
 
 
 def log(url: Url, *, last: int | None = None, trust: Keys = (), storage_options: StorageOptions | None = None) -> Log:

@@ -65,10 +65,10 @@ def stats(
 
         plotting.check_path(local_output(plot))
     if len(paths) > 1:
-        with Locator(storage_options, pool.count) as locate:
+        with Locator(storage_options, pool.count, trust=trust, progress=progress) as locate:
             gate, view = Gate(allow_missing=allow_missing), AsModel.of(as_model, files, model, locate)
             reading = SaveReader(cast, as_globs(keep), as_globs(include), as_globs(exclude), gate, view)
-            result = _compare([reading.open(locate(path))[0] for path in paths], bandwidth, pool)
+            result = _compare([reading.open(place)[0] for place in locate.all(paths)], bandwidth, pool)
     else:
         if cast or keep:
             log.warning("%s and %s do nothing here: a stream is compared as it is", option("cast"), option("keep"))

@@ -15,6 +15,17 @@ class Entry(NamedTuple):
     st_mtime_ns: int = 0
 
 
+def folders_of(sizes: Mapping[str, int]) -> dict[str, dict[str, Entry]]:
+    """The entries of each folder, for files of these keys and sizes."""
+    folders: dict[str, dict[str, Entry]] = {}
+    for key, size in sizes.items():
+        entry = Entry(size)
+        while key:
+            key, name = posixpath.split(key)
+            folders.setdefault(key, {})[name], entry = entry, Entry(-1)
+    return folders
+
+
 class Tree(Protocol):
     """Files by key. The key of the top folder is empty."""
 

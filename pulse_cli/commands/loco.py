@@ -38,6 +38,7 @@ TrainerKey = Annotated[list[str] | None, Option(metavar="NAME=KEY", help="A trai
 
 
 def loco_init(
+    context: Context,
     checkpoint: o.CheckpointPath,
     url: RunUrl,
     trainers: Annotated[list[str], Option(metavar="A,B,C", help="The trainers' names.")],
@@ -61,6 +62,7 @@ def loco_init(
     snapshot_every: Annotated[int, _SNAPSHOTS] = 10,
     sign_key: MergeKey = None,
     trainer_key: TrainerKey = None,
+    trust: o.Trust = None,
     as_model: o.AsModel = False,
     files: o.Files = None,
     model: o.Model = None,
@@ -80,6 +82,7 @@ def loco_init(
       pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2 --send 4%
     """
     with reporting(as_json, quiet) as output:
+        o.warn_without_version(context, checkpoint, files)
         result = pulse_cli.loco_init(
             checkpoint,
             url,
@@ -100,6 +103,7 @@ def loco_init(
             snapshot_every=snapshot_every,
             sign_key=sign_key,
             trainer_keys=o.by_trainer(trainer_key or []),
+            trust=trust or (),
             as_model=as_model,
             files=files,
             model=model,

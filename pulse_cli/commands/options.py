@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, CallbackParam, Context, Option
 
 from pulse_cli.formats.errors import InputError
+from pulse_cli.stores.urls import split_selector
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
 _BITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
@@ -88,6 +89,12 @@ def warn_if_given(context: Context, where: str, *names: str) -> None:
             logging.getLogger("pulse").warning("--%s has no effect %s", name.replace("_", "-"), where)
 
 
+def warn_without_version(context: Context, *checkpoints: str | None) -> None:
+    """For a command whose --trust serves only them."""
+    if not any(checkpoint and split_selector(checkpoint) for checkpoint in checkpoints):
+        warn_if_given(context, "without a version such as URL@41", "trust")
+
+
 def refuse_together(flag: str, **others: object) -> None:
     if given := [name for name, value in others.items() if value is not None and value is not False]:
         raise InputError(f"--{given[0].replace('_', '-')} cannot go with {flag}")
@@ -158,6 +165,9 @@ StreamUrl = Annotated[
     str, Argument(metavar="URL", help="The stream: a folder, s3://, gs://, ssh://, or to read, http(s)://.")
 ]
 CheckpointPath = Annotated[
-    str, Argument(metavar="CHECKPOINT", help="A model folder or a weights file, as a path or a URL.")
+    str,
+    Argument(
+        metavar="CHECKPOINT", help="A model folder or a weights file, as a path or a URL; or a version, as URL@41."
+    ),
 ]
 Dest = Annotated[str, Argument(metavar="DEST", help="The local model folder.")]

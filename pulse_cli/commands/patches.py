@@ -10,12 +10,12 @@ from pulse_cli.commands import options as o
 from pulse_cli.commands.output import reporting
 from pulse_cli.commands.text import facts, percent, plural, size, table, times
 from pulse_cli.formats.errors import InputError
-from pulse_cli.stores.urls import is_url, redacted
+from pulse_cli.stores.urls import is_url, redacted, split_selector
 
 if TYPE_CHECKING:
     from pulse_cli import CheckpointInfo, PatchCheck, PatchInfo, StoreCheck
 
-Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from, as a path or a URL.")]
+Base = Annotated[str, Argument(metavar="BASE", help="The checkpoint to start from: a path, a URL, or URL@41.")]
 
 
 class Codec(StrEnum):
@@ -51,6 +51,7 @@ def diff(
     allow_file: o.AllowFile = None,
     allow_secret: o.AllowSecret = None,
     force: Annotated[bool, Option("--force", help="Replace the output, whatever it is.")] = False,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -59,8 +60,9 @@ def diff(
     """Make the patch that turns BASE into TARGET.
 
     \b
-    Example:
+    Examples:
       pulse diff ckpt/step-40 ckpt/step-41 -o 41.pulse
+      pulse diff s3://bucket/policy@stable s3://bucket/policy@41 -o 41.pulse
     """
     with reporting(as_json, quiet) as output:
         if out == "-":
@@ -69,6 +71,7 @@ def diff(
             if sys.stdout.isatty():
                 raise InputError("a patch is binary, and standard output is a terminal", hint="pipe it, or name a file")
         _warn_of_local(context, base, target, out)
+        o.warn_without_version(context, base, target, files)
         info = pulse_cli.diff(
             base,
             target,
@@ -85,6 +88,7 @@ def diff(
             allow_secrets=allow_secret or (),
             allow_missing=allow_missing,
             force=force,
+            trust=trust or (),
             storage_options=o.storage(storage_option),
             threads=threads,
             progress=output.progress,
@@ -106,6 +110,7 @@ def apply(
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -124,6 +129,7 @@ def apply(
         if in_place:
             o.warn_if_given(context, "with --in-place", "force")
         _warn_of_local(context, base, *patches)
+        o.warn_without_version(context, base)
         result = pulse_cli.apply(
             base,
             [_patch_input(name) for name in patches],
@@ -133,6 +139,7 @@ def apply(
             include=include or (),
             exclude=exclude or (),
             allow_missing=allow_missing,
+            trust=trust or (),
             storage_options=o.storage(storage_option),
             threads=threads,
             progress=output.progress,
@@ -156,6 +163,7 @@ def export(
     allow_file: o.AllowFile = None,
     allow_missing: o.AllowMissing = False,
     force: o.Force = False,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -170,6 +178,7 @@ def export(
     """
     with reporting(as_json, quiet) as output:
         _warn_of_local(context, source, files or "")
+        o.warn_without_version(context, source, files)
         result = pulse_cli.export(
             source,
             out,
@@ -182,6 +191,7 @@ def export(
             allow_files=allow_file or (),
             allow_missing=allow_missing,
             force=force,
+            trust=trust or (),
             storage_options=o.storage(storage_option),
             threads=threads,
             progress=output.progress,
@@ -195,6 +205,7 @@ def inspect(
     include: o.Include = None,
     exclude: o.Exclude = None,
     allow_missing: o.AllowMissing = False,
+    trust: o.Trust = None,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -212,11 +223,13 @@ def inspect(
             include=include or (),
             exclude=exclude or (),
             allow_missing=allow_missing,
+            trust=trust or (),
             storage_options=o.storage(storage_option),
             threads=threads,
             progress=output.progress,
         )
         _warn_of_local(context, subject)
+        o.warn_without_version(context, subject)
         if isinstance(info, pulse_cli.PatchInfo):
             o.warn_if_given(context, "on a patch", "include", "exclude", "allow_missing")
             output.result(info, lambda: _patch_lines(info))
@@ -277,8 +290,8 @@ def verify(
       pulse verify s3://bucket/policy --deep
     """
     with reporting(as_json, quiet) as output:
-        if not o.is_given(context, "trust") and _is_a_patch(subject, base):
-            trust = None  # $PULSE_TRUST is for streams and runs
+        if not o.is_given(context, "trust") and _is_a_patch(subject, base) and not split_selector(base or ""):
+            trust = None  # $PULSE_TRUST is for streams, their versions, and runs
         check = pulse_cli.verify(
             _patch_input(subject),
             base=base,

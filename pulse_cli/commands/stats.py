@@ -44,7 +44,8 @@ def stats(
     """
     with reporting(as_json, quiet) as output:
         if len(sources) > 1:
-            o.warn_if_given(context, "on checkpoints", "last", "trust")
+            o.warn_if_given(context, "on checkpoints", "last")
+            o.warn_without_version(context, *sources, files)
             if not any(map(is_url, sources)):
                 o.warn_if_given(context, "on checkpoints", "storage_option")
         else:

@@ -34,6 +34,7 @@ def push(
         str | None, Option(metavar="hf://MODEL", help="Start a new stream from this model, and upload only a patch.")
     ] = None,
     watch: Annotated[bool, Option("--watch", help="CHECKPOINT is a folder of checkpoints: push each new one.")] = False,
+    once: Annotated[bool, Option("--once", help="With --watch, push what is new now, and exit.")] = False,
     interval: o.Interval = "2s",
     settle: Annotated[
         str, Option(metavar="DURATION", help="With --watch, a save must be unchanged for this long.")
@@ -58,6 +59,8 @@ def push(
     allow_nan: o.AllowNan = False,
     refuse_nan: Annotated[bool, Option("--refuse-nan", help="Refuse also the infinities of a first version.")] = False,
     sign_key: o.SignKey = None,
+    trust: o.Trust = None,
+    dry_run: o.DryRun = False,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -70,14 +73,19 @@ def push(
       pulse push ckpt/step-41 s3://bucket/policy --step 41
       pulse push ckpt/step-1 s3://bucket/policy --base hf://Qwen/Qwen3-8B
       pulse push ckpt ssh://hub/srv/policy --watch --cast bf16
+      pulse push s3://bucket/staging@stable s3://bucket/policy --dry-run
     """
-    with reporting(as_json, quiet, is_service=watch) as output:
+    with reporting(as_json, quiet, is_service=watch and not once) as output:
         if watch:
             o.refuse_together("--watch", step=step)
-        elif step_pattern is not None or metrics is not None:
-            raise InputError(f"{'--step-pattern' if metrics is None else '--metrics'} needs --watch")
+        elif once or step_pattern is not None or metrics is not None:
+            flag = "--once" if once else "--step-pattern" if metrics is None else "--metrics"
+            raise InputError(f"{flag} needs --watch")
         else:
             o.warn_if_given(context, "without --watch", "interval", "settle")
+        if once:
+            o.warn_if_given(context, "with --once", "interval")
+        o.warn_without_version(context, checkpoint, files)
         options: PushOptions = {
             "anchor_every": anchor_every,
             "rewind": rewind,
@@ -97,6 +105,8 @@ def push(
             "allow_nan": allow_nan,
             "refuse_nan": refuse_nan,
             "sign_key": sign_key,
+            "trust": trust or (),
+            "dry_run": dry_run,
             "storage_options": o.storage(storage_option),
             "threads": threads,
             "progress": output.progress,
@@ -106,6 +116,7 @@ def push(
             results = pulse_cli.watch(
                 checkpoint,
                 url,
+                once=once,
                 interval=o.required_seconds(interval),
                 settle=o.required_seconds(settle),
                 step_pattern=step_pattern,
@@ -131,7 +142,8 @@ def _push_lines(result: "PushResult") -> list[str]:
     parts = [f"patch {size(result.patch_bytes)} ({changed} changed)"] if result.patch_bytes else []
     parts += [f"anchor {size(result.anchor_bytes)}"] if result.anchor_bytes else []
     what = f"{', '.join(parts)} for {size(result.target_bytes)}" if result.pushed else "already published"
-    return [f"version {result.version}, step {result.step}: {what}"]
+    verb = "would publish " if result.dry_run and result.pushed else ""
+    return [f"{verb}version {result.version}, step {result.step}: {what}"]
 
 
 def pull(
@@ -170,6 +182,7 @@ def pull(
     in_place: o.InPlace = False,
     trust: o.Trust = None,
     switch: o.Switch = False,
+    dry_run: o.DryRun = False,
     storage_option: o.Storage = None,
     threads: o.Threads = None,
     as_json: o.Json = False,
@@ -184,7 +197,7 @@ def pull(
     """
     with reporting(as_json, quiet, is_service=follow) as output:
         if follow:
-            o.refuse_together("--follow", step=step, version=version, wait=wait)
+            o.refuse_together("--follow", step=step, version=version, wait=wait, dry_run=dry_run)
         elif metrics is not None:
             raise InputError("--metrics needs --follow")
         else:
@@ -221,7 +234,8 @@ def pull(
         if follow:
             results = pulse_cli.follow(url, dest, interval=o.required_seconds(interval), metrics=metrics, **options)
         else:
-            results = [pulse_cli.pull(url, dest, step=step, version=version, wait=o.seconds(wait), **options)]
+            seconds = o.seconds(wait)
+            results = [pulse_cli.pull(url, dest, step=step, version=version, wait=seconds, dry_run=dry_run, **options)]
         for result in results:
             output.result(result, partial(_pull_lines, result))
 
@@ -230,6 +244,8 @@ def _pull_lines(result: "PullResult") -> list[str]:
     route = [f"anchor {result.anchor}"] if result.anchor else [result.base] if result.base else []
     route += [plural(result.patches, "patch")] if result.patches else []
     what = f"{' and '.join(route) or 'local copy'}, {size(result.downloaded_bytes)}" if result.updated else "up to date"
+    if result.dry_run:
+        return [f"{'would pull ' if result.updated else ''}version {result.version}, step {result.step}: {what}"]
     timings = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in result.seconds.items())
     headline = f"version {result.version}, step {result.step}: {what}" + (f" ({timings})" if timings else "")
     return [headline, *(f"  {update}" for update in result.engines)]

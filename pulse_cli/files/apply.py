@@ -3,19 +3,23 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pulse_cli.checkpoints.listing import Globs, Selection, as_globs
 from pulse_cli.checkpoints.reading import StrPath, input_paths, open_checkpoint
 from pulse_cli.files.outputs import Output, check_is_local
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.wording import option
-from pulse_cli.inputs.locating import Locator
+from pulse_cli.inputs.locating import Locator, check_is_no_stream_or_run
 from pulse_cli.patches.chain import Chain
 from pulse_cli.patches.in_place import OwnFilesEditor, resumed_journal
 from pulse_cli.patches.locations import Location, local_path, patch_opener
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.urls import StorageOptions, is_url
+
+if TYPE_CHECKING:
+    from pulse_cli.streams.stream import Keys
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,7 @@ def apply(
     include: Globs = (),
     exclude: Globs = (),
     allow_missing: bool = False,
+    trust: "Keys" = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -59,10 +64,14 @@ def apply(
 
     with contextlib.ExitStack() as stack:
         output = None if out is None else stack.enter_context(Output(out, force, pool))
+        beside, room = next(filter(is_url, locations), None), output.room if output else None
+        locate = Locator(storage_options, pool.count, beside, trust=trust, progress=progress, room=room)
+        stack.enter_context(locate)
         if output is None:
-            check_is_local(base)
+            _check_can_change(base, locate)
             journal = stack.enter_context(resumed_journal(Path(base), pool))
-        locate = stack.enter_context(Locator(storage_options, pool.count, next(filter(is_url, locations), None)))
+        elif locate.version_named(base):
+            output.check(locate.inputs)  # before the download
         old = open_checkpoint(locate(base), selection, allow_missing=allow_missing)
         if output:
             output.check([*input_paths(old), *filter(None, map(local_path, locations))])
@@ -74,3 +83,10 @@ def apply(
 
     size = sum(entry.spec.size for _, entry in manifest.entries())
     return ApplyResult(os.fspath(base if out is None else out), *manifest.target, size, len(chain), not needed)
+
+
+def _check_can_change(base: StrPath, locate: Locator) -> None:
+    check_is_local(base)
+    if named := locate.version_named(base):
+        raise InputError(f"{named.label} is a version, which never changes", hint=f"give a path with {option('out')}")
+    check_is_no_stream_or_run(Path(base))

@@ -1,5 +1,5 @@
 import logging
-from typing import get_args
+from typing import TYPE_CHECKING, get_args
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.completeness import missing_parts, missing_weights, refuse_any
@@ -15,6 +15,9 @@ from pulse_cli.patches.summary import PatchInfo, summarize
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.saves.gate import Gate
 from pulse_cli.stores.urls import StorageOptions, is_url
+
+if TYPE_CHECKING:
+    from pulse_cli.streams.stream import Keys
 
 log = logging.getLogger("pulse")
 
@@ -36,6 +39,7 @@ def diff(
     allow_secrets: Globs = (),
     allow_missing: bool = False,
     force: bool = False,
+    trust: "Keys" = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -48,8 +52,8 @@ def diff(
         raise InputError(f"there is no codec {codec!r}", hint="choose context or plain")
     pool = Threads(threads, progress)
     gate = Gate(allow_files, allow_secrets, training_state=True)
-    with Locator(storage_options, pool.count, beside=out) as locate:
-        places = locate(base), locate(target)
+    with Locator(storage_options, pool.count, beside=out, trust=trust, progress=progress) as locate:
+        places = locate.all([base, target])
         models = None
         if cast or as_model or files is not None or model is not None:
             from pulse_cli.inputs.reading import AsModel, SaveReader  # it would slow a plain diff
@@ -66,14 +70,13 @@ def diff(
             from pulse_cli.checkpoints.cast_notes import NotedCast
 
             old, new = NotedCast(cast, as_globs(keep)).views(old, new)
-        with patch_output(out, [*input_paths(old), *input_paths(new)], force, storage_options) as write:
+        inputs = [*input_paths(old), *input_paths(new), *locate.inputs]
+        with patch_output(out, inputs, force, storage_options) as write:
             encoded = encode_patch(old, new, write, pool, codec)
     return summarize(*encoded[:3])
 
 
-def _as_they_lie(
-    places: tuple[Place, Place], gate: Gate, selection: Selection, allow_missing: bool
-) -> list[Checkpoint]:
+def _as_they_lie(places: list[Place], gate: Gate, selection: Selection, allow_missing: bool) -> list[Checkpoint]:
     old, new = (open_checkpoint(place, selection, allow_missing=allow_missing) for place in places)
     if places[1].is_dir():
         present, chosen = list_files(places[1]), Selection(selection.include, selection.exclude)

@@ -1,5 +1,6 @@
 import os
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.file_types import looks_like_patch
@@ -12,6 +13,9 @@ from pulse_cli.patches.locations import Location, local_path, names_patch, opene
 from pulse_cli.patches.summary import PatchInfo, summarize_patch
 from pulse_cli.pools import Progress, Threads
 from pulse_cli.stores.urls import StorageOptions, scheme_of
+
+if TYPE_CHECKING:
+    from pulse_cli.streams.stream import Keys
 
 
 @dataclass(frozen=True)
@@ -43,13 +47,14 @@ def inspect(
     include: Globs = (),
     exclude: Globs = (),
     allow_missing: bool = False,
+    trust: "Keys" = (),
     storage_options: StorageOptions | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> PatchInfo | CheckpointInfo:
     """Describe a patch, without its base, or a checkpoint."""
     pool, selection = Threads(threads, progress), Selection(as_globs(include), as_globs(exclude))
-    with Locator(storage_options, pool.count) as locate:
+    with Locator(storage_options, pool.count, trust=trust, progress=progress) as locate:
         if place := _checkpoint_at(location, locate):
             return _described(open_checkpoint(place, selection, allow_missing=allow_missing), pool)
     with opened_patch(location, storage_options) as patch:
@@ -59,10 +64,13 @@ def inspect(
 def _checkpoint_at(location: Location, locate: Locator) -> Place | None:
     if not isinstance(location, str | os.PathLike):
         return None
-    if not local_path(location) and (names_patch(location) or scheme_of(str(location)) == "http"):
+    path = local_path(location)
+    if names_patch(location) and not (path and path.is_dir()):
         return None
-    place = local_path(location) or locate(location)
-    is_weights_file = place.is_file() and place.suffix != ".pulse" and not looks_like_patch(place)
+    if not path and scheme_of(str(location)) == "http" and not locate.version_named(location):
+        return None
+    place = locate(location)
+    is_weights_file = place.is_file() and not looks_like_patch(place)
     return place if place.is_dir() or is_weights_file else None
 
 

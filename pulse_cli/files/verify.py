@@ -9,6 +9,7 @@ from pulse_cli.patches.locations import Location, opened_patch
 from pulse_cli.patches.rebuilding import rebuild
 from pulse_cli.pools import Threads
 from pulse_cli.stores.urls import StorageOptions
+from pulse_cli.streams.stream import Keys
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,10 @@ class PatchCheck:
 
 
 def verify_patch(
-    location: Location, base: StrPath | None, storage_options: StorageOptions | None, threads: Threads
+    location: Location, base: StrPath | None, trust: Keys, storage_options: StorageOptions | None, threads: Threads
 ) -> PatchCheck:
-    with opened_patch(location, storage_options) as patch, Locator(storage_options, threads.count, location) as locate:
+    locate = Locator(storage_options, threads.count, location, trust=trust, progress=threads.report)
+    with opened_patch(location, storage_options) as patch, locate:
         needed = 1
         if base is not None:
             needed = rebuild(open_checkpoint(locate(base)), Chain.of(patch), _Nowhere(threads), threads)

@@ -28,7 +28,9 @@ Config = dict[str, Any]
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _TRAINERS_OWN = re.compile(r"(lr_schedulers?|loops|train_state|dataloader|rng(_states?)?|hyper_parameters)\.")
 _TITAN = "tok_embeddings.weight"
-_MEGATRON = re.compile(r"\.self_attention\.linear_(qkv|proj)\.|(^|\.)language_model\.encoder\.layers\.\d+\.self_attention\.")
+_MEGATRON = re.compile(
+    r"\.self_attention\.linear_(qkv|proj)\.|(^|\.)language_model\.encoder\.layers\.\d+\.self_attention\."
+)
 _HF_EXPORT = "have torchtitan export it (last_save_in_hf), or publish from the trainer"
 
 

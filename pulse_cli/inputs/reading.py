@@ -20,6 +20,7 @@ from pulse_cli.checkpoints.training_state import is_training_state
 from pulse_cli.formats.errors import InputError, SetupError
 from pulse_cli.formats.wording import option
 from pulse_cli.inputs.as_model import ModelView
+from pulse_cli.inputs.locating import check_is_no_stream_or_run
 from pulse_cli.saves.gate import Gate
 from pulse_cli.saves.models import Kind, Model, TrainerSave
 
@@ -78,8 +79,7 @@ class SaveReader:
 
     def open_uncast(self, path: Place) -> tuple[Checkpoint, list[str]]:
         with reading_files(path):
-            if path.is_dir() and (path / f"versions/{1:010}.json").is_file():
-                raise InputError(f"{path} is a stream, where a checkpoint is needed")
+            check_is_no_stream_or_run(path)
             if self.reads_as_model(path) and (choice := (save := self._save_at(path)).chosen(self.as_model.name)):
                 return self._model_in(save, *choice)
             checkpoint, left_out = self._as_it_lies(path, self.selection)

@@ -121,7 +121,7 @@ class Series:
         if by_step:
             self._said.pop(self._root, None)
         else:
-            message = f"{self._root} has no save with a step in its name yet; waiting for one"
+            message = f"{self._root} has no save with a step in its name yet"
             self._say(self._root, logging.WARNING, message)
         return list(by_step.values())
 

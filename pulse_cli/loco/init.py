@@ -39,7 +39,7 @@ from pulse_cli.stores.objects import ObjectWriter, Uploads, discard, part_keys
 from pulse_cli.stores.opening import check_apart, check_is_no_model, open_store
 from pulse_cli.stores.store import Store
 from pulse_cli.stores.urls import StorageOptions, Url
-from pulse_cli.streams.stream import Stream
+from pulse_cli.streams.stream import Keys, Stream
 
 if TYPE_CHECKING:
     from pulse_cli.ledger.signing import Signer
@@ -70,6 +70,7 @@ def loco_init(
     outlier_factor: float = 16.0,
     sign_key: StrPath | None = None,
     trainer_keys: Mapping[str, StrPath] | None = None,
+    trust: Keys = (),
     as_model: bool = False,
     files: StrPath | None = None,
     model: str | None = None,
@@ -106,7 +107,8 @@ def loco_init(
         raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     pool = Threads(threads, progress)
     check_apart(checkpoint, url)
-    with Locator(storage_options, pool.count, url) as locate, open_store(url, storage_options) as store:
+    locate = Locator(storage_options, pool.count, url, trust=trust, sign_key=sign_key, progress=progress)
+    with locate, open_store(url, storage_options) as store:
         file_gate = Gate(allow_files, allow_secrets)
         view = AsModel.of(as_model, files, model, locate)
         file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, view, file_gate))

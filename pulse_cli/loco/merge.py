@@ -88,7 +88,7 @@ def loco_merge(
             with contextlib.suppress(HeldError):  # the round is merged all the same
                 published += _publish(run, publisher, before)
         if checkpoints and merger.number > before:
-            locate = stack.enter_context(Locator(storage_options, pool.count, url))
+            locate = stack.enter_context(Locator(storage_options, pool.count, url, trust=trust, progress=progress))
             view = AsModel.of(as_model, files, model, locate)
             merger.deliver(checkpoints, lambda path: open_trained(locate(path), include, exclude, view))
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)

@@ -78,7 +78,7 @@ def loco_push(
     staleness, a later round still takes its update.
     """
     pool = Threads(threads, progress)
-    with Locator(storage_options, pool.count, url) as locate:
+    with Locator(storage_options, pool.count, url, trust=trust, progress=progress) as locate:
         weights = open_trained(locate(checkpoint), include, exclude, AsModel.of(as_model, files, model, locate))
         with (
             opened_run(url, storage_options, trust) as run,

@@ -17,6 +17,7 @@ from pulse_cli.kernels.words import DecodeError
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.background import Background
 from pulse_cli.replicas.follower import Follower
+from pulse_cli.replicas.memory import MemoryReplica
 from pulse_cli.replicas.replica import Receipt, Replica
 from pulse_cli.streams.public_bases import check_is_public, pin_base
 from pulse_cli.streams.writer import StreamWriter, Upload
@@ -62,10 +63,13 @@ class ReplicaBase:
         check_is_public(public)
         self._public, self._is_first = public, False
         self._writer, self._replica, self.threads = writer, replica, threads
-        self._follower = Follower(writer.stream, replica, threads)
+        # A dry run must leave the replica a base for the real push, so it only refers to what it has published.
+        self._keeper = MemoryReplica(replica.label, threads) if writer.stream.store.is_rehearsal else replica
         self._beside = contextlib.ExitStack()
         self._copying: Future[None] | None = None
-        self.receipt = replica.receipt
+
+    def receipt(self) -> Receipt | None:
+        return self._replica.receipt()
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -86,8 +90,9 @@ class ReplicaBase:
         self._is_first = version is None
         if version is None:
             return self._public is not None
+        follower = Follower(self._writer.stream, self._replica, self.threads)
         try:
-            self._follower.commit(self._follower.stage_version(version))
+            follower.commit(follower.stage_version(version))
         except DamagedError as error:
             log.warning("%s; this push sends the whole checkpoint", error)
             return False
@@ -103,7 +108,7 @@ class ReplicaBase:
             return self._writer.upload_version(replace(base, expected=self._fetched), target, key, self.threads)
         # A whole checkpoint waits for the link, so the next base is written in that time.
         beside = self._beside.enter_context(Background(self.threads.quietly()))
-        self._copying = beside.submit(lambda: self._replica.stage_published(target, beside.threads))
+        self._copying = beside.submit(lambda: self._keeper.stage_published(target, beside.threads))
         return self._writer.upload_version(None, target, key, self.threads)
 
     def keep(self, target: Checkpoint, version: Version) -> None:
@@ -111,8 +116,9 @@ class ReplicaBase:
             if self._copying:
                 self._copying.result()
             else:
-                self._replica.stage_published(target, self.threads)
-            self._replica.commit(Receipt.of(version))
+                self._keeper.stage_published(target, self.threads)
+            self._keeper.commit(Receipt.of(version))
+            self._replica = self._keeper
         except (DecodeError, PulseError, OSError) as error:  # the version is committed whatever happens here
             log.warning("no copy was kept as the next base (%s); it will be rebuilt from the stream", error)
         self._stop_copying()

@@ -48,6 +48,13 @@ class Fetched:
     seconds: dict[str, float] = field(default_factory=dict)
     passed: list[Version] = field(default_factory=list)  # those that the route led through
 
+    def take(self, route: Route, downloaded_bytes: int) -> None:
+        self.passed = [version for _, version in route.hops] or [self.version]
+        self.anchor = self.passed[0].number if route.starts_with_anchor else None
+        self.base = route.base.url if route.base else None
+        self.patches = len(route.hops) - route.starts_with_anchor
+        self.downloaded_bytes = downloaded_bytes
+
     @contextlib.contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         start = time.monotonic()
@@ -92,13 +99,21 @@ class Follower:
                 downloads.adopt(target.patch, early)
             route = self._stage_by_any_route(fetched, downloads, seeds)
             downloads.keep_only([])
-        versions = [version for _, version in route.hops] or [target]
-        fetched.receipt = Receipt.of(target, _ancestors(versions, held))
-        fetched.passed = versions
-        fetched.anchor = versions[0].number if route.starts_with_anchor else None
-        fetched.base = route.base.url if route.base else None
-        fetched.patches = len(route.hops) - route.starts_with_anchor
-        fetched.downloaded_bytes = downloads.bytes_fetched
+        fetched.take(route, downloads.bytes_fetched)
+        fetched.receipt = Receipt.of(target, _ancestors(fetched.passed, held))
+        return fetched
+
+    def plan(self, target: Version, seeds: Seeds = tuple) -> Fetched:
+        """What `stage_version` would take if nothing on the way is broken. It downloads and writes nothing."""
+        fetched = self.begin(target)
+        if self._replica.holds(target):
+            return fetched
+        fetched.is_news = True
+        first_kept = self._stream.horizons.current().oldest_towards(target.number)
+        route = self._route(fetched, self._copies(target, seeds), {}, first_kept)
+        with self._replica.downloads() as folder:
+            downloads = Downloads(self._stream.store, folder, self._threads.report)
+            fetched.take(route, downloads.bytes_missing([stored for stored, _ in route.hops]))
         return fetched
 
     def commit(self, fetched: Fetched) -> None:
@@ -122,10 +137,12 @@ class Follower:
             )
         return target
 
-    def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads, seeds: Seeds) -> Route:
-        stream, target, first_kept = self._stream, fetched.version, 1
-        copies = [*self._replica.copies(), *(self._as_copy(seed, target) for seed in seeds())]
-        broken: dict[str, DamagedError] = {}
+    def _copies(self, target: Version, seeds: Seeds) -> list[Copy]:
+        return [*self._replica.copies(), *(self._as_copy(seed, target) for seed in seeds())]
+
+    def _route(self, fetched: Fetched, copies: list[Copy], broken: dict[str, DamagedError], first_kept: int) -> Route:
+        """It adds the records of anchors to what is `broken`."""
+        stream, target = self._stream, fetched.version
 
         def anchor_of(version: Version) -> StoredObject | None:
             try:
@@ -134,12 +151,18 @@ class Follower:
                 broken[stream.anchors.key(version.number)] = error
                 return None
 
+        with fetched.timing("plan"):
+            history = stream.history(target, first_kept - 1)
+            route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken)
+        if route is None:
+            raise _no_route(stream, target, list(broken.values()))
+        return route
+
+    def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads, seeds: Seeds) -> Route:
+        stream, target, first_kept = self._stream, fetched.version, 1
+        copies, broken = self._copies(target, seeds), dict[str, DamagedError]()
         while True:
-            with fetched.timing("plan"):
-                history = stream.history(target, first_kept - 1)
-                route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken)
-            if route is None:
-                raise _no_route(stream, target, list(broken.values()))
+            route = self._route(fetched, copies, broken, first_kept)
             if route.start is not None:
                 base = copies[route.start].checkpoint
             else:

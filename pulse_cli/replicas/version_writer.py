@@ -7,6 +7,7 @@ from enum import IntEnum
 from functools import partial
 from typing import Generic, NamedTuple, Self, TypeVar
 
+from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import NonFinite, StoredObject, Version
 from pulse_cli.formats.wording import option
@@ -41,7 +42,7 @@ class Rewind(IntEnum):
 
 @dataclass(frozen=True)
 class PushResult:
-    """`pushed` is False if the stream's head already was this checkpoint."""
+    """`pushed` is False if the stream's head already was this checkpoint. A `dry_run` says what would be."""
 
     url: str
     version: int
@@ -55,6 +56,7 @@ class PushResult:
     left_out: list[str]
     notes: list[str]
     non_finite: NonFinite | None = None
+    dry_run: bool = False
 
 
 class Published(NamedTuple):
@@ -86,6 +88,8 @@ class VersionWriter(Generic[T]):
         self._background = Background(threads)
         self._anchoring: dict[str, Future[StoredObject | None]] = {}  # by the version's id
         self._owes_anchor = False
+        self._is_dry = self.stream.store.is_rehearsal
+        self._rehearsed: Checkpoint | None = None  # the last outline of a dry run, which stores no manifest
 
     def __enter__(self) -> Self:
         return self
@@ -189,7 +193,10 @@ class VersionWriter(Generic[T]):
             self._writer.discard(upload.stored)
             return None
         if version.non_finite:
-            log.warning("step %d is published with %s", version.step, version.non_finite)
+            verb = "would be" if self._is_dry else "is"
+            log.warning("step %d %s published with %s", version.step, verb, version.non_finite)
+        if self._is_dry:
+            self._rehearsed = self._base.outline(target)
         self._owes_anchor = False
         self._base.keep(target, version)
         return version, upload.info
@@ -199,8 +206,11 @@ class VersionWriter(Generic[T]):
         if (outline := self._base.outline(target)) is None:
             return None
         if (names := names_digest(outline)) != (head and head.names):
-            self.gate.check_tensors(outline, lambda: stored_outline(self.stream.store, head) if head else None)
+            self.gate.check_tensors(outline, partial(self._outline_of, head))
         return names
+
+    def _outline_of(self, head: Version | None) -> Checkpoint | None:
+        return self._rehearsed or (stored_outline(self.stream.store, head) if head else None)
 
     def _is_anchored(self, version: Version) -> bool:
         if (anchor := self._anchoring.get(version.id)) and not anchor.done():
@@ -256,4 +266,5 @@ class VersionWriter(Generic[T]):
             left_out=[],
             notes=info.notes if info else [],
             non_finite=version.non_finite,
+            dry_run=self._is_dry,
         )

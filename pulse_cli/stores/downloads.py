@@ -84,11 +84,9 @@ class Downloads:
     @contextlib.contextmanager
     def started(self, objects: Sequence[StoredObject]) -> Iterator[Transfer]:
         disk.ensure_folder(self._folder)
-        # Equal objects share their files.
-        distinct = {member.sha256: member for stored in objects for member in stored.members}.values()
-        parts = [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
+        parts = _parts_of(objects)
         parts.sort(key=lambda part: (part[1] + 1) * PART_BYTES < part[0].size)  # the manifests first
-        left = sum(stored.size for stored in distinct) - sum(self._held(*part) for part in parts)
+        left = self.bytes_missing(objects)
         disk.require_space(self._folder, left)
         first, pool = self.bytes_fetched, Pool(self._at_once, "pulse-download")
 
@@ -103,6 +101,9 @@ class Downloads:
             yield Transfer(self._store, {part: pool.submit(partial(self._fetch_part, *part, count)) for part in parts})
         finally:
             pool.close()
+
+    def bytes_missing(self, objects: Sequence[StoredObject]) -> int:
+        return sum(_size_of(*part) - self._held(*part) for part in _parts_of(objects))
 
     def adopt(self, stored: StoredObject, parts: Mapping[str, bytes]) -> None:
         """Parts that were fetched before their hashes were known. Like a crash's, bad ones are fetched again."""
@@ -128,7 +129,7 @@ class Downloads:
         return file.stat().st_size if file.exists() else 0
 
     def _fetch_part(self, stored: StoredObject, number: int, count: Callable[[int], None]) -> tuple[InputFile, bytes]:
-        file, size = self._file(stored, number), min(PART_BYTES, stored.size - number * PART_BYTES)
+        file, size = self._file(stored, number), _size_of(stored, number)
         if not file.exists():
             disk.create(file)
         offset, sha256 = self._held(stored, number), hashlib.sha256(file.read_bytes())
@@ -139,3 +140,13 @@ class Downloads:
                 offset += len(chunk)
                 count(len(chunk))
         return InputFile(file), sha256.digest()
+
+
+def _parts_of(objects: Sequence[StoredObject]) -> list[_Part]:
+    """Equal objects share their files."""
+    distinct = {member.sha256: member for stored in objects for member in stored.members}.values()
+    return [(stored, number) for stored in distinct for number in range(len(stored.parts()))]
+
+
+def _size_of(stored: StoredObject, number: int) -> int:
+    return min(PART_BYTES, stored.size - number * PART_BYTES)

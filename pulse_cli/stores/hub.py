@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from pulse_cli.checkpoints.contents import InputFile
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
-from pulse_cli.checkpoints.places import Entry, RemotePath
+from pulse_cli.checkpoints.places import Entry, RemotePath, folders_of
 from pulse_cli.formats.errors import InputError, OutageError, SetupError, StoreError
 from pulse_cli.stores.backend import error_for_status, timeout
 from pulse_cli.stores.urls import redacted
@@ -46,12 +46,7 @@ class HubTree:
     def __init__(self, repository: str, commit: str, keys: Sequence[str]) -> None:
         self.url = f"hf://{repository}@{commit}"
         self._repository, self._commit = repository, commit
-        self._folders: dict[str, dict[str, Entry]] = {}
-        for key in keys:
-            entry = Entry(0)
-            while key:
-                key, name = posixpath.split(key)
-                self._folders.setdefault(key, {})[name], entry = entry, Entry(-1)
+        self._folders = folders_of(dict.fromkeys(keys, 0))
 
     def entries(self, folder: str) -> Mapping[str, Entry]:
         return self._folders.get(folder, {})

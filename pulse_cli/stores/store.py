@@ -12,6 +12,7 @@ from pulse_cli.formats.wording import option
 from pulse_cli.staging import token
 from pulse_cli.stores.attempts import Attempts
 from pulse_cli.stores.backend import Backend, MissingError, NotExclusiveError, Stat, TakenError, size_of
+from pulse_cli.stores.rehearsal import Rehearsal
 from pulse_cli.stores.urls import scrubbed
 from pulse_cli.waiting import raise_if_stopped
 
@@ -42,6 +43,16 @@ class Store:
         child = copy.copy(self)
         child.url, child._prefix = self.label(folder), f"{self._prefix}{folder}/"
         return child
+
+    def rehearsal(self) -> "Store":
+        """For a dry run: it seems to take every write, and passes none on."""
+        double = copy.copy(self)
+        double._backend, double._single_writer, double._is_probed = Rehearsal(self._backend), False, True
+        return double
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return isinstance(self._backend, Rehearsal)
 
     def label(self, key: str) -> str:
         return f"{self.url.rstrip('/')}/{key}"

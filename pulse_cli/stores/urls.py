@@ -24,7 +24,9 @@ _MISTYPED_URL = re.compile(
 )
 _AFTER_SCHEME = re.compile(r"(\w+)://((?:(?!\w+://).)*)")
 # Up to the last @ of the host part; or, since a password may hold slashes, any @ after a colon that starts no port.
-_LOGIN = re.compile(r"([^/:\s]*)(?::([^/]*|(?!\d*[/\s]).*))?@")
+# The colons of an IPv6 address start no password.
+_LOGIN = re.compile(r"(?!\[[0-9A-Fa-f:.]+\](?::\d+)?/)([^/:\s]*)(?::([^/]*|(?!\d*[/\s]).*))?@")
+_SELECTOR = re.compile(r"(.+)@([A-Za-z0-9][\w.-]{0,127})", re.ASCII | re.DOTALL)
 _QUERY = re.compile(r"\?\S*=\S*")
 _SECRET_NAME = re.compile(r"secret|token|pass|credential|sas|auth|key|connection", re.IGNORECASE)
 
@@ -44,6 +46,26 @@ def split_off_name(url: str) -> tuple[str, str] | None:
     path, mark, query = url.partition("?") if scheme_of(url) == "http" else (url, "", "")
     folder, _, name = path.rpartition("/")
     return (f"{folder}/{mark}{query}", name) if name and not folder.endswith(":/") else None
+
+
+def split_selector(location: Url) -> tuple[str, str] | None:
+    """The stream's URL and the step, tag or `latest` of URL@41. None if it has another form.
+
+    The @ of a login or of the hub's revision starts no selector. Whether a path has this very name is not asked.
+    """
+    text = os.fspath(location)
+    scheme = scheme_of(text) if is_url(text) else "file"
+    path, mark, query = text.partition("?") if scheme == "http" else (text, "", "")
+    if match := _SELECTOR.fullmatch(path):
+        url, before = f"{match[1]}{mark}{query}", match[1]
+    elif match := _SELECTOR.fullmatch(text):  # it follows a query
+        url = before = match[1]
+    if not match or scheme == "hf":
+        return None
+    rest = before.partition("://")[2]
+    login = _LOGIN.match(f"{rest}@") if scheme != "file" else None
+    is_bucket = scheme in ("s3", "gcs") and bool(rest) and ":" not in rest
+    return None if login and login.end() > len(rest) and not is_bucket else (url, match[2])
 
 
 def path_of(url: Url) -> Path | None:

@@ -13,11 +13,13 @@ from pulse_cli.ledger.horizons import Horizons
 from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.stores.opening import check_is_no_model, open_store
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import StorageOptions, Url
+from pulse_cli.stores.urls import StorageOptions, Url, split_selector
 from pulse_cli.streams.routes import abandoned_among
 from pulse_cli.waiting import NotYetError
 
 Keys = StrPath | Iterable[StrPath]
+
+LATEST = "latest"
 
 _LARGEST_BATCH = 64
 
@@ -72,14 +74,16 @@ class Stream:
 
     def require_head(self, known: int | None = None) -> Version:
         if (head := self.head(known)) is None:
-            if self.store.size(RUN_KEY) is not None:
-                raise InputError(
-                    f"{self.url} is a LoCo run, not a stream", hint="see `pulse loco-status` and `loco-pull`"
-                )
-            raise NotYetError(
-                f"there is no stream at {self.url}", hint="check the URL; the first push creates a stream"
-            )
+            self._check_is_no_run()
+            hint = "check the URL; the first push creates a stream"
+            if split_selector(self.url):
+                hint = f"a name with @ stands for a checkpoint; here, choose by {option('step')} or {option('tag')}"
+            raise NotYetError(f"there is no stream at {self.url}", hint=hint)
         return head
+
+    def _check_is_no_run(self) -> None:
+        if self.store.size(RUN_KEY) is not None:
+            raise InputError(f"{self.url} is a LoCo run, not a stream", hint="see `pulse loco-status` and `loco-pull`")
 
     def check_is_free(self) -> None:
         """Before the first version."""
@@ -112,6 +116,27 @@ class Stream:
         if is_waiting and step is not None and step > head.step:
             raise NotYetError(f"{self.url} has no step {step}", detail=f"the latest is {head.step}")
         return head if step is None else self._with_step(head, step)
+
+    def named(self, selector: str) -> Version | None:
+        """By what follows the @ of URL@41: a step, a tag or `latest`. None if there is no stream."""
+        if (head := self.head()) is None:
+            self._check_is_no_run()
+            return None
+        if selector != LATEST and not selector.isdecimal():
+            return self.tagged(selector, head)[0]
+        tag = None
+        with contextlib.suppress(DamagedError):
+            tag = self.tags().tags.get(selector)  # a tag may have any name
+        try:
+            version = head if selector == LATEST else self._with_step(head, int(selector))
+        except InputError:
+            if not tag:
+                raise
+            return self.tagged(selector, head)[0]
+        if tag and tag.id != version.id:
+            detail = f"it is version {version.number}, but a tag of that name is on version {tag.version}"
+            raise ConflictError(f"{self.url}@{selector} has two meanings", detail=detail, hint="rename the tag")
+        return version
 
     def tags(self) -> Tags:
         """As they are now. A poll takes two requests side by side."""

@@ -189,17 +189,22 @@ class StreamWriter:
         return self.stream.versions.raw(version.number) or b""
 
 
-@contextlib.contextmanager
-def opened_writer(
-    url: Url, storage_options: StorageOptions | None, sign_key: StrPath | None, trust: Keys
-) -> Iterator[StreamWriter]:
-    """For a writer that signs what it has read from the stream, and so must first check who wrote that."""
+def keys_of_signer(trust: Keys, sign_key: StrPath | None) -> list[StrPath]:
+    """Who signs what it has read from a stream must first check who wrote that."""
     keys = listed_keys(trust)
     if sign_key is not None:
         from pulse_cli.ledger import signing
 
         keys.append(signing.Signer(sign_key).public_key)
-    with opened_stream(url, storage_options, keys) as stream:
+    return keys
+
+
+@contextlib.contextmanager
+def opened_writer(
+    url: Url, storage_options: StorageOptions | None, sign_key: StrPath | None, trust: Keys
+) -> Iterator[StreamWriter]:
+    """For a writer that builds on what it has read from the stream."""
+    with opened_stream(url, storage_options, keys_of_signer(trust, sign_key)) as stream:
         try:
             stream.head()
         except DamagedError as error:

@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +28,7 @@ from pulse_cli.pools import Threads
 from pulse_cli.replicas.follower import Fetched, Follower
 from pulse_cli.replicas.replica import Receipt
 from pulse_cli.stores.urls import Url, is_url
+from pulse_cli.streams.outlines import stored_outline
 from pulse_cli.streams.stream import Stream, opened_stream
 from pulse_cli.sync.options import PullOptions, model_view, refuse_unknown
 
@@ -42,6 +43,7 @@ class PullResult:
 
     `non_finite` is that of the last version on the route that brought NaN or infinity.
     `seconds` has an entry for each phase, and `engines` for each server that was updated.
+    A `dry_run` says what would be.
     """
 
     url: str
@@ -58,16 +60,18 @@ class PullResult:
     non_finite: NonFinite | None = None
     engines: list[EngineUpdate] = field(default_factory=list)
     base: str | None = None
+    dry_run: bool = False
 
 
 @contextlib.contextmanager
-def opened_updater(url: Url, dest: StrPath, options: PullOptions) -> Iterator["FolderUpdater"]:
+def opened_updater(url: Url, dest: StrPath, options: PullOptions, *, is_dry: bool = False) -> Iterator["FolderUpdater"]:
     refuse_unknown(options, PullOptions)
     hooks, storage = _hooks(options), options.get("storage_options")
     threads = Threads(options.get("threads"), options.get("progress"))
     allegiance = Allegiance(PulledFolder(dest, threads), options.get("trust", ()), switch=options.get("switch", False))
-    with opened_stream(url, storage, allegiance.keys) as stream, Locator(storage, threads.count, beside=url) as locate:
-        yield FolderUpdater(stream, dest, threads, hooks, allegiance, locate, options)
+    locator = partial(Locator, storage, threads.count, url, trust=allegiance.keys, progress=threads.report)
+    with opened_stream(url, storage, allegiance.keys) as stream:
+        yield FolderUpdater(stream, dest, threads, [] if is_dry else hooks, allegiance, locator, options)
 
 
 def _hooks(options: PullOptions) -> list[Hook]:
@@ -125,7 +129,7 @@ class FolderUpdater:
         threads: Threads,
         hooks: list[Hook],
         allegiance: Allegiance,
-        locate: Locator,
+        locator: Callable[[], Locator],
         options: PullOptions,
     ) -> None:
         check, in_place, name = options.get("check"), options.get("in_place", False), options.get("report")
@@ -143,9 +147,9 @@ class FolderUpdater:
         self.folder = kind(dest, threads, keep_previous=not in_place, records_changes=is_sparse)
         self.folder.distrust()  # anything may have happened to it since the last process
         self.monitor = Monitor()
-        self._stream, self._allegiance, self._locate = stream, allegiance, locate
+        self._stream, self._allegiance, self._locator = stream, allegiance, locator
         self._tag, self._seed = options.get("tag"), options.get("seed")
-        self._seed_view = partial(model_view, options, locate)
+        self._seed_view = partial(model_view, options)
         self._follower = Follower(stream, self.folder, threads, self._tag)
         self._hooks = HookRunner(hooks, self.folder, stream.url, partial(self.monitor.failed, "hook"))
         self._reported: str | None = None
@@ -191,7 +195,9 @@ class FolderUpdater:
             if not self._is_registered or self._hooks.is_lost():
                 self._hooks.register()
                 self._is_registered = True
-            fetched = self._follower.stage(partial(self._choose, step, number, is_waiting), self._seeds)
+            with self._locator() as locate:  # a follower keeps no copy of a seed
+                choose = partial(self._choose, step, number, is_waiting)
+                fetched = self._follower.stage(choose, partial(self._seeds, locate))
             if self._seed is not None and (fetched.anchor or fetched.base):
                 log.warning("the seed matches no version near %d, so it was not used", fetched.version.number)
             self._check(fetched)
@@ -201,10 +207,21 @@ class FolderUpdater:
             metrics.saw(0, None)
         return fetched
 
+    def rehearse(self, step: int | None, number: int | None, *, is_waiting: bool) -> PullResult:
+        """What `update` would do. Nothing is written, not even what a killed pull has left undone."""
+        folder = self.folder
+        reading = disk.locked(folder.own, shared=True) if folder.own.is_dir() else contextlib.nullcontext()
+        with reading, self._locator() as locate:
+            planned = self._follower.plan(self._choose(step, number, is_waiting), partial(self._seeds, locate))
+            is_first = planned.is_news and folder.path.is_dir() and folder.receipt() is None
+            takes_over = isinstance(folder, InPlaceFolder) and not (planned.anchor or planned.base)
+            if is_first and not takes_over and (outline := stored_outline(self._stream.store, planned.version)):
+                folder.links.check_free(outline.files)
+        _warn_of_non_finite(planned)
+        return replace(self._result(planned, []), dry_run=True)
+
     def conclude(self, done: Fetched, attempts: int) -> PullResult:
-        marked = next((version for version in [done.version, *reversed(done.passed)] if version.non_finite), None)
-        if marked and done.is_news:
-            log.warning("version %d, step %d, brought %s", marked.number, marked.step, marked.non_finite)
+        _warn_of_non_finite(done)
         with done.timing("hooks"):
             ran, errors = self._hooks.run_due()
             for _ in range(attempts - 1):
@@ -218,6 +235,10 @@ class FolderUpdater:
             if done.is_news:
                 metrics.transferred(done.downloaded_bytes)
                 metrics.updated(done.seconds)
+        return self._result(done, errors)
+
+    def _result(self, done: Fetched, errors: list[str]) -> PullResult:
+        marked = _last_non_finite(done)
         return PullResult(
             url=self._stream.url,
             dest=str(self.folder.path),
@@ -255,9 +276,9 @@ class FolderUpdater:
         lag = goal.lag_of(held)
         self.monitor.metrics.saw(target.number if lag is None else lag, goal.behind_since(held))
 
-    def _seeds(self) -> list[Checkpoint]:
+    def _seeds(self, locate: Locator) -> list[Checkpoint]:
         try:
-            return [] if self._seed is None else seeds_at(self._locate(self._seed), self._seed_view())
+            return [] if self._seed is None else seeds_at(locate(self._seed), self._seed_view(locate))
         except InputError as error:
             if not self.folder.receipt():
                 raise
@@ -290,6 +311,15 @@ class FolderUpdater:
             if self.monitor.metrics:
                 self.monitor.metrics.paused(update.name, update.pause_seconds)
         return updates
+
+
+def _last_non_finite(done: Fetched) -> Version | None:
+    return next((version for version in [done.version, *reversed(done.passed)] if version.non_finite), None)
+
+
+def _warn_of_non_finite(done: Fetched) -> None:
+    if done.is_news and (marked := _last_non_finite(done)):
+        log.warning("version %d, step %d, brought %s", marked.number, marked.step, marked.non_finite)
 
 
 def _log_updates(updates: list[EngineUpdate]) -> None:

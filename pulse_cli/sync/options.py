@@ -17,6 +17,7 @@ class _Common(TypedDict, total=False):
     storage_options: StorageOptions | None
     threads: int | None
     progress: Progress | None
+    trust: Keys  # in a push, of a version that is its source
     as_model: bool  # in a pull, these three are of the seed
     files: StrPath | None
     model: str | None
@@ -27,6 +28,7 @@ class PushOptions(_Common, total=False):
 
     anchor_every: int | None
     rewind: bool
+    dry_run: bool
     meta: Meta | None
     base: str | None
     cast: str | None
@@ -55,7 +57,6 @@ class PullOptions(_Common, total=False):
     hook_timeout: float
     report: str | None
     in_place: bool
-    trust: Keys
     switch: bool
 
 

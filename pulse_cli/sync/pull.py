@@ -25,6 +25,7 @@ def pull(
     step: int | None = None,
     version: int | None = None,
     wait: float | None = None,
+    dry_run: bool = False,
     **options: Unpack[PullOptions],
 ) -> PullResult:
     """Bring the folder `dest` to a version of a stream, by default the latest.
@@ -33,8 +34,11 @@ def pull(
     let go of `dest`. A hook that keeps failing raises PulseError, with the version on disk.
     `check` is a command that must accept the version first, and `report` the name that `workers` lists it under.
     `dest` remembers the keys in `trust`, and takes no other stream unless it is told to `switch`.
+    A `dry_run` only plans the route. It leaves `dest` as it is, runs no check or hook, and sends no report.
     """
-    with patience(wait), opened_updater(url, dest, options) as updater, contextlib.ExitStack() as stack:
+    with patience(wait), opened_updater(url, dest, options, is_dry=dry_run) as updater, contextlib.ExitStack() as stack:
+        if dry_run:
+            return wait_for(partial(updater.rehearse, step, version, is_waiting=wait is not None), wait)
         if updater.reporter:
             stack.callback(updater.reporter.send_once)
         update = partial(updater.update, step, version, is_waiting=wait is not None)

@@ -14,10 +14,10 @@ from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import ReplicaBase
 from pulse_cli.replicas.version_writer import PushResult, Rewind, VersionWriter
 from pulse_cli.saves.gate import Gate
-from pulse_cli.stores.opening import check_apart
+from pulse_cli.stores.opening import check_apart, open_store
 from pulse_cli.stores.urls import StorageOptions, Url
 from pulse_cli.streams.meta import checked_meta
-from pulse_cli.streams.stream import opened_stream
+from pulse_cli.streams.stream import Stream
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.sync.options import PushOptions, model_view, refuse_unknown
 
@@ -30,15 +30,22 @@ def push(checkpoint: StrPath, url: Url, *, step: int | None = None, **options: U
     What must not be handed on raises InputError, unless one of the `allow` options names it.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
     `meta` is stored with the version, and `log` gives it back as text.
+    A version of another stream, such as URL@41, brings its own step and meta, unless they are given.
+    A `dry_run` does all but write to the store, and gives the result that the push would have.
     """
     setup = PushSetup(url, options)
     check_apart(checkpoint, url)
     with setup.locator() as locate:
         reader, place = setup.reader(locate), locate(checkpoint)
         target, left_out = reader.open(place)
-        step = reader.step_of(place) if step is None else step
+        meta = setup.meta
+        if named := locate.version_named(checkpoint):
+            step = named.version.step if step is None else step
+            meta = meta or checked_meta(named.version.meta, setup.gate)
+        elif step is None:
+            step = reader.step_of(place)
         with setup.publisher() as publisher:
-            published = publisher.publish(target, step, Rewind.asked(setup.rewind), setup.meta)
+            published = publisher.publish(target, step, Rewind.asked(setup.rewind), meta)
             return replace(published.result(), left_out=left_out)
 
 
@@ -49,7 +56,7 @@ class PushSetup:
         refuse_unknown(options, PushOptions)
         self._url, self._options, self._storage = url, options, options.get("storage_options")
         self._threads = Threads(options.get("threads"), options.get("progress"))
-        self.rewind = options.get("rewind", False)
+        self.rewind, self.is_dry = options.get("rewind", False), options.get("dry_run", False)
         self.gate = Gate(
             allow_files=options.get("allow_files", ()),
             allow_secrets=options.get("allow_secrets", ()),
@@ -67,12 +74,15 @@ class PushSetup:
         return SaveReader(cast, keep, include, exclude, self.gate, view, is_for_engines=True)
 
     def locator(self) -> Locator:
-        return Locator(self._storage, self._threads.count, beside=self._url)
+        trust, sign_key, threads = self._options.get("trust", ()), self._options.get("sign_key"), self._threads
+        return Locator(self._storage, threads.count, self._url, trust=trust, sign_key=sign_key, progress=threads.report)
 
     def publisher(self) -> contextlib.AbstractContextManager[VersionWriter[Checkpoint]]:
         options, gate = self._options, self.gate
         anchor_every, sign_key, base = options.get("anchor_every"), options.get("sign_key"), options.get("base")
-        return opened_publisher(self._url, self._storage, anchor_every, sign_key, self._threads, gate, base)
+        return opened_publisher(
+            self._url, self._storage, anchor_every, sign_key, self._threads, gate, base, self.is_dry
+        )
 
 
 @contextlib.contextmanager
@@ -84,10 +94,11 @@ def opened_publisher(
     threads: Threads,
     gate: Gate,
     base: str | None = None,
+    is_dry: bool = False,
 ) -> Iterator[VersionWriter[Checkpoint]]:
     """Its base is a copy in the cache, since trainers delete and overwrite theirs."""
-    with opened_stream(url, storage_options) as stream:
-        writer = StreamWriter(stream, anchor_every, sign_key, gate)
-        copy = PulledFolder(cache_folder("bases", stream.store), threads, keep_previous=False, keeps_edits=False)
+    with open_store(url, storage_options) as store:
+        writer = StreamWriter(Stream(store.rehearsal() if is_dry else store), anchor_every, sign_key, gate)
+        copy = PulledFolder(cache_folder("bases", store), threads, keep_previous=False, keeps_edits=False)
         with VersionWriter(writer, ReplicaBase(writer, copy, threads, base), threads) as publisher:
             yield publisher

@@ -257,7 +257,9 @@ def iterated(group):
         for seed in range(3):
             exported = ((name, value.full_tensor()) for name, value in step(trainer, seed).items())
             assert publisher.publish(exported).result().digest == digest_alone(step(plain, seed))
-        assert publisher.publish(iter(step(trainer, 3).items())).result().digest == digest_alone(step(plain, 3))
+        last = publisher.publish(iter(step(trainer, 3).items()), meta={"rank": group.rank()})
+        assert last.result().digest == digest_alone(step(plain, 3))
+    assert pulse_cli.log("iterated").versions[-1].meta == {"rank": "0"}
 
 
 def from_the_hub(group):
