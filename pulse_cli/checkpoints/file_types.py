@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from pulse_cli.formats.torch_zip import Item
 
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".gguf")
+OTHER_RUNTIMES = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel")
 
 UPDATING = b"\xffPULSE\xff\xff"
 """How a file starts while it is updated in place. No loader accepts it."""

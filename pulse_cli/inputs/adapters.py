@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pulse_cli.formats.errors import InputError
@@ -11,43 +12,53 @@ from pulse_cli.saves.sharded import Whole, Wholes
 SETTINGS = ("adapter_config.json", "lora_train_meta.json")  # PEFT's and verl's
 
 _FACTOR = re.compile(r"(.*)\.lora_(embedding_)?A\.([^.]+)(\.weight)?")
+_OF_PEFT = re.compile(r"(^|\.)(base_layer\.|modules_to_save\.|prompt_encoder\.|lora_)")
 _TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 _HINT = "publish from the trainer, where PEFT itself merges it"
 
 
-def base_name(name: str) -> str:
-    """What the tensor is called once the adapter is gone."""
-    if "base_model.model." not in name and ".base_layer." not in name:
-        return name
+def base_names(names: Collection[str]) -> dict[str, str]:
+    """What each tensor is called once the adapter is gone. Without one, `base_model` is a module like any other."""
+    if not any(map(_OF_PEFT.search, names)):
+        return {name: name for name in names}
+    return {name: _base_name(name) for name in names}
+
+
+def _base_name(name: str) -> str:
     name = _TRAINED_COPY.sub("", name.replace("base_model.model.", "", 1))
     return ".".join(part for part in name.split(".") if part != "base_layer")
 
 
 def merged(tensors: Wholes, settings: Mapping[str, Any], label: object) -> Wholes:
-    """Whatever else an adapter has, such as DoRA's magnitudes, stays, and so fits no model."""
+    if not any(map(_OF_PEFT.search, tensors)):
+        return tensors
     plain = {name: whole for name, whole in tensors.items() if ".original_module." not in name}
     factors = list(filter(None, map(_FACTOR.fullmatch, tensors)))
     if len(names := {factor[3] for factor in factors}) > 1:
         raise InputError(f"{label} has the adapters {' and '.join(sorted(names))}", hint=_HINT)
+    wrapped = defaultdict[str, list[str]](list)
+    for name in (name for name in plain if ".base_layer." in name and ".lora_" not in name):
+        wrapped[_layer_of(name)].append(name)
     for factor in factors:
         down, up = plain.pop(factor[0]), plain.pop(re.sub(r"A(?=\.[^.]+(\.weight)?$)", "B", factor[0]), None)
-        below = re.compile(rf"{re.escape(factor[1])}(\.base_layer)+\.[^.]+")
-        fits = [
-            (name, form)
-            for name in (filter(below.fullmatch, plain) if up else ())
-            if up and (form := _form(plain[name], down, up, bool(factor[2]), settings))
-        ]
-        if not up or len(fits) != 1:
-            detail = "the save lacks the weight that it adds to" if not fits else "it fits two of the layer's weights"
+        below = wrapped[_layer_of(factor[1])]
+        forms = {name: _form(plain[name], down, up, bool(factor[2]), settings) for name in below} if up else {}
+        if not up or len(fits := [(name, form) for name, form in forms.items() if form]) != 1:
+            detail = "it fits two weights" if any(forms.values()) else "the save lacks the weight that it adds to"
             raise InputError(f"cannot merge {factor[0]} of {label}", detail=detail, hint=_HINT)
         ((name, form),) = fits
         rank = down.shape[0] // (plain[name].shape[0] if form.endswith("experts") else 1)
         from pulse_cli.weights.reworking import with_lora
 
         plain[name] = with_lora(plain[name], down, up, _scaling(settings, rank, label), form)
-    if unmerged := next((name for name in plain if ".lora_" in name), None):
-        raise InputError(f"cannot merge {unmerged} of {label}", detail="it is no plain LoRA", hint=_HINT)
-    return {base_name(name): whole for name, whole in plain.items()}
+    unmerged = wrapped.keys() - {_layer_of(factor[1]) for factor in factors}
+    if unmerged := unmerged | {name for name in plain if ".lora_" in name or "prompt_encoder." in name}:
+        raise InputError(f"cannot merge {min(unmerged)} of {label}", detail="it is no plain LoRA", hint=_HINT)
+    return {_base_name(name): whole for name, whole in plain.items()}
+
+
+def _layer_of(name: str) -> str:
+    return name.partition(".base_layer")[0]
 
 
 def _form(weight: Whole, down: Whole, up: Whole, is_embedding: bool, settings: Mapping[str, Any]) -> str | None:
@@ -67,7 +78,7 @@ def _form(weight: Whole, down: Whole, up: Whole, is_embedding: bool, settings: M
 
 def _scaling(settings: Mapping[str, Any], rank: int, label: object) -> float:
     alpha = settings.get("lora_alpha")
-    if not isinstance(alpha, int | float):
+    if not isinstance(alpha, int | float) or not alpha:  # verl writes 0 where it does not know it
         hint = f"put its {SETTINGS[0]} into the save, or beside the config"
         raise InputError(f"{label} has a LoRA, and does not state its lora_alpha", hint=hint)
     if settings.get("alpha_pattern") or settings.get("alora_invocation_tokens"):

@@ -15,12 +15,13 @@ from pulse_cli.checkpoints.completeness import missing_parts, missing_shards, mi
 from pulse_cli.checkpoints.file_types import looks_like_patch
 from pulse_cli.checkpoints.listing import Selection, list_files, matches
 from pulse_cli.checkpoints.places import PathOrUrl, Place, place_of
-from pulse_cli.checkpoints.reading import Note, StrPath, as_folder, open_checkpoint, reading_files
+from pulse_cli.checkpoints.reading import Note, StrPath, as_folder, open_checkpoint, open_files, reading_files
 from pulse_cli.checkpoints.training_state import is_training_state
 from pulse_cli.formats.errors import InputError, SetupError
 from pulse_cli.formats.wording import option
-from pulse_cli.inputs.as_model import ModelView
+from pulse_cli.inputs.as_model import view_of
 from pulse_cli.inputs.locating import check_is_no_stream_or_run
+from pulse_cli.inputs.side_files import OF_THE_TRAINER, SideFiles
 from pulse_cli.saves.gate import Gate
 from pulse_cli.saves.models import Kind, Model, TrainerSave
 
@@ -55,6 +56,14 @@ class SaveReader:
     as_model: AsModel
     is_for_engines: bool = False
 
+    def __post_init__(self) -> None:
+        if self.as_model.is_asked and self.gate.training_state:
+            raise SetupError(f"{option('training_state', True)} cannot go with reading the model in the save")
+
+    @property
+    def may_read_as_model(self) -> bool:
+        return self.as_model.is_asked or bool(self.cast and not self.gate.training_state)
+
     @cached_property
     def selection(self) -> Selection:
         return self.gate.selection(self.include, self.exclude)
@@ -83,37 +92,52 @@ class SaveReader:
             if self.reads_as_model(path) and (choice := (save := self._save_at(path)).chosen(self.as_model.name)):
                 return self._model_in(save, *choice)
             checkpoint, left_out = self._as_it_lies(path, self.selection)
+            if self.as_model.name is not None or self.as_model.files:
+                hint = f"go without {option('model')} and {option('files')}"
+                raise InputError(f"{path} is a pipeline or in a format of its own, and is only taken whole", hint=hint)
             if self.is_for_engines:
                 self._warn_of_form(path, checkpoint)
             return checkpoint, left_out
 
     def reads_as_model(self, path: Place) -> bool:
-        if not (self.as_model.is_asked or self.cast) or not path.exists() or looks_like_patch(path):
+        if not self.may_read_as_model or not path.exists() or looks_like_patch(path):
             return False
-        return self.as_model.is_asked or not self._save_at(path).is_in_safetensors
+        return self.as_model.is_asked or not self._save_at(path).can_be_cast
 
     def step_of(self, path: Place) -> int | None:
         """The one that a trainer's save states. A plain model folder is not asked, since its name may be any."""
         save = self._save_at(path)
-        return save.stated_step() if self.reads_as_model(path) or not save.is_servable else None
+        if self.reads_as_model(path):
+            choice = save.chosen(self.as_model.name)
+            return save.stated_step(choice[0] if choice else None)
+        return None if save.is_servable else save.stated_step(None)
 
     def _save_at(self, path: Place) -> TrainerSave:
         return TrainerSave(path, self.selection)
 
     def _model_in(self, save: TrainerSave, model: Model, wanted: str | None) -> tuple[Checkpoint, list[str]]:
-        view = ModelView(save, model, self.as_model.files, self.gate, self._note)
-        if model.kind is Kind.SAFETENSORS and (view.has_own_config or (not self.as_model.files and wanted is None)):
-            if wanted is not None:
+        side = SideFiles(save, model, self.as_model.files, self.gate)
+        is_all_there_is = not model.folder and not self.as_model.files and self.as_model.name is None
+        if model.kind is Kind.SAFETENSORS and (save.is_pretrained(model) or is_all_there_is):
+            if wanted not in (None, "model"):
                 raise SetupError(f"{save.place} has no one model named {wanted}")
-            others = [path for other in save.models if other.kind is not Kind.SAFETENSORS for path in other.files]
-            others = [] if model.folder or not save.place.is_dir() else others
-            selection = replace(self.selection, unasked=(*self.selection.unasked, *others))
-            checkpoint, left_out = self._as_it_lies(save.at(model.folder), selection)
-            return view.with_given_files(checkpoint), left_out
-        needs_config = self.is_for_engines and not self.gate.allow_missing
-        checkpoint = view.open(wanted, is_cast=bool(self.cast), needs_config=needs_config)
+            checkpoint, left_out = self._alone(save, model)
+            return side.completed(checkpoint), left_out
+        is_served = self.is_for_engines and not self.gate.allow_missing
+        checkpoint = view_of(save, model, wanted, side, self._note, is_cast=bool(self.cast), is_served=is_served)
         refuse_any(missing_weights(checkpoint), self.gate.allow_missing)
         return checkpoint, []
+
+    def _alone(self, save: TrainerSave, model: Model) -> tuple[Checkpoint, list[str]]:
+        """The folder of a model in safetensors, without its other forms, or the models that were not chosen."""
+        prefix, unasked = model.folder and f"{model.folder}/", [*self.selection.unasked, *OF_THE_TRAINER]
+        for other in save.models:
+            if other.kind is Kind.TORCH and other.is_found_by_loaders and other.folder == model.folder:
+                self.gate.check_is_one_model(open_files(save.place, model.files + other.files))  # either may be stale
+                unasked.append(f"{other.stem}.bin.index.json")
+            if other.kind is not Kind.SAFETENSORS or (self.as_model.name is not None and other.files != model.files):
+                unasked += [path.removeprefix(prefix) for path in other.files if path.startswith(prefix)]
+        return self._as_it_lies(save.at(model.folder), replace(self.selection, unasked=tuple(unasked)))
 
     def _as_it_lies(self, path: Place, selection: Selection) -> tuple[Checkpoint, list[str]]:
         gate, chosen, is_folder = self.gate, Selection(self.include, self.exclude), path.is_dir()
@@ -145,12 +169,15 @@ class SaveReader:
 
 def seeds_at(path: Place, as_model: AsModel) -> list[Checkpoint]:
     """A user's own copy of a version, in each form in which it may have been published."""
-    gate, seeds = Gate(), []
-    reader = SaveReader("bf16", (), (), (), gate, as_model)
-    if not as_model.is_asked:
-        seeds.append(as_folder(open_checkpoint(path, gate.selection())))
-    with contextlib.suppress(*[InputError] * len(seeds)):
-        if reader.reads_as_model(path):
-            seeds.append(cast(reader.open_uncast(path)[0], "bf16"))
-            seeds.append(replace(reader, cast=None, as_model=replace(as_model, is_asked=True)).open(path)[0])
+    reader = SaveReader("bf16", (), (), (), Gate(), as_model)
+
+    def views() -> list[Checkpoint]:
+        masters = replace(reader, cast=None, as_model=replace(as_model, is_asked=True))
+        return [cast(reader.open_uncast(path)[0], "bf16"), masters.open(path)[0]] if reader.reads_as_model(path) else []
+
+    if as_model.is_asked:
+        return views()
+    seeds = [as_folder(open_checkpoint(path, reader.selection))]
+    with contextlib.suppress(InputError):  # it may have been published as it lies
+        seeds += views()
     return seeds

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES, may_hold_weights
 from pulse_cli.checkpoints.listing import Selection, list_files
 from pulse_cli.checkpoints.places import Place, anew
+from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.formats.wording import option
 from pulse_cli.inputs.reading import SaveReader
@@ -29,7 +30,9 @@ _MARKERS_BESIDE = ("-unfinished", ".unfinished", ".incomplete")  # NeMo writes t
 _MARKER_INSIDE = re.compile(r"(^|[-_./])(unfinished|incomplete)(\.txt)?$|\.(tmp|part|partial)$|(^|/)\.tmp\w{6}$", re.I)
 _TRACKER = "latest_checkpointed_iteration.txt"  # Megatron and verl write a step there once its save is whole
 _LATEST = "latest"  # DeepSpeed writes the name of a save there once that is whole
-_PART_OF_A_SAVE = re.compile(r"-of-|rank|^consolidated\.|^adapter_|\.distcp$")
+_PART_OF_A_SAVE = re.compile(r"(\d-of-|_rank[-_]?)\d+\.\w+$|^(consolidated|adapter_model)\.|\.distcp$")
+_BESIDE_THE_MODEL = {"ema", "critic", "ref"}  # words in the names of files
+_REMEMBERED_FILES = 4096
 _LONG_UNSETTLED = 600.0  # seconds
 _NEWEST_LOOKED_AT, _OLDER_LOOKED_AT = 32, 64  # saves a look; the older ones take turns
 _GLANCE = 200  # entries of a folder that is no save, which may be a large tree of logs
@@ -76,7 +79,6 @@ class Series:
         self._chosen_files = Selection(reader.include, reader.exclude)
         self._watched = replace(reader.selection, unasked=PRIVATE)
         self._pattern = None if step_pattern is None else step_names.StepPattern(step_pattern)
-        self._recorded_step = functools.lru_cache(lambda file, _: TrainerSave(file, Selection()).recorded_step())
         self._example: str | None = None  # a name of the series, once that is certain
         self._sightings: dict[Place, _Sighting] = {}
         self._said: dict[Place, tuple[int, str]] = {}
@@ -176,7 +178,8 @@ class Series:
 
     def _save_in(self, folder: Place) -> Save | None:
         try:
-            step = self._pattern.step_in(folder.name) if self._pattern else step_names.step_in(folder.name)
+            is_of_lightning = folder.suffix == ".ckpt" and self._reader.may_read_as_model
+            step = self._step_of(folder, folder.name, _stamps(folder, self._is_watched) if is_of_lightning else None)
         except InputError as error:
             has_weights = any(map(_is_weights_file, itertools.islice(_walked(folder), _GLANCE)))
             self.pass_over(folder, error, logging.WARNING if has_weights and not self._pattern else logging.INFO)
@@ -189,18 +192,22 @@ class Series:
     def _save_that_is(self, file: Place) -> Save | None:
         status = file.stat()
         files = frozenset([Stamp(file.name, status.st_size, status.st_mtime_ns)])
+        if not self._pattern and not _may_be_a_model(file, files):
+            self.pass_over(file, f"it has no layer's weights; {option('step_pattern')} takes any file", logging.INFO)
+            return None
         try:
-            step = (
-                self._pattern.step_in(file.name)
-                if self._pattern
-                else step_names.step_in(file.name.removesuffix(file.suffix))
-            )
+            step = self._step_of(file, file.name.removesuffix(file.suffix), files)
         except InputError as error:
-            if self._pattern or (recorded := self._recorded_step(file, files)) is None:
-                self.pass_over(file, error, logging.INFO if self._pattern else logging.WARNING)
-                return None
-            step = recorded
+            self.pass_over(file, error, logging.INFO if self._pattern else logging.WARNING)
+            return None
         return Save(file, step, files, self._has_settled(file, files))
+
+    def _step_of(self, path: Place, stem: str, files: frozenset[Stamp] | None) -> int:
+        """A step that the `files` record comes before a number that is not called one, as in `last-v1.ckpt`."""
+        if self._pattern:
+            return self._pattern.step_in(path.name)
+        recorded = _recorded_step(path, files) if files and not step_names.is_labelled(stem) else None
+        return step_names.step_in(stem) if recorded is None else recorded
 
     def _is_watched(self, name: str) -> bool:
         """A log that keeps growing holds up nothing."""
@@ -225,9 +232,10 @@ class Series:
         for save in saves:
             families[step_names.family_of(save.path.name)].append(save)
 
-        def likelihood(family: list[Save]) -> tuple[int, bool, bool, int]:
+        def likelihood(family: list[Save]) -> tuple[bool, int, bool, bool, int]:
             steps, name = [save.step for save in family if save.weights], family[0].path.name
-            return len(steps), published_step in steps, step_names.is_labelled(name), -len(name)
+            is_beside = name.endswith(WEIGHT_SUFFIXES) and _BESIDE_THE_MODEL.intersection(step_names.family_of(name))
+            return not is_beside, len(steps), published_step in steps, step_names.is_labelled(name), -len(name)
 
         example = self._example or max(families.values(), key=likelihood)[0].path.name
         members = families.pop(step_names.family_of(example), [])
@@ -241,6 +249,19 @@ class _Sighting(NamedTuple):
     files: frozenset[Stamp]
     changed: float
     busy_since: float | None
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _recorded_step(path: Place, _: frozenset[Stamp]) -> int | None:
+    return TrainerSave(path, Selection(unasked=PRIVATE)).recorded_step()
+
+
+@functools.lru_cache(_REMEMBERED_FILES)
+def _may_be_a_model(file: Place, _: frozenset[Stamp]) -> bool:
+    """Trainers also leave rollouts and optimizers under their steps. One that does not open may be half written."""
+    with contextlib.suppress(InputError):
+        return any(name.endswith(("weight", "kernel")) for name in open_checkpoint(file).tensors())
+    return True
 
 
 def _stamps(folder: Place, is_watched: Callable[[str], bool]) -> frozenset[Stamp]:

@@ -42,7 +42,9 @@ class Outline(NamedTuple):
     @property
     def landmark(self) -> str:
         """A name that no whole save lacks, and that shows under which prefix the model lies."""
-        return next(name for name in self.shapes if name not in self.ties)
+        optional = {*self.ties, *self.ties.values(), *self.unsaved}  # a save may keep either name of a tied pair
+        names = (name for name in self.shapes if name not in optional)
+        return next((name for name in names if not any(other.endswith(f".{name}") for other in self.shapes)), "")
 
     def wants(self, name: str) -> bool:
         return name not in self.unsaved and (name in self.shapes or not _NEVER_SAVED.search(name))

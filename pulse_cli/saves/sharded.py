@@ -23,6 +23,7 @@ from pulse_cli.pools import all_of
 
 _STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num")
 _OPENED_AT_ONCE = 8
+_COMPARED = 4096  # bytes
 
 
 class Whole(NamedTuple):
@@ -44,7 +45,6 @@ class Saved:
     """Tensors by the keys that lead to them. Each is put together only if it is wanted, and may raise then."""
 
     tensors: dict[Keys, Callable[[], Whole]]
-    step: int | None = None
     computed_in: dict[Keys, str] = field(default_factory=dict)  # the model's dtype, where these are masters of it
 
 
@@ -75,6 +75,10 @@ class TorchFile:
         steps = map(self.root.get, _STEP_KEYS) if isinstance(self.root, Node) else ()
         return next((step for step in steps if type(step) is int and step >= 0), None)
 
+    @property
+    def is_of_lightning(self) -> bool:
+        return isinstance(self.root, Node) and self.root.get("pytorch-lightning_version") is not None
+
     def parts(self, node: Node, name: str) -> list[tuple[InputFile, Part]]:
         with reading(f"{name} of {self.file.shown}"):
             return [(self.file, part) for part in torch_tensors.parts_of(node, self._archive)]
@@ -88,7 +92,7 @@ def of_torch_files(files: Sequence[InputFile]) -> Saved:
     if len(files) == 1:  # most of it may be training state, which is never looked at
         only = TorchFile(files[0])
         nodes = torch_tensors.tensors_in(only.root)
-        return Saved({keys: partial(only.whole, node, ".".join(keys)) for keys, node in nodes}, only.step)
+        return Saved({keys: partial(only.whole, node, ".".join(keys)) for keys, node in nodes})
 
     def parts_in(file: InputFile) -> dict[Keys, list[tuple[InputFile, Part]]]:
         opened = TorchFile(file)
@@ -113,7 +117,19 @@ def _of_parts(name: str, parts: list[tuple[InputFile, Part]]) -> Whole:
             if sizes != part.stored.shape and (0 not in sizes or part.stored.span):
                 raise ValueError(f"a rank is missing, since {file.shown} has only a slice of it")
             pieces.append(_piece(file, start, part.stored))
+        if name.endswith("weight"):  # a buffer may differ by rank
+            plain = [(file, part.stored) for file, part in parts if part.start and part.stored.shape == shape]
+            _check_are_copies(plain)
         return _whole(dtype, shape, pieces)
+
+
+def _check_are_copies(wholes: list[tuple[InputFile, Stored]]) -> None:
+    """A rank's slice that is saved as a plain tensor looks whole, but starts with other values than the next."""
+    if len(wholes) > 1:
+        first, last = (file.read(own.offset, min(own.span, _COMPARED)) for file, own in (wholes[0], wholes[-1]))
+        if first != last:
+            names = f"{wholes[0][0].shown.name} and {wholes[-1][0].shown.name}"
+            raise ValueError(f"{names} have other values for it, and do not say how they fit together")
 
 
 def _piece(file: InputFile, start: Shape, stored: Stored) -> Piece:

@@ -37,7 +37,7 @@ def of_deepspeed(files: Sequence[InputFile]) -> Saved:
         found |= {typed(alias, str): found[name] for alias, name in shared.items if name in found}
         computed_in: dict[Keys, str] = {("module", name): tensors[name]().dtype for name in found.keys() & held.keys()}
     tensors |= {name: partial(found.__getitem__, name) for name in found}
-    return Saved({("module", name): whole for name, whole in tensors.items()}, first.step, computed_in)
+    return Saved({("module", name): whole for name, whole in tensors.items()}, computed_in)
 
 
 def _by_rank(files: Sequence[InputFile], pattern: re.Pattern[str]) -> dict[int, InputFile]:

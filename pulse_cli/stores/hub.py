@@ -10,7 +10,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from pulse_cli.checkpoints.contents import InputFile
-from pulse_cli.checkpoints.file_types import WEIGHT_SUFFIXES
+from pulse_cli.checkpoints.file_types import OTHER_RUNTIMES, WEIGHT_SUFFIXES
 from pulse_cli.checkpoints.places import Entry, RemotePath, folders_of
 from pulse_cli.formats.errors import InputError, OutageError, SetupError, StoreError
 from pulse_cli.stores.backend import error_for_status, timeout
@@ -25,7 +25,6 @@ except ImportError:
 log = logging.getLogger("pulse")
 
 _URL = re.compile(r"hf://([\w.-]+(?:/[\w.-]+)?)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
-_OTHER_RUNTIMES = (".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel")
 
 
 class _Address(NamedTuple):
@@ -109,10 +108,10 @@ def _one_model(names: list[str]) -> list[str]:
     top = [name for name in names if "/" not in name and name != ".gitattributes"]
     weights = [name for name in top if name.endswith(".safetensors")]
     if not weights:
-        return [name for name in names if not name.endswith(_OTHER_RUNTIMES)]
+        return [name for name in names if not name.endswith(OTHER_RUNTIMES)]
     if not all(name.startswith("consolidated") for name in weights):  # Mistral's second copy
         top = [name for name in top if not name.startswith("consolidated")]
-    others = tuple({*WEIGHT_SUFFIXES, *_OTHER_RUNTIMES} - {".safetensors"})
+    others = tuple({*WEIGHT_SUFFIXES, *OTHER_RUNTIMES} - {".safetensors"})
     return [name for name in top if not name.removesuffix(".index.json").endswith(others)]
 
 

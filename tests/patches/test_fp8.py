@@ -147,7 +147,7 @@ def test_fused_experts_can_be_kept_as_the_refusal_says(name):
 def test_pickles_are_refused():
     torch.save(weights({UP: (8, 8)}), "model.bin")
     with pytest.raises(InputError, match="only safetensors"):
-        pulse_cli.push("model.bin", "other", cast="fp8")
+        pulse_cli.push("model.bin", "other", cast="fp8", training_state=True)
 
 
 @pytest.fixture
