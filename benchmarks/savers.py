@@ -44,7 +44,8 @@ def deepspeed(model: PreTrainedModel, out: Path) -> None:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__ = {}  # or it would compile its collectives
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "zero_optimization": {"stage": 3}}
     deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()), config=config)[
         0
