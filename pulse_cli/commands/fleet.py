@@ -172,6 +172,7 @@ def workers(
     step: Annotated[
         int | None, Option(min=0, metavar="N", help="Exit 1 unless every worker serves this very step.")
     ] = None,
+    count: Annotated[int | None, Option(min=1, metavar="N", help="Exit 1 if there are fewer than N workers.")] = None,
     ignore_silent: Annotated[bool, Option("--ignore-silent", help="Do not count workers that are silent.")] = False,
     wait: Annotated[
         str | None, Option(metavar="DURATION", help="Wait this long for the workers to catch up, and then exit 7.")
@@ -186,19 +187,21 @@ def workers(
     \b
     Examples:
       pulse workers s3://bucket/policy
-      pulse workers s3://bucket/policy --step 41 --wait 5m
+      pulse workers s3://bucket/policy --step 41 --count 8 --wait 5m
     """
     with reporting(as_json, quiet) as output:
         result = pulse_cli.workers(
             url,
             max_lag=max_lag,
             step=step,
+            count=count,
             ignore_silent=ignore_silent,
             wait=o.seconds(wait),
             trust=trust or (),
             storage_options=o.storage(storage_option),
         )
-        output.result(result, lambda: _fleet_lines(result, is_judged=(max_lag, step, wait) != (None, None, None)))
+        is_judged = any(demand is not None for demand in (max_lag, step, count, wait))
+        output.result(result, lambda: _fleet_lines(result, is_judged=is_judged))
         raise Exit(0 if result.ready else 1)
 
 

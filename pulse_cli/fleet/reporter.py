@@ -20,7 +20,7 @@ log = logging.getLogger("pulse")
 
 _POLLS_A_HEARTBEAT = 15
 _SINGLE_PULL_HEARTBEAT = 300.0  # as from cron
-_GLANCE = 0.2  # seconds between looks at the disk
+_SHORTEST_GLANCE, _LONGEST_GLANCE = 0.02, 0.2  # seconds between looks at the disk
 _LAST_WORDS = 2.0  # seconds for the report that it leaves
 
 
@@ -47,7 +47,8 @@ class Reporter:
         """Reports each change, and at every heartbeat. Unless the block fails, it says at last that it has left."""
         stop = threading.Event()
         heartbeat = max(_POLLS_A_HEARTBEAT * interval, 1.0)
-        thread = threading.Thread(target=self._run, args=(heartbeat, stop), name="pulse-report", daemon=True)
+        glance = min(max(interval / 2, _SHORTEST_GLANCE), _LONGEST_GLANCE)  # a trainer may be waiting for a quick one
+        thread = threading.Thread(target=self._run, args=(heartbeat, glance, stop), name="pulse-report", daemon=True)
         thread.start()
         try:
             yield
@@ -59,10 +60,10 @@ class Reporter:
             stop.set()
             thread.join(_LAST_WORDS)
 
-    def _run(self, heartbeat: float, stop: threading.Event) -> None:
+    def _run(self, heartbeat: float, glance: float, stop: threading.Event) -> None:
         sent, due, is_last = None, 0.0, False
         while not is_last:
-            is_last = stop.wait(_GLANCE)
+            is_last = stop.wait(glance)
             if (state := self._state(heartbeat)) and self._has_left:
                 state = replace(state, has_left=True)
             if state and (state != sent or time.monotonic() >= due):

@@ -5,7 +5,7 @@ import inspect
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.trainer_callback import CallbackHandler
 from pulse_cli.formats.errors import HeldError, InputError, RefusedError
 from pulse_cli.replicas.version_writer import PushResult, Rewind
 from pulse_cli.stores.urls import Url
+from pulse_cli.streams.meta import Meta
 from pulse_cli.torch.publisher import Publisher
 from pulse_cli.weights.tensors import local_part
 
@@ -32,12 +33,22 @@ class PublishCallback(TrainerCallback):
     stream to its step; a run from step 0 does so only with `rewind`, and only that lifts the hold of a rollback.
     A Trainer that starts again after a failure goes back over its own steps.
     The Trainer's logs get the figures of the newest version that is in the store, and tell of steps that are not.
+    `meta` is stored with each version, and may be a function of the Trainer's state.
     """
 
-    def __init__(self, url: Url, every: int = 1, *, rewind: bool = False, **options: Any) -> None:
+    def __init__(
+        self,
+        url: Url,
+        every: int = 1,
+        *,
+        rewind: bool = False,
+        meta: Meta | Callable[[TrainerState], Meta] | None = None,
+        **options: Any,
+    ) -> None:
         if every < 1:
             raise InputError("every must be 1 or more")
         self._url, self._every, self._rewind, self._options = url, every, rewind, options
+        self._meta = meta
         self._published, self._unfinished = -1, contextlib.ExitStack()
         self._has_own_steps = False  # the run that has not ended yet has reached the stream
         self._reporter = _Reporter(self)
@@ -89,11 +100,13 @@ class PublishCallback(TrainerCallback):
 
     def _publish(self, state: TrainerState, model: torch.nn.Module, optimizer: Any, rewind: Rewind = Rewind.NO) -> None:
         start = time.monotonic()
+        meta = self._meta(state) if callable(self._meta) else self._meta
         with _as_evaluated(optimizer):
-            upload = self._publisher._publish(model, state.global_step, rewind)
+            upload = self._publisher._publish(model, state.global_step, rewind, meta)
         self._published = state.global_step
         if upload is not None:
             upload.add_done_callback(partial(self._note, start, time.monotonic() - start))
+        self._publisher._keep_within_lag(state.global_step)
 
     def _note(self, start: float, blocked: float, upload: Future[PushResult]) -> None:
         self._has_own_steps |= upload.exception() is None

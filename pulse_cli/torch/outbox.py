@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
-from pulse_cli.formats.errors import HeldError, RefusedError
+from pulse_cli.formats.errors import HeldError, InputError, RefusedError
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind
 from pulse_cli.torch.capture import Captured
-from pulse_cli.waiting import may_pass, pauses
+from pulse_cli.waiting import may_pass, pauses, wait_until
 
 log = logging.getLogger("pulse")
 
@@ -76,6 +76,8 @@ class Outbox:
         self._is_flushing = False
         self._owed: Parcel | None = None  # what a flush gave up on, until the next capture or flush
         self._passed_over: tuple[BaseException, Rewind] | None = None  # the last parcel, if it was refused
+        self._committed: PushResult | None = None
+        self._has_rewind = False  # among the parcels that are yet to be committed
 
     def make_room(self) -> None:
         """Raises the failure of an earlier upload."""
@@ -88,6 +90,7 @@ class Outbox:
         future.set_running_or_notify_cancel()  # later captures build on it, so it cannot be cancelled
         parcel.futures.append(future)
         with self._changed:
+            self._has_rewind |= bool(parcel.rewind)
             if self._owed:
                 parcel.rewind = max(parcel.rewind, self._owed.rewind)
             if self._keep_going and self._is_backed_up():
@@ -111,6 +114,27 @@ class Outbox:
             self._raise_failure()
             if self._passed_over:
                 raise self._passed_over[0]
+
+    def wait_for_commit(self, steps: range | None) -> PushResult:
+        """The last version, once it is the newest capture or has one of these steps. No anchor is waited for."""
+
+        def is_over() -> bool:
+            with self._changed:
+                self._raise_failure()
+                if self._owed:
+                    self._enqueue(self._owed)
+                if steps and self._committed and self._committed.step in steps and not self._has_rewind:
+                    return True
+                if self._waiting or self._sending:
+                    return False
+                if self._passed_over:
+                    raise self._passed_over[0]
+                return True
+
+        wait_until(is_over, "the upload", logging.INFO)
+        if self._committed is None or self._has_rewind:
+            raise InputError("this publisher has not published that yet", hint="call `publish` first")
+        return self._committed
 
     def close(self) -> None:
         with self._changed:
@@ -165,7 +189,8 @@ class Outbox:
         if complaint:
             log.warning("the store is back, and step %d is published", published.committed.step)
         with self._changed:
-            self._sending = 0
+            self._sending, self._committed = 0, published.committed
+            self._has_rewind = any(waiting.rewind for waiting in self._waiting)
             self._changed.notify_all()
         published.anchor.add_done_callback(lambda _: self._conclude(parcel, published))
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.reading import StrPath
+from pulse_cli.fleet.workers import Demand, Fleet
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.version_writer import PushResult, Rewind
@@ -45,6 +46,7 @@ class Publisher:
     With `keep_going`, training never waits for the store or fails with it. The newest weights are
     published when it is back, and only `flush` and `close` raise if they cannot be.
     With `base`, such as hf://org/model, a new stream starts from that model, and gets no first anchor.
+    With `max_lag`, each `publish` ends with `wait_until_served`. `workers` and `timeout` are the defaults of that.
     """
 
     def __init__(
@@ -70,7 +72,13 @@ class Publisher:
         threads: int | None = None,
         base: str | None = None,
         mirror: str = "host",
+        max_lag: int | None = None,
+        workers: int = 1,
+        ignore_silent: bool = False,
+        timeout: float = 1800.0,
     ) -> None:
+        _check_wait(workers, max_lag or 0, timeout)
+        self._max_lag, self._workers, self._ignores_silent, self._timeout = max_lag, workers, ignore_silent, timeout
         if max_pending < 1:
             raise InputError("max_pending must be 1 or more")
         if group is not None and rank != 0:
@@ -113,13 +121,41 @@ class Publisher:
         Without a group, ranks that do not upload get None.
         `meta` is stored with the version, as by `push`. In a group, only the first rank's counts.
         """
-        return self._publish(weights, step, Rewind.asked(rewind), meta)
+        upload = self._publish(weights, step, Rewind.asked(rewind), meta)
+        self._keep_within_lag(step)
+        return upload
+
+    def wait_until_served(
+        self, step: int | None = None, *, workers: int | None = None, max_lag: int = 0, timeout: float | None = None
+    ) -> Fleet:
+        """Returns once at least `workers` workers follow the head, and all that do serve `step`, by default the last.
+
+        With `max_lag`, they may be that many steps before it. It first waits for the upload, and raises its failure.
+        After `timeout` seconds it raises TimedOutError. The ranks of a group all call it, and end alike.
+        """
+        workers, timeout = self._workers if workers is None else workers, self._timeout if timeout is None else timeout
+        _check_wait(workers, max_lag, timeout)
+        self._check_is_open()
+        if self._sender.only_assists:
+            hint = "give the publisher a group, or let the other ranks wait at a barrier"
+            raise InputError("only the rank that uploads can wait for the workers", hint=hint)
+        demand = Demand(None, step, workers, self._ignores_silent, steps_behind=max_lag, ignores_tagged=True)
+        with self._lock:
+            return self._sender.wait_until_served(demand, timeout)
+
+    def _keep_within_lag(self, step: int | None) -> None:
+        """A rank that only assists is held back by its next collective."""
+        if self._max_lag is not None and not self._sender.only_assists:
+            self.wait_until_served(step, max_lag=self._max_lag)
+
+    def _check_is_open(self) -> None:
+        if self._is_closed:
+            raise InputError("this publisher is closed")
 
     def _publish(
         self, weights: Yielding, step: int | None, rewind: Rewind, meta: Meta | None = None
     ) -> Future[PushResult] | None:
-        if self._is_closed:
-            raise InputError("this publisher is closed")
+        self._check_is_open()
         with self._lock:
             upload = self._sender.publish(policy_in(weights), step, rewind, meta)
             if upload and not self._is_in_group:
@@ -143,6 +179,13 @@ class Publisher:
         _awaited.discard(self)
         with self._lock, self._resources:
             self._sender.close(has_failed)
+
+
+def _check_wait(workers: int, max_lag: int, timeout: float) -> None:
+    if workers < 1:
+        raise InputError("workers must be 1 or more")
+    if max_lag < 0 or not timeout >= 0:
+        raise InputError("max_lag and timeout cannot be negative")
 
 
 def _release(reference: "weakref.ref[Publisher]", upload: Future[PushResult]) -> None:

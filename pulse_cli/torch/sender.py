@@ -4,18 +4,20 @@ import contextlib
 import threading
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from pulse_cli.fleet.workers import Demand, Fleet, wait_until_ready
 from pulse_cli.formats.errors import InputError, PulseError
 from pulse_cli.pools import Threads
 from pulse_cli.replicas.bases import Base, ReplicaBase
 from pulse_cli.replicas.version_writer import Published, PushResult, Rewind, VersionWriter
 from pulse_cli.streams.meta import Meta, checked_meta
+from pulse_cli.streams.stream import Stream
 from pulse_cli.streams.writer import StreamWriter
 from pulse_cli.torch.capture import Capture, Captured
 from pulse_cli.torch.lanes import GroupBase, OwnLanes
@@ -23,12 +25,14 @@ from pulse_cli.torch.links import RankLostError
 from pulse_cli.torch.outbox import Outbox, Parcel, combined
 from pulse_cli.torch.plan import with_index
 from pulse_cli.torch.team import Team
+from pulse_cli.waiting import patience
 from pulse_cli.weights.last import Last
 from pulse_cli.weights.side_files import Folder
 from pulse_cli.weights.source import Saving, Yielding, is_iterator
 from pulse_cli.weights.wholeness import check_is_not_split
 
 _STEPS, _WAITS, _ORDERS, _ANCHORS = range(4)  # the tags of a team's lines
+_SURVEY_INTERVAL = 0.1  # seconds; the trainer stands still meanwhile
 
 
 @dataclass(frozen=True)
@@ -60,11 +64,16 @@ class Sender:
         self._role = _Leader(settings, orders, self._lanes) if team.is_leader else _Member(orders, self._lanes)
         self._described = "", dict[str, bytes]()
         self._gate, self.flush = settings.writer.gate, self._role.flush
+        self._surveyed = Stream(settings.writer.stream.store)  # the writer's belongs to the sending thread
+
+    @property
+    def only_assists(self) -> bool:
+        return not self._in_lanes and dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank
 
     def publish(
         self, weights: Yielding, step: int | None, rewind: Rewind, meta: Meta | None
     ) -> Future[PushResult] | None:
-        if not self._in_lanes and dist.is_available() and dist.is_initialized() and dist.get_rank() != self._rank:
+        if self.only_assists:
             self._capture.assist(weights)
             return None
         with self._team.abandoned_on(KeyboardInterrupt):  # the others have gone on without this rank
@@ -83,6 +92,15 @@ class Sender:
                 self._capture.reset()
                 raise
 
+    def wait_until_served(self, demand: Demand, timeout: float) -> Fleet:
+        with self._team.abandoned_on(KeyboardInterrupt):
+            self._team.meet("wait_until_served")
+            try:
+                return self._team.on_line(_WAITS).lead(partial(self._watch_workers, demand, timeout))
+            except Exception:
+                self._role.forget_failure()
+                raise
+
     def close(self, has_failed: bool) -> None:
         """A rank that is failing must not wait for the others, which may be waiting for it in the training."""
         if has_failed:
@@ -97,6 +115,16 @@ class Sender:
         self._role.make_room()
         self._described = self._folder.describe(weights if isinstance(weights, torch.nn.Module) else None)
         return self._described[0], pairs
+
+    def _watch_workers(self, demand: Demand, timeout: float) -> Fleet:
+        """On the leader. Until its own version is in, the store may show another run's under the same step."""
+        assert isinstance(self._role, _Leader)
+        self._surveyed.store.check_can_list()
+        step, lag = demand.step, demand.steps_behind
+        with patience(timeout):
+            own = self._role.wait_for_commit(range(step - lag, step + 1) if lag and step is not None else None)
+            demand = replace(demand, step=own.step if step is None else step, own=own)
+            return wait_until_ready(self._surveyed, demand, timeout, _SURVEY_INTERVAL)
 
     def _post(self, captured: Captured, step: int | None, rewind: Rewind, meta: dict[str, str]) -> Future[PushResult]:
         self._number += 1
@@ -124,6 +152,7 @@ class _Leader:
         self._publisher: VersionWriter[Any] = VersionWriter(writer, base, threads)
         self._outbox = Outbox(self._send, settings.max_pending, settings.keep_going, self._give_up)
         self.make_room, self.flush = self._outbox.make_room, self._outbox.flush
+        self.wait_for_commit = self._outbox.wait_for_commit
 
     def forget_failure(self) -> None:
         """The outbox raises each only once."""

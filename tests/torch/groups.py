@@ -515,6 +515,22 @@ def apart(group):
     assert not list(Path("apart-0").glob("versions/*"))
 
 
+def served(group):
+    """Only the first rank asks the store, and all end alike."""
+    with Publisher("served", group=group) as publisher:
+        publisher.publish(odd_tensors(0), 4).result()
+        with pytest.raises(pulse_cli.TimedOutError, match="no worker reports"):
+            publisher.wait_until_served(4, timeout=0)
+        if group.rank() == group.size() - 1:
+            pulse_cli.pull("served", "served-copy", report="last")
+        assert [worker.step for worker in publisher.wait_until_served(4, timeout=120).workers] == [4]
+        publisher.publish(odd_tensors(1), 3)
+        with pytest.raises(pulse_cli.ConflictError, match="does not advance"):
+            publisher.wait_until_served(3)
+        publisher.publish(odd_tensors(1), 5)
+        publisher.wait_until_served(5, max_lag=1, timeout=120)
+
+
 def preload():
     """For the launcher."""
     from peft import get_peft_model  # noqa: F401

@@ -215,3 +215,12 @@ def test_a_schedule_free_run_publishes_the_weights_that_are_evaluated_and_is_not
     trained, evaluated = train(PublishCallback("stream", cast=None))
     assert pulled_bits() == evaluated != trained
     assert train() == (trained, evaluated)
+
+
+def test_max_lag_stops_training_that_no_worker_follows_and_meta_is_stored():
+    callback = PublishCallback("stream", max_lag=1, timeout=0.1, meta=lambda state: {"of": state.max_steps})
+    trainer = Trainer(tiny_llama(), TrainingArguments("out", max_steps=3, **QUIET), None, ROWS, callbacks=[callback])
+    with pytest.raises(pulse_cli.TimedOutError):
+        trainer.train()
+    callback._end_failed_run()
+    assert [(version.step, version.meta) for version in pulse_cli.log("stream").versions] == [(0, {"of": "3"})]

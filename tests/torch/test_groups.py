@@ -34,7 +34,7 @@ def trained(steps):
 
 def test_a_trainer_goes_on_with_patches_on_any_number_of_ranks_and_every_verb_reads_them():
     pulse_cli.keygen("key")
-    launch(3, "resumed", "placements", "failures")
+    launch(3, "resumed", "placements", "failures", "served")
     launch(8, "resumed")
     launch(1, "resumed")
     expected = tiny_moe(1, torch.bfloat16)
