@@ -4,7 +4,7 @@ QUICK_TESTS := $(addprefix tests/,analysis checkpoints formats golden kernels pa
 	streams/test_operators.py loco/test_rounds.py torch/test_sources.py torch/test_subscribed_models.py)
 CUDA_TESTS := $(shell grep -rl --include='test_*.py' 'no CUDA device' tests)
 
-.PHONY: demo test test-quick test-gpu test-floors test-engines benchmark
+.PHONY: demo test test-quick test-gpu test-floors test-engines test-plugins benchmark
 
 demo: .venv-demo/ready
 	PATH="$(CURDIR)/.venv-demo/bin:$$PATH" sh examples/demo.sh
@@ -33,6 +33,10 @@ test-floors: .venv-floors/ready
 # Against real inference servers and trainers, which get an environment of their own.
 test-engines: .venv/ready .venv-engines/ready .tools/llama/bin/llama-server
 	.venv/bin/pytest tests/real_engines tests/real_trainers
+
+# Of those, one short test for each plug-in.
+test-plugins: .venv/ready .venv-engines/ready
+	.venv/bin/pytest -m plugin tests/real_engines tests/real_trainers
 
 benchmark: .venv/ready .venv-engines/ready .tools/llama/bin/llama-server
 	.venv/bin/pip install -q -c constraints.txt zipnn

@@ -17,6 +17,7 @@ NAMES = [
     "round_trips",
     "fleet",
     "engines",
+    "plugin",
     "in_memory",
     "ranks",
     "moe",

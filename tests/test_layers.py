@@ -25,6 +25,7 @@ LAYERS = [
     "sync",
     "loco analysis",
     "maintenance torch",
+    "plugins",
     "commands __init__ __main__",
 ]
 LEVELS = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

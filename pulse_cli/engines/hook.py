@@ -11,7 +11,7 @@ import tenacity
 from pulse_cli.engines.client import RequestError
 from pulse_cli.engines.origins import outline_at_start
 from pulse_cli.engines.outlines import read_outline, write_outline
-from pulse_cli.engines.server import UNKNOWN, Condition, NeedsRestartError, Server
+from pulse_cli.engines.server import UNKNOWN, AsleepError, Condition, NeedsRestartError, Server
 from pulse_cli.folders.hook_states import HookRecord, Note
 from pulse_cli.folders.hooks import EngineUpdate, Update
 from pulse_cli.formats.errors import PulseError
@@ -55,11 +55,13 @@ class EngineHook:
 
     def why_not_serving(self, update: Update, *, is_follower: bool) -> str | None:
         try:
-            condition = self._server_for(update).condition()
+            condition = (server := self._server_for(update)).condition()
         except PulseError as error:
             return f"cannot be asked what it serves: {error}"
         note = self._record(update).read().note
-        if condition.label not in (None, str(update.identity.number)):
+        if condition.is_asleep:
+            return None if is_follower else "is asleep"
+        if condition.label not in (None, server.label_of(update.identity)):
             return f"reports version {condition.label}"
         if note and (note.life, note.mark, note.loaded) != (condition.life, condition.mark, update.identity.id):
             return "has been restarted, or reloaded by someone else"
@@ -80,6 +82,8 @@ class EngineHook:
     def _update(self, server: Server, condition: Condition, update: Update) -> EngineUpdate:
         record = self._record(update)
         note = self._note_of_this_life(server, condition, update)
+        if condition.is_asleep or (condition.is_asleep is None and not note.is_loading):
+            raise AsleepError
         if not note.is_loading:
             note = replace(note, failures=condition.failures)
         _check_no_reload_failed(server, condition, note)
@@ -95,7 +99,9 @@ class EngineHook:
             )
         _check_can_load(server, update, note, record)
         is_in_doubt = note.is_loading or condition.label == UNKNOWN or condition.is_paused
+        start = time.monotonic()
         reason = _reason_to_distrust(note, is_in_doubt) or server.prepare(update)
+        stalled = 0.0 if server.serves_while_it_prepares else time.monotonic() - start
         with self._pauses:
             raise_if_stopped("it waited for its turn to pause")
             report, note = self._in_a_pause(server, update, note, reason, is_in_doubt)
@@ -103,7 +109,7 @@ class EngineHook:
             write_outline(record.file, outline)
         if report.audited and note.drift:
             raise _drifted(note.drift)
-        return report
+        return replace(report, pause_seconds=round(report.pause_seconds + stalled, 4))
 
     def _note_of_this_life(self, server: Server, condition: Condition, update: Update) -> Note:
         record = self._record(update)
@@ -113,9 +119,9 @@ class EngineHook:
             return note
         started_with = server.start_folder()
         outline = outline_at_start(started_with, condition.started, is_restart=note is not None)
-        if started_with and not outline:
+        if started_with is not None and not outline:
             raise PulseError(
-                f"cannot tell whether a version fits the running model, which was started on {started_with}",
+                f"cannot tell whether a version fits the running model, which was started on {started_with or '?'}",
                 detail=f"that cannot be read here, or has changed since; restart the server on {update.dest}",
             )
         write_outline(record.file, outline)
@@ -125,7 +131,7 @@ class EngineHook:
     def _in_a_pause(
         self, server: Server, update: Update, note: Note, reason: str | None, is_in_doubt: bool
     ) -> tuple[EngineUpdate, Note]:
-        record, label = self._record(update), str(update.identity.number)
+        record, label = self._record(update), server.label_of(update.identity)
         is_audit = reason is None and self._audit_every is not None and note.unaudited + 1 >= self._audit_every
         record.write_note(replace(note, is_loading=True))
         start, may_resume = time.monotonic(), not is_in_doubt
@@ -134,12 +140,16 @@ class EngineHook:
             may_resume = False
             reason, drift = _load(server, update, reason, is_audit, is_in_doubt)
             server.set_label(label)
-            after = server.condition()
+            if (after := server.condition()).is_asleep:
+                raise AsleepError
             if after.label not in (None, label):
                 raise PulseError(f"it reports version {after.label} after loading {label}")
             _check_no_reload_failed(server, after, note)
             if server.own_mark(update) not in (None, after.mark):
                 raise PulseError("someone else may have reloaded it meanwhile", detail=_IN_DOUBT)
+        except AsleepError:  # waking it resumes it
+            record.write_note(replace(note, is_loading=is_in_doubt))
+            raise
         except PulseError as error:
             if may_resume or (isinstance(error, _UntouchedError) and not is_in_doubt):
                 with contextlib.suppress(PulseError):  # also after a pause whose answer was lost
@@ -147,7 +157,7 @@ class EngineHook:
                 record.write_note(note)
             raise
         _resume(server)
-        seconds = round(time.monotonic() - start, 4)
+        seconds = time.monotonic() - start
         unaudited = 0 if reason or is_audit else note.unaudited + 1
         record.write_note(
             note := Note(note.life, update.identity.id, after.mark, False, unaudited, drift or note.drift)
@@ -199,6 +209,8 @@ def _load(
             server.check_whole()
         if is_audit:
             drift = _audit(server, update)
+    except AsleepError:
+        raise
     except PulseError as error:
         if isinstance(error, RequestError) and error.was_turned_away and not is_touched:
             raise _UntouchedError(error.message, detail=error.detail) from None

@@ -7,6 +7,7 @@ from pulse_cli.engines.client import Client
 from pulse_cli.engines.outlines import Outline
 from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import PulseError
+from pulse_cli.formats.stream import Identity
 
 UNKNOWN = "unknown"
 """The label of a server whose reload has failed."""
@@ -14,6 +15,13 @@ UNKNOWN = "unknown"
 
 class NeedsRestartError(PulseError):
     """Trying again would harm the server."""
+
+
+class AsleepError(PulseError):
+    """The server has given up its weights' memory, and must be neither written to nor resumed."""
+
+    def __init__(self) -> None:
+        super().__init__("the server is asleep", detail="it gets the version once it is awake")
 
 
 class Condition(NamedTuple):
@@ -26,12 +34,14 @@ class Condition(NamedTuple):
     is_paused: bool = False
     failures: int = 0  # requests that may have loaded weights, and have failed
     marks_every_load: bool = True
+    is_asleep: bool | None = False  # None for a paused server that cannot tell
 
 
 class Server(ABC):
     modes: ClassVar[tuple[str, ...]]  # of pausing; the first is the default
     whole_update: ClassVar[str] = "full"  # what a `reload` is reported as
     survives_a_failed_reload: ClassVar[bool] = False  # whether a good reload mends it
+    serves_while_it_prepares: ClassVar[bool] = True
 
     def __init__(self, client: Client, mode: str, timeout: float) -> None:
         self._client, self._mode, self._timeout = client, mode, timeout
@@ -40,9 +50,12 @@ class Server(ABC):
     def condition(self) -> Condition:
         """It is asked at every poll, so it must be cheap."""
 
+    def label_of(self, identity: Identity) -> str:
+        return str(identity.number)
+
     @abstractmethod
     def start_folder(self) -> str | None:
-        """The folder or hub name that the server was started with."""
+        """The folder or hub name that the server was started with. None if what it serves does not matter."""
 
     def outline(self, update: Update) -> Outline:
         """What must match the running model."""
@@ -81,7 +94,8 @@ class Server(ABC):
     def set_label(self, label: str) -> None: ...
 
     @abstractmethod
-    def resume(self) -> None: ...
+    def resume(self) -> None:
+        """It returns once clients get tokens again, as far as it can tell."""
 
     def _cannot_see(self, update: Update) -> PulseError:
         return PulseError(f"the server cannot see {update.dest}", detail="mount that folder there, at the same path")

@@ -41,7 +41,7 @@ class Sglang(Server):
         return Condition(label, mark, life, is_paused=self._is_paused(), marks_every_load=marks_every_load)
 
     def start_folder(self) -> str | None:
-        return self._get("/server_info").get("model_path")
+        return self._get("/server_info").get("model_path") or ""
 
     def check_can_load(self, update: Update) -> None:
         """Asked to load an empty folder, the server tells whether it is empty or absent, and loads nothing.
@@ -118,6 +118,8 @@ class SparseSglang(Sglang):
     A loader can give no answer, and is only called once no request runs. So orders that write go to the loader,
     and questions go through `/get_weights_by_name`, which the loader answers once it has had its first order.
     """
+
+    serves_while_it_prepares = False  # its scheduler answers a question between two steps
 
     def check_can_load(self, update: Update) -> None:
         if (answers := self._ask("sees", update)) is None:

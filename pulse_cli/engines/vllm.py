@@ -5,6 +5,7 @@ others' answers for that of the next call. So a call that has failed in the rank
 """
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +14,17 @@ from pulse_cli import disk, staging
 from pulse_cli.checkpoints.configs import ADAPTER_CONFIG, base_alteration, parsed_config
 from pulse_cli.engines.client import QUICK, Client, RequestError
 from pulse_cli.engines.outlines import Outline
-from pulse_cli.engines.server import Condition, NeedsRestartError, Server
+from pulse_cli.engines.server import AsleepError, Condition, NeedsRestartError, Server
+from pulse_cli.engines.vllm_setup import Setup
 from pulse_cli.folders.hooks import Update
 from pulse_cli.formats.errors import PulseError
+from pulse_cli.waiting import patience, wait_until
 
 EXTENSION = "--worker-extension-cls pulse_cli.engines.vllm_worker.PulseWorker"
+ASLEEP, PREPARING = "asleep", "preparing"  # what a worker may answer
 
 _START = re.compile(r"^process_start_time_seconds (\S+)$", re.MULTILINE)
+_AWAKE = re.compile(r'^vllm:engine_sleep_state\{[^}]*sleep_state="awake"[^}]*\} (\S+)$', re.MULTILINE)
 _LOADS = re.compile(
     r'^http_requests_total\{[^}]*handler="/(?:collective_rpc|wake_up|\w*update_weights|\w*_weight_update)"'
     r"[^}]*\} (\S+)$",
@@ -37,6 +42,7 @@ class Vllm(Server):
     _life: str | None = None
     _sees_dest_in: str | None = None  # a life
     _loads_before: int | None = None
+    _known_setup: tuple[str | None, Setup] | None = None  # in a life
 
     def condition(self) -> Condition:
         try:
@@ -49,13 +55,17 @@ class Vllm(Server):
         self._life = life = found[1] if (found := _START.search(metrics)) else None
         is_paused = bool(self._client.get("/is_paused").get("is_paused"))
         started = float(life) + 1 if life else None  # it counts from the boot, whose time is rounded down to a second
-        return Condition(label, self._mark(metrics), life, started, is_paused, _count_of_loads(metrics, "5xx") or 0)
+        mark, failures = self._mark(metrics), _count_of_loads(metrics, "5xx") or 0
+        is_asleep = ASLEEP in str(mark) or (is_paused and _is_asleep(metrics))
+        return Condition(label, mark, life, started, is_paused, failures, is_asleep=is_asleep)
 
     def start_folder(self) -> str | None:
-        return next((model.get("root") for model in self._models() if not model.get("parent")), None)
+        return next((model.get("root") or "" for model in self._models() if not model.get("parent")), "")
 
     def check_can_load(self, update: Update) -> None:
         """Have it load a file without tensors. In the kernels' format, a reload touches only what it is given."""
+        self._setup().check()
+        self._setup().check_reloads_by_itself(self.outline(update).config)
         if self._life and self._life == self._sees_dest_in:
             return
         disk.ensure_folder(probe := update.hooks.absolute() / "probe")
@@ -70,7 +80,9 @@ class Vllm(Server):
         self._client.post(f"/pause?mode={self._mode}&clear_cache=true", {}, self._timeout)
 
     def reload(self, update: Update) -> None:
-        self._loads_before = _count_of_loads(self._metrics())
+        if _is_asleep(metrics := self._metrics()):
+            raise AsleepError
+        self._loads_before = _count_of_loads(metrics)
         self._call_ranks("reload_weights", weights_path=str(update.path))
 
     def own_mark(self, update: Update) -> str | None:
@@ -87,19 +99,17 @@ class Vllm(Server):
 
     def resume(self) -> None:
         self._client.post("/resume", {})
+        with contextlib.suppress(RequestError):  # its answer comes after the step that recomputes the running requests
+            self._client.get("/is_paused")
 
     def _mark(self, metrics: str) -> str | None:
         return None if (count := _count_of_loads(metrics)) is None else f"{count} loads"
 
-    def _parallel_config(self) -> dict[str, Any]:
-        """Empty if the server will not tell."""
-        try:
+    def _setup(self) -> Setup:
+        if not self._life or not self._known_setup or self._known_setup[0] != self._life:
             config = self._client.get("/server_info?config_format=json", _FIRST_INFO).get("vllm_config", {})
-        except RequestError as error:
-            if error.status is None:
-                raise
-            return {}
-        return dict(config.get("parallel_config", {}))
+            self._known_setup = self._life, Setup(config, str(self._client.get("/version").get("version")))
+        return self._known_setup[1]
 
     def _metrics(self) -> str:
         with contextlib.suppress(RequestError):
@@ -113,7 +123,7 @@ class Vllm(Server):
         except RequestError as error:
             is_blind = any(words in str(error) for words in _NO_SUCH_FOLDER)
             refusal = self._cannot_see(update) if is_blind else error
-            if "Worker failed" in str(error) and self._parallel_config().get("world_size") != 1:
+            if "Worker failed" in str(error) and self._setup().get("parallel_config.world_size") != 1:
                 raise NeedsRestartError(str(refusal), detail="restart the server once that is mended") from None
             raise refusal from None
 
@@ -139,6 +149,12 @@ class Vllm(Server):
         return list(self._client.post("/collective_rpc", request, timeout or self._timeout).get("results", []))
 
 
+def _is_asleep(metrics: str) -> bool | None:
+    """A sleeping server is paused too. Only this gauge tells them apart, and --disable-log-stats removes it."""
+    awake = _AWAKE.findall(metrics)
+    return not all(map(float, awake)) if awake else None
+
+
 def _count_of_loads(metrics: str, status: str = "") -> int | None:
     counts = [found[1] for found in _LOADS.finditer(metrics) if status in found[0]]
     return round(sum(map(float, counts))) if counts or "http_requests_total" in metrics else None
@@ -147,38 +163,52 @@ def _count_of_loads(metrics: str, status: str = "") -> int | None:
 class SparseVllm(Vllm):
     """A vLLM server that runs `vllm_worker.PulseWorker`. Its mark is the digest that the ranks hold."""
 
-    _extension: tuple[str | None, bool] = None, False  # a life, and whether the server has it in that life
+    _lacks_it_in: str | None = None  # a life
 
     def check_can_load(self, update: Update) -> None:
-        if not all(answer["sees"] for answer in self._call_ranks("pulse_sees", **self._arguments(update))):
-            raise self._cannot_see(update)
+        self._setup().check()
+        if not self._life or self._life != self._sees_dest_in:
+            if not all(answer["sees"] for answer in self._call_ranks("pulse_sees", **self._arguments(update))):
+                raise self._cannot_see(update)
+            self._sees_dest_in = self._life
 
     def prepare(self, update: Update) -> str | None:
+        if self._setup().has_draft_in_the_checkpoint:
+            return "only a full reload renews the draft model"
         answers = self._call_ranks("pulse_prepare", changes_path=str(update.changes), **self._arguments(update))
+
+        def is_prepared() -> bool:
+            answers[:] = self._call_ranks("pulse_prepared")
+            return PREPARING not in answers
+
+        with patience(self._timeout):
+            wait_until(is_prepared, "the workers to take the changes", logging.INFO)
         return next(filter(None, answers), None)
 
     def commit(self, update: Update) -> str | None:
-        return next(filter(None, self._call_ranks("pulse_commit", **self._arguments(update))), None)
+        return self._write("pulse_commit", update)
 
     def reload(self, update: Update) -> None:
-        self._call_ranks("pulse_update", **self._arguments(update))
+        self._write("pulse_update", update)
 
     def own_mark(self, update: Update) -> str:
         return update.digest
 
+    def _write(self, method: str, update: Update) -> str | None:
+        if ASLEEP in (answers := self._call_ranks(method, **self._arguments(update))):
+            raise AsleepError
+        return next(filter(None, answers), None)
+
     def _mark(self, metrics: str) -> str:
-        life, has_extension = self._extension
-        if life is None or life != self._life:  # ask the server first, since asking its ranks may be a failed call
-            has_extension = bool(self._parallel_config().get("worker_extension_cls", True))
-        if has_extension:
+        # The server is asked first, and its ranks only once, since each failed call puts them out of step.
+        is_known_to_lack = self._life is not None and self._life == self._lacks_it_in
+        if not is_known_to_lack and self._setup().get("parallel_config.worker_extension_cls"):
             try:
-                digests = self._call_ranks("pulse_digest", QUICK)
-                self._extension = self._life, True
-                return " ".join(sorted(set(map(str, digests))))
+                return " ".join(sorted(set(map(str, self._call_ranks("pulse_digest", QUICK)))))
             except RequestError as error:
                 if "'pulse_digest'" not in str(error):  # someone else's extension
                     raise
-        self._extension = self._life, False
+        self._lacks_it_in = self._life
         raise PulseError("the server lacks pulse's worker extension", detail=f"start it with {EXTENSION}")
 
     def _arguments(self, update: Update) -> dict[str, str]:

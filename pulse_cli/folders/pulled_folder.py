@@ -57,6 +57,8 @@ class PulledFolder:
     Without `keeps_edits`, the folder is pulse's own, and any change to its files is damage.
     """
 
+    keeps_downloads = False
+
     def __init__(
         self,
         path: StrPath,

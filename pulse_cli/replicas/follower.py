@@ -98,7 +98,7 @@ class Follower:
             if early and target.patch:
                 downloads.adopt(target.patch, early)
             route = self._stage_by_any_route(fetched, downloads, seeds)
-            downloads.keep_only([])
+            self._drop(downloads, but=[])
         fetched.take(route, downloads.bytes_fetched)
         fetched.receipt = Receipt.of(target, _ancestors(fetched.passed, held))
         return fetched
@@ -140,9 +140,17 @@ class Follower:
     def _copies(self, target: Version, seeds: Seeds) -> list[Copy]:
         return [*self._replica.copies(), *(self._as_copy(seed, target) for seed in seeds())]
 
-    def _route(self, fetched: Fetched, copies: list[Copy], broken: dict[str, DamagedError], first_kept: int) -> Route:
+    def _route(
+        self,
+        fetched: Fetched,
+        copies: list[Copy],
+        broken: dict[str, DamagedError],
+        first_kept: int,
+        kept: Downloads | None = None,
+    ) -> Route:
         """It adds the records of anchors to what is `broken`."""
         stream, target = self._stream, fetched.version
+        missing = (lambda stored: kept.bytes_missing([stored])) if kept else None
 
         def anchor_of(version: Version) -> StoredObject | None:
             try:
@@ -153,7 +161,7 @@ class Follower:
 
         with fetched.timing("plan"):
             history = stream.history(target, first_kept - 1)
-            route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken)
+            route = cheapest_route(history, anchor_of, [copy.fingerprint for copy in copies], broken, missing)
         if route is None:
             raise _no_route(stream, target, list(broken.values()))
         return route
@@ -161,8 +169,9 @@ class Follower:
     def _stage_by_any_route(self, fetched: Fetched, downloads: Downloads, seeds: Seeds) -> Route:
         stream, target, first_kept = self._stream, fetched.version, 1
         copies, broken = self._copies(target, seeds), dict[str, DamagedError]()
+        kept = downloads if self._replica.keeps_downloads and not downloads.is_empty else None
         while True:
-            route = self._route(fetched, copies, broken, first_kept)
+            route = self._route(fetched, copies, broken, first_kept, kept)
             if route.start is not None:
                 base = copies[route.start].checkpoint
             else:
@@ -191,8 +200,12 @@ class Follower:
             return Copy(target.fingerprint, seed)
         return copy
 
+    def _drop(self, downloads: Downloads, but: list[StoredObject]) -> None:
+        if not self._replica.keeps_downloads:
+            downloads.keep_only(but)
+
     def _travel(self, route: Route, base: Checkpoint, fetched: Fetched, downloads: Downloads) -> None:
-        downloads.keep_only(stored for stored, _ in route.hops)
+        self._drop(downloads, but=[stored for stored, _ in route.hops])
         with fetched.timing("download"):
             if route.starts_with_anchor and self._stage_as_it_arrives(route, downloads):
                 return

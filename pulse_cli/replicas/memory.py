@@ -17,6 +17,8 @@ from pulse_cli.replicas.replica import NOTHING, Copy, Receipt
 
 
 class MemoryReplica:
+    keeps_downloads = False
+
     def __init__(self, label: str, threads: Threads) -> None:
         self.label, self._threads = label, threads
         self.committed = NOTHING

@@ -65,6 +65,7 @@ class Copy(NamedTuple):
 
 class Replica(Protocol):
     label: str
+    keeps_downloads: bool = False  # so that a route over objects that it has costs nothing
 
     def locked(self) -> AbstractContextManager[None]:
         """Keeps other writers out. Staging and committing need it."""

@@ -102,6 +102,10 @@ class Downloads:
         finally:
             pool.close()
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._folder.glob("*"))
+
     def bytes_missing(self, objects: Sequence[StoredObject]) -> int:
         return sum(_size_of(*part) - self._held(*part) for part in _parts_of(objects))
 

@@ -29,19 +29,20 @@ class Route(NamedTuple):
     def starts_with_anchor(self) -> bool:
         return self.start is None and self.base is None
 
-    @property
-    def cost(self) -> int:
-        return sum(stored.size for stored, _ in self.hops)
-
 
 def cheapest_route(
     history: Iterable[Version],
     anchor_of: Callable[[Version], StoredObject | None],
     held: Sequence[Fingerprint],
     broken: Collection[str] = (),
+    missing: Callable[[StoredObject], int] | None = None,
 ) -> Route | None:
-    """`history` runs from the target backwards, and is read only as far as a cheaper route may lie."""
+    """`history` runs from the target backwards, and is read only as far as a cheaper route may lie.
+
+    Where objects are kept, `missing` gives the bytes of one that are still to be downloaded.
+    """
     best: Route | None = None
+    cost, least = missing or (lambda stored: stored.size), 0
     hops: list[tuple[StoredObject, Version]] = []
     spent = 0
     for version in history:
@@ -61,13 +62,13 @@ def cheapest_route(
                 return Route(start, [(patch, version), *hops[::-1]], version.base if start is None else None)
 
         anchor = anchor_of(version)
-        if anchor and anchor.key not in broken and (best is None or spent + anchor.size < best.cost):
-            best = Route(None, [(anchor, version), *hops[::-1]])
-        if not patch or (best and spent + patch.size >= best.cost):
+        if anchor and anchor.key not in broken and (best is None or spent + cost(anchor) < least):
+            best, least = Route(None, [(anchor, version), *hops[::-1]]), spent + cost(anchor)
+        if not patch or (best and spent + cost(patch) >= least):
             break
         hops.append((patch, version))
-        spent += patch.size
-        if best and not held:  # an older anchor is about as large, and further away
+        spent += cost(patch)
+        if best and not held and not missing:  # an older anchor is about as large, and further away
             break
     return best
 

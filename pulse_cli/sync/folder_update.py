@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.fleet.lag import Goal
 from pulse_cli.fleet.monitor import Monitor
 from pulse_cli.fleet.reporter import Reporter
+from pulse_cli.folders.cached import CachedFolder
 from pulse_cli.folders.following import Allegiance
 from pulse_cli.folders.hook_runner import HookRunner
 from pulse_cli.folders.hooks import CommandHook, EngineUpdate, Hook, Update
@@ -64,14 +65,23 @@ class PullResult:
 
 
 @contextlib.contextmanager
-def opened_updater(url: Url, dest: StrPath, options: PullOptions, *, is_dry: bool = False) -> Iterator["FolderUpdater"]:
+def opened_updater(
+    url: Url,
+    dest: StrPath,
+    options: PullOptions,
+    *,
+    is_dry: bool = False,
+    own_hooks: Sequence[Hook] = (),
+    cache: Path | None = None,
+) -> Iterator["FolderUpdater"]:
+    """With a `cache`, DEST is a `CachedFolder`."""
     refuse_unknown(options, PullOptions)
-    hooks, storage = _hooks(options), options.get("storage_options")
+    hooks, storage = [*own_hooks, *_hooks(options)], options.get("storage_options")
     threads = Threads(options.get("threads"), options.get("progress"))
     allegiance = Allegiance(PulledFolder(dest, threads), options.get("trust", ()), switch=options.get("switch", False))
     locator = partial(Locator, storage, threads.count, url, trust=allegiance.keys, progress=threads.report)
     with opened_stream(url, storage, allegiance.keys) as stream:
-        yield FolderUpdater(stream, dest, threads, [] if is_dry else hooks, allegiance, locator, options)
+        yield FolderUpdater(stream, dest, threads, [] if is_dry else hooks, allegiance, locator, options, cache)
 
 
 def _hooks(options: PullOptions) -> list[Hook]:
@@ -131,6 +141,7 @@ class FolderUpdater:
         allegiance: Allegiance,
         locator: Callable[[], Locator],
         options: PullOptions,
+        cache: Path | None,
     ) -> None:
         check, in_place, name = options.get("check"), options.get("in_place", False), options.get("report")
         timeout = options.get("hook_timeout", _HOOK_TIMEOUT)
@@ -144,7 +155,8 @@ class FolderUpdater:
             raise InputError(f"{option('check')} cannot go with {option('in_place', True)}", detail=detail)
         kind = InPlaceFolder if in_place else PulledFolder
         is_sparse = any(hook.takes_changes for hook in hooks)
-        self.folder = kind(dest, threads, keep_previous=not in_place, records_changes=is_sparse)
+        self.cached = CachedFolder(dest, cache, threads) if cache else None
+        self.folder = self.cached or kind(dest, threads, keep_previous=not in_place, records_changes=is_sparse)
         self.folder.distrust()  # anything may have happened to it since the last process
         self.monitor = Monitor()
         self._stream, self._allegiance, self._locator = stream, allegiance, locator
@@ -162,6 +174,17 @@ class FolderUpdater:
     def _problem(self) -> str | None:
         return self.monitor.problem or (str(self._rejected[1]) if self._rejected else None)
 
+    def reporting(self, interval: float) -> contextlib.AbstractContextManager[None]:
+        return self.reporter.running(interval) if self.reporter else contextlib.nullcontext()
+
+    def load_what_it_has(self) -> None:
+        """Run the hooks, with no request to the store. Raises PulseError if one fails."""
+        self._hooks.register()
+        self._is_registered = True
+        if errors := self._hooks.run_due()[1]:
+            raise PulseError("; ".join(errors))
+        self._hooks.take_reports()
+
     def tend_hooks(self) -> None:
         """A restarted server need not wait for the store."""
         if self._is_registered and self.folder.receipt():
@@ -169,9 +192,9 @@ class FolderUpdater:
                 self._hooks.run_due()
             _log_updates(self._engine_updates())
 
-    def follow_once(self) -> PullResult | None:
+    def follow_once(self, step: int | None = None) -> PullResult | None:
         try:
-            fetched = self.update()
+            fetched = self.update(step)
         except (PulseError, _RejectedBeforeError) as error:
             self.tend_hooks()
             if isinstance(error, RejectedError):

@@ -67,8 +67,7 @@ def follow(
     """
     with opened_updater(url, dest, options) as updater, contextlib.ExitStack() as stack:
         stack.enter_context(updater.monitor.serving(metrics, lambda: status(url, dest, local=True).reason))
-        if updater.reporter:
-            stack.enter_context(updater.reporter.running(interval))
+        stack.enter_context(updater.reporting(interval))
         yield from poll(partial(updater.monitor.attempt, updater.follow_once), interval, stop, updater.tend_hooks)
 
 

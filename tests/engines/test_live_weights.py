@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from pulse_cli import PulseError
 from pulse_cli.engines.inside.live_weights import LiveWeights, NeedsReloadError
 from pulse_cli.formats.layout import tensor as spec
 from pulse_cli.kernels.deltas import Delta
@@ -206,3 +207,34 @@ def test_the_places_are_learnt_anew_after_a_change_of_dtype(versions):
     live.commit("2")
     fresh.reload(versions[2])
     assert model.bits() == fresh.bits()
+
+
+def doubled(model):
+    model.derived = 2 * model.p
+
+
+def transposed(model):
+    model.derived = model.p.transpose(1, 2).contiguous()
+
+
+def scaled_in_place(model):
+    model.p.data.mul_(2)
+
+
+@pytest.mark.parametrize("derive", [doubled, transposed, scaled_in_place])
+@pytest.mark.parametrize("can_renew", [True, False])
+def test_what_only_the_first_load_derives_is_renewed_or_refused(versions, derive, can_renew):
+    model = Model(corner)
+    live = LiveWeights(model, lambda weights: model.load_weights(weights), lambda: can_renew and derive(model))
+    with live.first_load():
+        model.reload(versions[0])
+        derive(model)
+    if not can_renew:
+        with pytest.raises(PulseError, match=r"cannot reload this model exactly.* of w$"):
+            live.reload(lambda: model.reload(versions[1]), versions[1], "1")
+        assert live.digest is None
+        return
+    for folder in versions[1:]:
+        live.reload(lambda: model.reload(folder), folder, folder.name)  # noqa: B023
+        (fresh := Model(corner, derive)).reload(folder)
+        assert model.bits() == fresh.bits()

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import urllib3
 
 import pulse_cli
 from pulse_cli import PulseError
+from pulse_cli.engines.inside.live_weights import LiveWeights
 from pulse_cli.engines.vllm import EXTENSION
 from tests.support.engines import weights_in
 from tests.support.models import bits
@@ -178,3 +180,88 @@ def test_weights_that_were_replaced_past_the_loader_are_reloaded(engine, kind, s
     assert not pulse_cli.status("stream", "dest").ready
     engine.pull()
     assert engine.serves(steps[0])
+
+
+@either_kind
+@pytest.mark.parametrize("has_gauges", [True, False])
+@pytest.mark.parametrize("level", [1, 2])
+def test_a_sleeping_server_is_left_alone_until_it_wakes(engine, kind, steps, has_gauges, level):
+    engine.has_gauges = has_gauges
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    engine.answer("/sleep", {"level": level}, "")
+    pulse_cli.push(steps[1], "stream")
+    engine.calls.clear()
+    asleep = bits(engine.weights)
+    with pytest.raises(PulseError, match="is asleep"):
+        engine.pull()
+    assert (bits(engine.weights), {"/pause", "/resume"} & set(engine.calls)) == (asleep, set())
+    engine.answer("/wake_up", {}, "")
+    engine.pull()
+    assert engine.serves(steps[1])
+
+
+@either_kind
+def test_a_server_that_falls_asleep_during_an_update_is_not_written_to(engine, kind, steps):
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    pulse_cli.push(steps[1], "stream")
+    engine.before["/pause"] = lambda: engine.answer("/sleep", {"level": 1}, "")
+    with pytest.raises(PulseError, match="is asleep"):
+        engine.pull()
+    assert (bits(engine.weights), engine.is_paused, engine.version) == (bits(weights_in(steps[0])), True, "1")
+
+
+MTP = {"speculative_config": {"method": "mtp"}}
+
+
+@either_kind
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [({"parallel_config": {"enable_eplb": True, "worker_extension_cls": "any"}}, "enable-eplb"), (MTP, "draft model")],
+)
+def test_a_setup_that_no_update_is_right_for_is_refused(engine, kind, steps, config, why):
+    engine.config = config
+    pulse_cli.push(steps[0], "stream")
+    with pytest.raises(PulseError, match=why):
+        engine.pull()
+    assert (is_untouched(engine, steps), "/pause" in engine.calls) == (True, False)
+
+
+@pytest.mark.parametrize(("config", "how"), [(MTP, "full"), ({"speculative_config": {"method": "ngram"}}, "sparse")])
+def test_a_draft_in_the_checkpoint_gets_full_reloads_where_those_renew_it(start, steps, config, how):
+    engine = start("vllm-sparse")
+    engine.config, engine.release = config, "0.36.0"
+    for step in steps[:2]:
+        pulse_cli.push(step, "stream")
+        (report,) = engine.pull().engines
+    assert (report.how, engine.serves(steps[1])) == (how, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "why"),
+    [({"model_type": "deepseek_v4"}, {}, "derives"), ({}, {"device_config": {"device_type": "cpu"}}, "tied head")],
+)
+def test_without_pulses_workers_a_reload_that_skips_derived_state_is_refused(start, steps, model, config, why):
+    for step in steps:
+        (step / "config.json").write_text(json.dumps(model))
+    engine = start("vllm")
+    engine.started, engine.config, engine.has_extension = engine.started + 1, config, False
+    pulse_cli.push(steps[0], "stream")
+    with pytest.raises(PulseError, match=f"{why}.*vllm-sparse"):
+        engine.pull()
+
+
+def test_the_workers_serve_while_they_prepare(start, steps, monkeypatch):
+    engine, answered = start("vllm-sparse"), []
+    pulse_cli.push(steps[0], "stream")
+    engine.pull()
+    prepare = LiveWeights.prepare
+
+    def prepare_after_a_request(*arguments):
+        answered.append(urllib3.request("GET", f"{engine.url}/is_paused", timeout=30).json())
+        prepare(*arguments)
+
+    monkeypatch.setattr(LiveWeights, "prepare", prepare_after_a_request)
+    pulse_cli.push(steps[1], "stream")
+    assert (engine.pull().engines[0].how, answered) == ("sparse", [{"is_paused": False}])

@@ -1,6 +1,7 @@
 """A real vLLM on the CPU, from the environment that install.sh makes."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -37,6 +38,8 @@ _FLAGS = (
 class RealVllm:
     """It starts in the background. `worker` is a class of cpu_workers.py, or None for the back end as it comes."""
 
+    _unset = ()
+
     def __init__(self, folder, log, *flags, worker="PulseWorker"):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
@@ -45,7 +48,8 @@ class RealVllm:
         self._flags = [*_FLAGS.split(), "--port", str(port), *flags]
         self._flags += ["--worker-extension-cls", f"cpu_workers.{worker}"] if worker else []
         self._variables = os.environ | _VARIABLES | {"PYTHONPATH": f"{TREE}:{HERE}"}
-        self._variables.pop("PYTHONDONTWRITEBYTECODE", None)
+        for name in ("PYTHONDONTWRITEBYTECODE", *self._unset):
+            self._variables.pop(name, None)
         self.start(folder)
 
     def __enter__(self):
@@ -57,11 +61,20 @@ class RealVllm:
         self._process.wait()
 
     def start(self, folder):
-        command = [ENVIRONMENT / "bin/vllm", "serve", Path(folder).absolute(), *self._flags]
+        command = [
+            ENVIRONMENT / "bin/vllm",
+            "serve",
+            folder if "://" in str(folder) else Path(folder).absolute(),
+            *self._flags,
+        ]
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
                 command, env=self._variables, cwd=self.log.parent, stdout=log, stderr=log, process_group=0
             )
+
+    @property
+    def pid(self):
+        return self._process.pid
 
     def restart(self, folder):
         self.__exit__()
@@ -104,3 +117,23 @@ class RealVllm:
     @property
     def label(self):
         return self.ask("/weight_info")["weight_version"]
+
+
+class FollowingVllm(RealVllm):
+    """`vllm serve URL --load-format pulse`, with no development routes. `settings` go into its extra config."""
+
+    _unset = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+
+    def __init__(self, url, log, *flags, worker="PlainWorker", **settings):
+        own = ["--load-format", "pulse", "--model-loader-extra-config", json.dumps(settings)]
+        super().__init__(url, log, *own, *flags, worker=worker)
+
+    def request(self, tokens, prompt=PROMPT, **more):
+        body = {"model": "base", "prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True} | more
+        return urllib3.request("POST", f"{self.url}/v1/completions", json=body, timeout=300, preload_content=False)
+
+    @property
+    def step(self):
+        """The one that answers a request now."""
+        (response := self.request(1)).read()
+        return int(response.headers["x-pulse-step"])

@@ -56,7 +56,7 @@ def status():
 
 
 class AnyModel:
-    flags, worker, later, reloads_as_it_starts = (), "PulseWorker", "sparse", True
+    flags, worker, later = (), "PulseWorker", "sparse"
 
     @pytest.mark.parametrize("in_place", [False, True])
     def test_each_update_gives_the_logprobs_of_a_full_reload(self, served, in_place):
@@ -64,7 +64,7 @@ class AnyModel:
             (report,) = served.pull(step, in_place=in_place)
             assert report.how == (self.later if step else "full"), report.reason
             assert (served.serves(step), served.server.label, status().ready) == (True, str(step + 1), True)
-        assert (served.server.logprobs() == served.fresh) == self.reloads_as_it_starts
+        assert served.server.logprobs() == served.fresh
 
     def test_an_audit_finds_no_drift(self, served):
         reports = [report for step in range(4) for report in served.pull(step, audit_every=2)]
@@ -214,7 +214,6 @@ class TestTied(AnyModel):
 
 class TestExpertsOnTwoWorkers(AnyModel):
     family, flags = "moe", TWO_WORKERS
-    reloads_as_it_starts = False  # the CPU back end repacks experts at the first load alone
 
 
 class TestFp8(AnyModel):

@@ -36,7 +36,7 @@ class Worker:
             for tensor in self.engine.weights.values():
                 tensor.zero_()
 
-    def wake_up(self):
+    def wake_up(self, tags=None):
         pass
 
     def read(self, path):
@@ -56,6 +56,7 @@ class VllmStandIn(StandIn):
     """With several `workers`, each failed call puts their answers further out of step."""
 
     RESUME, has_extension, takes_adapters, workers = "/resume", True, True, 1
+    release, config, has_gauges, is_asleep = "0.32.0", None, True, False
 
     def restart(self, folder=None):
         super().restart(folder)
@@ -78,8 +79,12 @@ class VllmStandIn(StandIn):
                 self.is_paused = route == "/pause"
                 return 200, {"status": "ok"}
             case "/sleep":
+                self.is_paused = self.is_asleep = True
                 return self.call_worker("sleep", {"level": int(body["level"])})
+            case "/version":
+                return 200, {"version": self.release}
             case "/wake_up":
+                self.is_paused = self.is_asleep = False
                 return self.call_worker("wake_up", {})
             case "/is_paused":
                 return 200, {"is_paused": self.is_paused}
@@ -102,12 +107,14 @@ class VllmStandIn(StandIn):
             case "/server_info":
                 extension = "pulse_cli.engines.vllm_worker.PulseWorker" if self.has_extension else ""
                 parallel = {"worker_extension_cls": extension, "world_size": self.workers}
-                return 200, {"vllm_config": {"parallel_config": parallel}}
+                return 200, {"vllm_config": {"parallel_config": parallel} | (self.config or {})}
             case "/metrics/":
                 counts = [
                     f'http_requests_total{{handler="{route}",method="POST",status="{status}xx"}} {count:.1f}'
                     for (route, status), count in self.requests.items()
                 ]
+                gauge = f'vllm:engine_sleep_state{{engine="0",sleep_state="awake"}} {1.0 - self.is_asleep}'
+                counts += [gauge] * self.has_gauges
                 return 200, "\n".join([f"process_start_time_seconds {self.started}", *counts, ""])
         return 404, {"detail": "Not Found"}
 

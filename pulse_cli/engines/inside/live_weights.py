@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import torch
 import xxhash
 from safetensors import safe_open
 
-from pulse_cli.engines.inside.places import Places, dependents
+from pulse_cli.engines.inside.places import FirstLoad, Places, dependents
 from pulse_cli.engines.inside.trace import Exports, NamedTensors, Trace
 from pulse_cli.folders.changes import ChangesFile, NeedsReloadError, Recorded
+from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.safetensors import header_size
+from pulse_cli.formats.wording import some_of
 from pulse_cli.kernels import devices
 from pulse_cli.kernels.checksums import checksums
 from pulse_cli.kernels.deltas import Delta
@@ -32,27 +35,50 @@ class _Prepared(NamedTuple):
 
 
 class LiveWeights:
-    """`load_some` gives the engine's loader a few tensors, and renews whatever the engine derives from them."""
+    """`load_some` gives the engine's loader a few tensors, and renews whatever the engine derives from them.
 
-    def __init__(self, model: Any, load_some: Callable[[NamedTensors], object]) -> None:
+    `renew` repeats what the engine does after its first load alone. It is called only where that is seen to matter.
+    """
+
+    def __init__(
+        self, model: Any, load_some: Callable[[NamedTensors], object], renew: Callable[[], object] = tuple
+    ) -> None:
         self.digest: str | None = None  # None if pulse did not load these weights, or did not finish
-        self._model, self._load_some = model, load_some
+        self.preparation: Future[str | None] = Future()
+        self.preparation.set_result(None)
+        self._model, self._load_some, self._renew = model, load_some, renew
+        self._first: FirstLoad | None = None
+        self._needs_renewal = False
         self._places: Places | None = None
         self._layout: bytes | None = None  # of the checkpoint that the places was learnt from
         self._trace: Trace | None = None
         self._prepared: _Prepared | None = None
         self._watch_the_loader()
 
+    @contextlib.contextmanager
+    def first_load(self) -> Iterator[None]:
+        """Around the engine's own start."""
+        with self._tracing() as trace:
+            yield
+        self._first = FirstLoad(trace)
+
     def reload(self, load_all: Callable[[], object], folder: Path, digest: str) -> None:
         """`load_all` is the engine's full reload from this folder. The first one shows where the tensors land."""
         self.forget()
         layout = _layout_of(folder)
         if self._places and self._places.is_intact() and layout == self._layout:
-            load_all()
+            self._renewing(load_all)
         else:
             self._places, self._layout = None, layout
             self._places = self._learn(load_all, folder)
         self.digest = digest
+
+    def start_preparing(self, changes_path: Path, folder: Path, digest: str) -> None:
+        """`prepare_from` on a thread of its own, while the engine serves. Every write waits for it."""
+        self.preparation.result()
+        pool = ThreadPoolExecutor(1, "pulse-prepare")
+        self.preparation = pool.submit(self.prepare_from, changes_path, folder, digest)
+        pool.shutdown(wait=False)
 
     def prepare_from(self, changes_path: Path, folder: Path, digest: str) -> str | None:
         """`prepare`, from a follower's file. It raises nothing, and gives the reason if only a reload will do."""
@@ -102,11 +128,12 @@ class LiveWeights:
                 landed[storage(), landing.bounds.dtype].append(through(landing.copies, old_and_new))
         load = Load(_proven_writes(landed), threads=1)
         if needs_loader:
-            load.finish.append(lambda: self._load_some(_read(folder, places.transformed)))
+            load.finish.append(lambda: self._load_alone(places.transformed, folder))
         self._prepared = _Prepared(digest, load)
 
     def commit(self, digest: str) -> None:
         """In the pause: write what is prepared. Raises NeedsReloadError if anything was loaded meanwhile."""
+        self.preparation.result()
         prepared, self._prepared = self._prepared, None
         if not prepared or prepared.digest != digest:
             raise NeedsReloadError("the server's weights were replaced while the changes were on their way")
@@ -119,6 +146,7 @@ class LiveWeights:
 
     def forget(self) -> None:
         """Something else is about to write the weights."""
+        self.preparation.result()
         self.digest = self._prepared = None
 
     def _watch_the_loader(self) -> None:
@@ -140,16 +168,36 @@ class LiveWeights:
         finally:
             self._trace = None
 
-    def _learn(self, load_all: Callable[[], object], folder: Path) -> Places:
+    def _renewing(self, load: Callable[[], object]) -> None:
+        load()
+        if self._needs_renewal:
+            with torch.no_grad():
+                self._renew()
+
+    def _load_alone(self, names: set[str], folder: Path) -> None:
+        self._renewing(lambda: self._load_some(_read(folder, names)))
+
+    def _traced_reload(self, load_all: Callable[[], object]) -> Trace:
+        """Raises PulseError if it leaves anything stale that the engine made at its start."""
         with self._tracing() as trace:
-            load_all()
+            self._renewing(load_all)
+            if self._first and not self._needs_renewal and self._first.stale_after(trace):
+                self._needs_renewal = True
+                self._renewing(tuple)
+        if self._first and (stale := self._first.stale_after(trace)):
+            detail = f"it keeps what it made at its start of {some_of(sorted(stale))}"
+            raise PulseError("this engine cannot reload this model exactly", detail=detail)
+        return trace
+
+    def _learn(self, load_all: Callable[[], object], folder: Path) -> Places:
+        trace = self._traced_reload(load_all)
         places = Places(trace, self._model)
         transformed_bytes = sum(places.tensors[name].nbytes for name in places.transformed)
         if transformed_bytes > _MOST_TRANSFORMED * sum(tensor.nbytes for tensor in places.tensors.values()):
             places.give_up_transformed()
         if places.transformed and not self._can_load_alone(places.transformed, folder, trace):
             places.give_up_transformed()
-            load_all()  # the trial may have spoilt something
+            self._renewing(load_all)  # the trial may have spoilt something
         return places
 
     def _can_load_alone(self, names: set[str], folder: Path, full: Trace) -> bool:
@@ -161,7 +209,7 @@ class LiveWeights:
         before = {attribute: (hash_of(tensor), sources) for attribute, (tensor, sources) in kept.items()}
         try:
             with self._tracing() as trial, torch.no_grad():
-                self._load_some(_read(folder, names))
+                self._load_alone(names, folder)
         except Exception:  # a loader that takes only whole checkpoints
             return False
         renewed = dependents(self._model, trial, names)

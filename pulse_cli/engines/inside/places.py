@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from pulse_cli.engines.inside.trace import Landing, Trace
+from pulse_cli.engines.inside.trace import Content, Landing, Trace
 
 
 class Place(NamedTuple):
@@ -46,6 +46,29 @@ class Places:
 
     def is_intact(self) -> bool:
         return all(place.storage() is not None for places in self.plain.values() for place in places)
+
+
+class FirstLoad:
+    """What an engine made of the checkpoint when it started. A reload that does less leaves some of that stale."""
+
+    def __init__(self, trace: Trace) -> None:
+        gc.collect()
+        kept = [(storage, content) for storage, content in trace.contents.items() if _is_state(storage, content)]
+        self._kept = weakref.WeakKeyDictionary({storage: content.names() for storage, content in kept})
+        self._reworked = trace.repacked.union(*(content.derived_from for _, content in kept))
+
+    def stale_after(self, reload: Trace) -> set[str]:
+        """The tensors of which the engine keeps something that this reload has not renewed."""
+        gc.collect()
+        written = {storage for storage, content in reload.contents.items() if content.names()}
+        unwritten = set[str]().union(*(names for storage, names in self._kept.items() if storage not in written))
+        reworked = reload.escaped.union(*(content.derived_from for content in reload.contents.values()))
+        return (unwritten | (self._reworked - reworked)) & reload.offered.keys() if reload.is_complete else set()
+
+
+def _is_state(storage: torch.UntypedStorage, content: Content) -> bool:
+    """A single number goes through Python, where no trace follows it."""
+    return not content.is_source and storage.nbytes() > 8
 
 
 def dependents(

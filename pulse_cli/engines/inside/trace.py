@@ -72,6 +72,7 @@ class Trace(TorchDispatchMode):
         self.offered: dict[str, torch.Tensor] = {}  # on the meta device
         self.read: set[str] = set()
         self.escaped: set[str] = set()  # into a Python number or a handle, where nothing can follow them
+        self.repacked: set[str] = set()  # those of them that a kernel of the engine's own has taken
         self.is_complete = True
 
     def offering(self, weights: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -111,7 +112,8 @@ class Trace(TorchDispatchMode):
         elif func in _CLONES:
             self._copied(args[0], result)
         elif not (func.is_view or name == "_unsafe_view" or name.endswith("_like") or name.startswith("new_")):
-            self._computed(_tensors_in([args, kwargs]), _written(func, args, kwargs) + _tensors_in(result))
+            escaped = self._computed(_tensors_in([args, kwargs]), _written(func, args, kwargs) + _tensors_in(result))
+            self.repacked |= escaped if func.namespace != "aten" else set()
 
     def _copied(self, source: torch.Tensor, target: torch.Tensor) -> None:
         if target.is_meta:  # a rehearsal
@@ -131,18 +133,20 @@ class Trace(TorchDispatchMode):
             after.landings[copy.target] = [landing.then(copy) for landing in landings]
             after.derived_from |= before.derived_from
 
-    def _computed(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+    def _computed(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> set[str]:
+        """Gives the names that escape."""
         names = {
             name for tensor in inputs if (known := self.content_of(tensor)) for name in known.names(View.of(tensor))
         }
         if not names or (outputs and all(output.is_meta for output in outputs)):
-            return
+            return set()
         self.read |= names
         contents = [self.content_of(output, create=True) for output in outputs]
         for content in filter(None, contents):
             content.derived_from |= names
-        if not contents or not all(contents):
-            self.escaped |= names
+        escaped = set() if contents and all(contents) else names
+        self.escaped |= escaped
+        return escaped
 
     def content_of(self, tensor: torch.Tensor, *, create: bool = False) -> Content | None:
         if not _has_storage(tensor):
