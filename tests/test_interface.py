@@ -27,6 +27,7 @@ FLAGS = {flag for one in PARAMETERS for flag in one.opts + one.secondary_opts if
 
 FLAGS_OF_ENGINES = {
     *("--admin-api-key", "--api-key", "--custom-weight-loader", "--enable-lora", "--enable-metrics"),
+    *("--load-format", "--model-loader-extra-config", "--served-model-name", "--disable-log-stats", "--enable-eplb"),
     *("--worker-extension-cls", "--models-dir", "--no-mmap", "--no-slots", "--timeout"),
 }
 NAMES_OF_OTHERS = re.compile(
