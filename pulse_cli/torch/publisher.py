@@ -148,6 +148,10 @@ class Publisher:
         if self._max_lag is not None and not self._sender.only_assists:
             self.wait_until_served(step, max_lag=self._max_lag)
 
+    def _wait_for_commit(self) -> PushResult:
+        with self._lock:
+            return self._sender.wait_for_commit()
+
     def _check_is_open(self) -> None:
         if self._is_closed:
             raise InputError("this publisher is closed")

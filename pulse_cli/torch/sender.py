@@ -92,6 +92,11 @@ class Sender:
                 self._capture.reset()
                 raise
 
+    def wait_for_commit(self) -> PushResult:
+        """Of the last capture, on the rank that leads."""
+        assert isinstance(self._role, _Leader)
+        return self._role.wait_for_commit(None)
+
     def wait_until_served(self, demand: Demand, timeout: float) -> Fleet:
         with self._team.abandoned_on(KeyboardInterrupt):
             self._team.meet("wait_until_served")

@@ -24,6 +24,9 @@ install "$(grep '^torch==' constraints.txt)" "transformers==$transformers" light
 install --no-deps verl==0.9.1 torchtitan==0.4.0 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
     torch_checkpointing==0.1.1 grain==0.2.18 renderers==0.1.12
 
+# The last Megatron for Python 3.11. It lies apart, since verl would import it, and fail without a GPU.
+install --no-deps --target "$environment/megatron" megatron-bridge==0.3.1 megatron-core==0.16.1
+
 packages=$("$environment/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 rm -rf "$packages/tests" # one of them installs its own, which would hide ours
 
