@@ -114,7 +114,7 @@ def report(error: Exception) -> int:
 
 def _check_has_one_follower(arguments: Namespace) -> None:
     """All ranks must switch together, so one process must drive them all, and they must see its folder."""
-    hint = "serve a pulled folder, and follow it with `pulse pull --follow --engine`"
+    hint = "serve a pulled folder, and let `pulse pull` follow the stream beside the server"
     if not hasattr(arguments, "middleware") or os.environ.get("VLLM_USE_RUST_FRONTEND", "0") != "0":
         raise InputError("--load-format pulse needs the Python front end of `vllm serve`", hint=hint)
     values = {name: getattr(arguments, name, None) for name in _WITHOUT_ONE_FOLLOWER}
