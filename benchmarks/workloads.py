@@ -2,7 +2,10 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from examples.grpo import Grpo
 
 import numpy as np
 
@@ -55,7 +58,21 @@ def _train(training: Training, folder: Path) -> None:
         if step in training.saved:
             trainer.bf16_model().save_pretrained(folder / f"step-{step}")
             trainer.tokenizer.save_pretrained(folder / f"step-{step}")
+    if training == RUNS["lr-6e-6"]:
+        _go_on_without_masters(trainer, folder)
     (folder / "done").touch()
+
+
+def _go_on_without_masters(trainer: "Grpo", folder: Path) -> None:
+    """Two more steps, after each of which the weights are rounded to BF16 stochastically."""
+    import torch
+
+    for step in ("stochastic-1", "stochastic-2"):
+        trainer.step()
+        for weight in trainer.model.parameters():
+            bits = weight.detach().view(torch.int32)
+            bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-1 << 16)
+        trainer.bf16_model().save_pretrained(folder / step)
 
 
 def tensors(folder: Path) -> dict[str, np.ndarray]:
