@@ -97,6 +97,11 @@ def reversed_unseen(model):
     bits[:] = bits[:, ::-1].copy()
 
 
+KERNELS = torch.library.Library("engine", "FRAGMENT")
+KERNELS.define("handle(Tensor weight) -> int")
+KERNELS.impl("handle", lambda weight: weight.data_ptr(), "CompositeImplicitAutograd")  # as vLLM's for oneDNN
+
+
 PLAIN = {
     "fused": {"load": corner},
     "a rank's rows": {"load": lambda m, t: m.p[2, :3, :8].copy_(t.narrow(0, 3, 3))},
@@ -123,6 +128,7 @@ BEYOND_REACH = {
     "derived into a list": {"load": corner, "finish": lambda m: setattr(m, "absorbed", [m.p[0] * 3])},
     "repacked after the load": {"load": corner, "finish": lambda m: m.p.data.copy_(m.p.flip(1))},
     "repacked by a kernel": {"load": corner, "finish": reversed_unseen},
+    "packed behind a handle": {"load": corner, "finish": lambda m: torch.ops.engine.handle(m.p)},
     "read into a number": {"load": corner, "finish": lambda m: setattr(m, "scale", m.p.max().item())},
     "kept as it came": {"load": lambda m, t: setattr(m.p, "data", t)},
     "read into a list": {"load": corner, "finish": lambda m: setattr(m, "scales", m.p[0, 0].tolist())},
@@ -156,6 +162,16 @@ def test_what_a_scatter_would_leave_stale_needs_a_reload(versions, habit):
     with pytest.raises(NeedsReloadError):
         prepare(live, *versions[:2])
     assert model.bits() == fresh.bits()
+
+
+def test_a_reload_that_packs_only_one_of_two_tied_layers_is_refused(versions):
+    model = Model(corner, lambda m: torch.ops.engine.handle(m.p))
+    live = LiveWeights(model, lambda weights: model.load_weights(weights))
+    with live.first_load():
+        model.reload(versions[0])
+        torch.ops.engine.handle(model.p)
+    with pytest.raises(PulseError, match="cannot reload this model exactly"):
+        live.reload(lambda: model.reload(versions[1]), versions[1], "1")
 
 
 def test_a_commit_that_fails_is_undone(versions):

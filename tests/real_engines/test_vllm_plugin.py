@@ -86,7 +86,7 @@ def test_it_keeps_the_last_good_version_and_a_restart_downloads_nothing_twice():
         eventually(lambda: "rope_theta" in problem())
         Path("stream").rename("away")
         assert (server.step, server.logprobs()) == (1, second)
-        Path("away").rename("stream")
+        shutil.copytree("away", "stream", dirs_exist_ok=True)  # the server's report may be there already
         publish(steps[3], 3)()
         served("stream", 3)
 

@@ -55,7 +55,8 @@ class FirstLoad:
         gc.collect()
         kept = [(storage, content) for storage, content in trace.contents.items() if _is_state(storage, content)]
         self._kept = weakref.WeakKeyDictionary({storage: content.names() for storage, content in kept})
-        self._reworked = trace.repacked.union(*(content.derived_from for _, content in kept))
+        self._derived = set[str]().union(*(content.derived_from for _, content in kept))
+        self._repacked = trace.repacked  # a tied head is a second repacking of the embedding
 
     def stale_after(self, reload: Trace) -> set[str]:
         """The tensors of which the engine keeps something that this reload has not renewed."""
@@ -63,7 +64,8 @@ class FirstLoad:
         written = {storage for storage, content in reload.contents.items() if content.names()}
         unwritten = set[str]().union(*(names for storage, names in self._kept.items() if storage not in written))
         reworked = reload.escaped.union(*(content.derived_from for content in reload.contents.values()))
-        return (unwritten | (self._reworked - reworked)) & reload.offered.keys() if reload.is_complete else set()
+        stale = unwritten | (self._derived - reworked) | set(self._repacked - reload.repacked)
+        return stale & reload.offered.keys() if reload.is_complete else set()
 
 
 def _is_state(storage: torch.UntypedStorage, content: Content) -> bool:

@@ -6,6 +6,7 @@ reads them makes its results *derived* from that tensor, and writing the tensor'
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -72,7 +73,8 @@ class Trace(TorchDispatchMode):
         self.offered: dict[str, torch.Tensor] = {}  # on the meta device
         self.read: set[str] = set()
         self.escaped: set[str] = set()  # into a Python number or a handle, where nothing can follow them
-        self.repacked: set[str] = set()  # those of them that a kernel of the engine's own has taken
+        self.repacked = Counter[str]()  # how often a kernel of the engine's own has taken each of those
+        self.kernels_run = 0
         self.is_complete = True
 
     def offering(self, weights: NamedTensors) -> Iterator[tuple[str, torch.Tensor]]:
@@ -105,6 +107,10 @@ class Trace(TorchDispatchMode):
     def escape(self, tensor: torch.Tensor) -> None:
         self._computed([tensor], [])
 
+    def ran_kernel(self, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
+        self.kernels_run += 1
+        self.repacked.update(self._computed(inputs, outputs))
+
     def _follow(self, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name = func.overloadpacket.__name__
         if func is _aten.copy_.default and isinstance(args[1], torch.Tensor):
@@ -112,8 +118,8 @@ class Trace(TorchDispatchMode):
         elif func in _CLONES:
             self._copied(args[0], result)
         elif not (func.is_view or name == "_unsafe_view" or name.endswith("_like") or name.startswith("new_")):
-            escaped = self._computed(_tensors_in([args, kwargs]), _written(func, args, kwargs) + _tensors_in(result))
-            self.repacked |= escaped if func.namespace != "aten" else set()
+            inputs, outputs = _tensors_in([args, kwargs]), _written(func, args, kwargs) + _tensors_in(result)
+            (self._computed if func.namespace == "aten" else self.ran_kernel)(inputs, outputs)
 
     def _copied(self, source: torch.Tensor, target: torch.Tensor) -> None:
         if target.is_meta:  # a rehearsal
@@ -156,7 +162,7 @@ class Trace(TorchDispatchMode):
 
 
 class Exports(TorchFunctionMode):
-    """Tells a trace of the ways to read a tensor that are no operation, so that it would not see them."""
+    """Tells a trace of what it would not see: exports, and an engine's kernels that are registered for no device."""
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -167,7 +173,12 @@ class Exports(TorchFunctionMode):
     ) -> Any:
         if func in _EXPORTS:
             self._trace.escape(args[0])
-        return func(*args, **(kwargs or {}))
+        seen, result = self._trace.kernels_run, func(*args, **(kwargs or {}))
+        module = getattr(func, "__module__", None) or ""
+        is_kernel = module.startswith("torch._ops.") and module != "torch._ops.aten"
+        if is_kernel and seen == self._trace.kernels_run:
+            self._trace.ran_kernel(_tensors_in([args, kwargs]), _tensors_in(result))
+        return result
 
 
 def _has_storage(tensor: torch.Tensor) -> bool:
