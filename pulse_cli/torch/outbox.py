@@ -77,6 +77,7 @@ class Outbox:
         self._owed: Parcel | None = None  # what a flush gave up on, until the next capture or flush
         self._passed_over: tuple[BaseException, Rewind] | None = None  # the last parcel, if it was refused
         self._committed: PushResult | None = None
+        self._lost: BaseException | None = None  # why the last parcel was not committed
         self._has_rewind = False  # among the parcels that are yet to be committed
 
     def make_room(self) -> None:
@@ -127,8 +128,8 @@ class Outbox:
                     return True
                 if self._waiting or self._sending:
                     return False
-                if self._passed_over:
-                    raise self._passed_over[0]
+                if self._lost:  # also if it was raised before, or an earlier version would pass for it
+                    raise self._lost
                 return True
 
         wait_until(is_over, "the upload", logging.INFO)
@@ -185,11 +186,11 @@ class Outbox:
                     self._settle(parcel, error, was_sending=True)
                     return
                 if complaint != (complaint := str(error) or repr(error)):
-                    log.warning("%s; training goes on, and the newest weights will follow", error)
+                    log.warning("%s; trying again, with the newest weights", error)
         if complaint:
             log.warning("the store is back, and step %d is published", published.committed.step)
         with self._changed:
-            self._sending, self._committed = 0, published.committed
+            self._sending, self._committed, self._lost = 0, published.committed, None
             self._has_rewind = any(waiting.rewind for waiting in self._waiting)
             self._changed.notify_all()
         published.anchor.add_done_callback(lambda _: self._conclude(parcel, published))
@@ -212,13 +213,14 @@ class Outbox:
     def _settle(self, parcel: Parcel, outcome: PushResult | BaseException, *, was_sending: bool = False) -> None:
         with self._changed:
             if self._keep_going and isinstance(outcome, RefusedError | HeldError):
-                log.warning("training goes on without publishing step %s: %s; %s", parcel.step, outcome, outcome.hint)
+                log.warning("step %s is not published: %s; %s", parcel.step, outcome, outcome.hint)
                 self._passed_over = outcome, min(parcel.rewind, Rewind.RESTART)
             elif isinstance(outcome, BaseException):
                 self._failures.append(outcome)
                 if self._keep_going and was_sending and may_pass(outcome) and not self._waiting:
                     self._owed = replace(parcel, captured=None, futures=[])
-            self._sending -= was_sending
+            if was_sending and isinstance(outcome, BaseException):
+                self._sending, self._lost = 0, outcome
             for future in parcel.futures:
                 future.set_exception(outcome) if isinstance(outcome, BaseException) else future.set_result(outcome)
             self._unsettled -= 1

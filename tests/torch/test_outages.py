@@ -46,7 +46,7 @@ def test_the_newest_weights_follow_an_outage_without_another_call(s3, traffic, c
         publisher.publish(trainer, 5).result()
         traffic.fault = lambda *_: 403
         futures = [publisher.publish(nudge(trainer), step, rewind=step == 1) for step in range(1, 5)]
-        eventually(lambda: "training goes on" in caplog.text)
+        eventually(lambda: "trying again" in caplog.text)
         traffic.fault = lambda *_: None
         assert futures[-1].result(60).step == 4
         assert all(future.result(60).step >= step for step, future in enumerate(futures, 1))
@@ -229,7 +229,7 @@ def test_an_interrupted_flush_leaves_no_outage_for_publish_to_raise(monkeypatch,
     def interrupt_the_flush(store, key, data):
         if (
             publisher._sender._role._outbox._is_flushing
-            and "training goes on" in caplog.text
+            and "trying again" in caplog.text
             and not was_interrupted.is_set()
         ):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -242,7 +242,7 @@ def test_an_interrupted_flush_leaves_no_outage_for_publish_to_raise(monkeypatch,
     monkeypatch.setattr(outbox, "pauses", lambda _: iter([60, 0]))
     with Publisher("stream", keep_going=True) as publisher:
         future = publisher.publish(trainer, 0)
-        eventually(lambda: "training goes on" in caplog.text)
+        eventually(lambda: "trying again" in caplog.text)
         with pytest.raises(KeyboardInterrupt):
             publisher.flush()
         was_interrupted.set()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pulse_cli
-from pulse_cli import InputError, TimedOutError
+from pulse_cli import ConflictError, InputError, TimedOutError
 from pulse_cli.replicas.version_writer import VersionWriter
 from pulse_cli.torch import Publisher
 
@@ -95,6 +95,18 @@ def test_a_refused_step_is_raised_and_not_waited_for(keep_going):
         with pytest.raises(InputError, match="NaN"):
             publisher.wait_until_served(2)
         publisher.publish(weights(3), 3)
+
+
+@pytest.mark.parametrize("step", [None, 1])
+def test_the_version_before_never_passes_for_one_that_failed(publisher, step):
+    serve("a")
+    publisher.publish(weights(2), 1)
+    for _ in range(2):
+        with pytest.raises(ConflictError):
+            publisher.wait_until_served(step)
+    publisher.publish(weights(2), 2).result()
+    serve("a")
+    assert publisher.wait_until_served().head_step == 2
 
 
 def test_max_lag_holds_a_trainer_back(publisher):
