@@ -113,7 +113,7 @@ class _Schedule:
 
 
 class AsyncRolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
-    """Raises on tokens from weights that are older than the version under which TRL counts their staleness."""
+    """Raises on tokens from weights that are older than TRL counts them, or of a step that this run has yet to send."""
 
     session: Any
 
@@ -133,8 +133,9 @@ class AsyncRolloutLoop(async_grpo_trainer.AsyncRolloutLoop):
                 if not response.ok:
                     response.reason = await response.text()
                     response.raise_for_status()
-                if min(_steps_in(response.headers)) < oldest:
-                    raise _wrong_step(response.headers, f"step {oldest} or a later one")
+                newest = self._schedule.step_of(self.model_version + 1)  # it is served before it counts
+                if not all(oldest <= step <= newest for step in _steps_in(response.headers)):
+                    raise _wrong_step(response.headers, f"step {oldest} to {newest}")
                 return await response.json()
 
         return await self._retry(attempt, f"POST {path}", max_retries)
@@ -222,11 +223,14 @@ class _Syncing(PublishCallback):
         """On all ranks."""
         trainer = self.trainer
         if not self._is_training:  # an evaluation on its own
+            self._has_own_steps |= self._rewind and self._published >= 0  # `rewind` has served, and lifts no later hold
             parts = {name: getattr(trainer, name) for name in ("model", "optimizer", "processing_class")}
             self.on_train_begin(trainer.args, trainer.state, trainer.control, **parts)
             self.on_train_end(trainer.args, trainer.state, trainer.control, **parts)
         elif self._published != trainer.state.global_step:
             self._publish(trainer.state, trainer.model, trainer.optimizer)
+        else:  # its wait may have failed
+            self._publisher._keep_within_lag(self._published)
         trainer.accelerator.wait_for_everyone()
 
 
