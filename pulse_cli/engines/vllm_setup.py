@@ -1,7 +1,8 @@
 """Which ways of running vLLM would leave other weights than a version's in use, or stale state beside them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 from pulse_cli.formats.errors import PulseError
@@ -9,6 +10,8 @@ from pulse_cli.formats.errors import PulseError
 _DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix", "custom_class")
 _DERIVING_MODELS = ("deepseek_v4", "deepseek_v41", "kimi_k3", "kimi_linear", "dots3_note")
 _RELOADS_RUN_HOOKS, _RELOADS_THE_DRAFT = (0, 34), (0, 36)
+# They only hand on a running request's cache, or keep one for this server alone, which the pause clears.
+_SOUND_CONNECTORS = re.compile(r"(Nixl|Mooncake)(Pull|Push)?Connector|(MoRIIO|Offloading|SimpleCPUOffload)Connector")
 _SPARSE = "use the kind vllm-sparse, whose workers renew it"
 
 
@@ -19,10 +22,7 @@ class Setup(NamedTuple):
     version: str
 
     def get(self, path: str) -> Any:
-        value = self.config
-        for name in path.split("."):
-            value = value.get(name) if isinstance(value, Mapping) else getattr(value, name, None)
-        return value
+        return _value_at(self.config, path)
 
     @property
     def has_draft_in_the_checkpoint(self) -> bool:
@@ -37,6 +37,9 @@ class Setup(NamedTuple):
         if self.has_draft_in_the_checkpoint and self._is_before(_RELOADS_THE_DRAFT):
             detail = "upgrade to vLLM 0.36, or serve without --speculative-config"
             raise PulseError(f"vLLM {self.version} would keep the old weights in its draft model", detail=detail)
+        if name := next(_lasting_caches(self.get("kv_transfer_config")), self.get("ec_transfer_config.ec_connector")):
+            detail = "answers would build on what old weights have computed; serve without it"
+            raise PulseError(f"the cache of {name} may outlast an update", detail=detail)
 
     def check_reloads_by_itself(self, model: Mapping[str, Any]) -> None:
         """For a server without pulse's workers, which find such state by themselves. `model` is a `config.json`."""
@@ -52,3 +55,19 @@ class Setup(NamedTuple):
 
     def _is_before(self, release: tuple[int, int]) -> bool:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2])) < release
+
+
+def _lasting_caches(transfer: Any) -> Iterator[str]:
+    """vLLM takes a connector that cannot clear its cache for one that has, and other servers refill a shared one."""
+    get = partial(_value_at, transfer)
+    if (name := get("kv_connector")) == "MultiConnector":
+        for part in get("kv_connector_extra_config.connectors") or ():
+            yield from _lasting_caches(part)
+    elif name and (not _SOUND_CONNECTORS.fullmatch(name) or get("kv_connector_extra_config.secondary_tiers")):
+        yield name
+
+
+def _value_at(config: Any, path: str) -> Any:
+    for name in path.split("."):
+        config = config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+    return config

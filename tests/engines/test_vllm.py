@@ -1,5 +1,6 @@
 """What is peculiar to vLLM, on its stand-in."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pulse_cli
 from pulse_cli import PulseError
 from pulse_cli.engines.inside.live_weights import LiveWeights
 from pulse_cli.engines.vllm import EXTENSION
+from pulse_cli.engines.vllm_setup import Setup
 from tests.support.engines import weights_in
 from tests.support.models import bits
 from tests.support.vllm_stand_in import Worker
@@ -215,10 +217,33 @@ def test_a_server_that_falls_asleep_during_an_update_is_not_written_to(engine, k
 MTP = {"speculative_config": {"method": "mtp"}}
 
 
+def connector(name, **extra):
+    return {"kv_connector": name, "kv_connector_extra_config": extra}
+
+
+@pytest.mark.parametrize(
+    ("transfer", "lasting"),
+    [
+        (connector("OffloadingConnector", cpu_bytes_to_use=1), None),
+        (connector("MultiConnector", connectors=[connector("NixlConnector")]), None),
+        (connector("OffloadingConnector", secondary_tiers=[{"type": "fs"}]), "OffloadingConnector"),
+        (connector("MultiConnector", connectors=[connector("NixlConnector"), connector("Own")]), "Own"),
+    ],
+)
+def test_a_connector_passes_only_if_its_cache_is_known_to_end_with_the_weights(transfer, lasting):
+    with pytest.raises(PulseError, match=f"cache of {lasting}") if lasting else contextlib.nullcontext():
+        Setup({"kv_transfer_config": transfer}, "0.32.0").check()
+
+
 @either_kind
 @pytest.mark.parametrize(
     ("config", "why"),
-    [({"parallel_config": {"enable_eplb": True, "worker_extension_cls": "any"}}, "enable-eplb"), (MTP, "draft model")],
+    [
+        ({"parallel_config": {"enable_eplb": True, "worker_extension_cls": "any"}}, "enable-eplb"),
+        (MTP, "draft model"),
+        ({"kv_transfer_config": connector("LMCacheConnectorV1")}, "cache of LMCacheConnectorV1"),
+        ({"ec_transfer_config": {"ec_connector": "ECExampleConnector"}}, "cache of ECExampleConnector"),
+    ],
 )
 def test_a_setup_that_no_update_is_right_for_is_refused(engine, kind, steps, config, why):
     engine.config = config
