@@ -1,6 +1,7 @@
 """Brings one server to a version: check, prepare, pause, load, label, resume. In doubt, it stays paused."""
 
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -10,13 +11,15 @@ import tenacity
 
 from pulse_cli.engines.client import RequestError
 from pulse_cli.engines.origins import outline_at_start
-from pulse_cli.engines.outlines import read_outline, write_outline
+from pulse_cli.engines.outlines import Outline, read_outline, write_outline
 from pulse_cli.engines.server import UNKNOWN, AsleepError, Condition, NeedsRestartError, Server
 from pulse_cli.folders.hook_states import HookRecord, Note
 from pulse_cli.folders.hooks import EngineUpdate, Update
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.wording import some_of
 from pulse_cli.waiting import raise_if_stopped
+
+log = logging.getLogger("pulse")
 
 _IN_DOUBT = "the server stays paused until a reload ends well"
 _WRECKED = "it stays paused with half its weights; restart the server"
@@ -105,11 +108,21 @@ class EngineHook:
         with self._pauses:
             raise_if_stopped("it waited for its turn to pause")
             report, note = self._in_a_pause(server, update, note, reason, is_in_doubt)
+        if served:
+            outline = self._noting_side_files(served, outline, update)
         if outline != served:
             write_outline(record.file, outline)
         if report.audited and note.drift:
             raise _drifted(note.drift)
         return replace(report, pause_seconds=round(report.pause_seconds + stalled, 4))
+
+    def _noting_side_files(self, served: Outline, outline: Outline, update: Update) -> Outline:
+        """It only warns, since a tokenizer that is saved again often has other bytes and the same meaning."""
+        before = served.side_files
+        if before and (names := [name for name, digest in outline.side_files.items() if before.get(name) != digest]):
+            text = "version %d changes %s, which %s reads only at its start; restart it if that matters"
+            log.warning(text, update.identity.number, some_of(names), self.name)
+        return replace(outline, side_files=before | outline.side_files)
 
     def _note_of_this_life(self, server: Server, condition: Condition, update: Update) -> Note:
         record = self._record(update)

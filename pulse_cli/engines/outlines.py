@@ -3,19 +3,21 @@
 import contextlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import xxhash
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.configs import CONFIG
-from pulse_cli.checkpoints.listing import Selection
+from pulse_cli.checkpoints.listing import Selection, matches
 from pulse_cli.checkpoints.reading import open_checkpoint
 from pulse_cli.checkpoints.training_state import TRAINING_STATE
 from pulse_cli.formats.errors import InputError
 from pulse_cli.formats.fields import MALFORMED, parse_json, typed
+from pulse_cli.inputs.side_files import FOR_SERVING
 
 _HARMLESS_KEYS = re.compile(
     r"_.*|transformers.*|(torch_)?dtype|use_cache|auto_map|task_specific_params|id2label|label2id|.*dropout.*|.*pdrop"
@@ -32,6 +34,7 @@ _REBUILT_TENSORS = (".inv_freq", ".attn.masked_bias", ".attn.bias", ".position_i
 class Outline:
     shapes: dict[str, tuple[int, ...]]
     config: dict[str, Any]
+    side_files: dict[str, str] = field(default_factory=dict)  # the hashes of the tokenizer's files and the like
 
     @classmethod
     def of(cls, folder: Path) -> Self:
@@ -39,10 +42,12 @@ class Outline:
         checkpoint = open_checkpoint(folder, Selection(unasked=TRAINING_STATE))
         in_top_files = (segment.spec for path, segment in checkpoint.segments() if "/" not in path)
         shapes = {spec.name: spec.shape for spec in in_top_files if spec.is_tensor}
+        names = [path for path in checkpoint.files if matches(path.partition("/")[0], FOR_SERVING)]
+        side_files = {name: xxhash.xxh3_64_hexdigest((folder / name).read_bytes()) for name in names}
         try:
-            return cls(shapes, typed(parse_json((folder / CONFIG).read_bytes()), dict))
+            return cls(shapes, typed(parse_json((folder / CONFIG).read_bytes()), dict), side_files)
         except FileNotFoundError:
-            return cls(shapes, {})
+            return cls(shapes, {}, side_files)
         except MALFORMED as error:
             raise InputError(f"{folder / CONFIG} is malformed", detail=str(error)) from None
 

@@ -25,7 +25,7 @@ _TOKENIZER = (
     *(*_VOCABULARY, "tokenizer_config.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template*", "additional_chat_templates"),
 )
-_FOR_SERVING = (*_TOKENIZER, "*.tiktoken", "*processor_config.json", "generation_config.json")
+FOR_SERVING = (*_TOKENIZER, "*.tiktoken", "*processor_config.json", "generation_config.json")
 _WEIGHTS = (*WEIGHT_SUFFIXES, *OTHER_RUNTIMES, ".pth.tar", ".index.json")
 
 
@@ -51,7 +51,7 @@ class SideFiles:
     def completed(self, found: Checkpoint) -> Checkpoint:
         """With what serving needs from the model's other folders, and then with the given files."""
         for folder in self._folders:
-            names = [name for name in self._names_in(self._save, folder) if _is_one_of(name, _FOR_SERVING)]
+            names = [name for name in self._names_in(self._save, folder) if _is_one_of(name, FOR_SERVING)]
             found = self._with(found, self._save, folder, names)
         for given in self._given:
             # Its config is taken even so, since that is how a save's own is replaced.

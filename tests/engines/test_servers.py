@@ -361,3 +361,15 @@ def test_a_note_in_a_file_of_its_own_joins_the_hooks_record(sparse, steps, has_s
         record.file.unlink()
     assert "drift" in sparse.pull().engines[0].reason
     assert (record.read().note.drift, record.file.with_suffix(".note").exists()) == (state.note.drift, False)
+
+
+def test_a_new_chat_template_is_warned_of_once(start, kind, steps, caplog):
+    for step, template in zip(steps, ["old", "old", None, "new", "new"], strict=True):
+        if template:
+            (step / "chat_template.jinja").write_text(template)
+    engine = start(kind, steps[0])
+    for step in steps:
+        pulse_cli.push(step, "stream", allow_missing=True)
+        engine.pull()
+    (warning,) = [message for message in caplog.messages if "only at its start" in message]
+    assert "version 4 changes chat_template.jinja" in warning
