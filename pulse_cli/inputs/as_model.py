@@ -46,7 +46,7 @@ def view_of(
         return together(others, Checkpoint(str(label), _weights_files(segments, "adapter_model.safetensors"), inputs))
 
     fitting = Fitting(label, wanted, side.lora_settings(), save.is_of_lightning(model), note)
-    checked = {} if save.is_pretrained(model) else _without_wrapper(config)
+    checked = {} if save.is_pretrained(model) else _without_trainer(config)
     tensors, mended = fitting.model_in(_as_computed(saved) if is_cast else saved.tensors, checked)
     if is_served and not config and any(map(_NEEDS_A_CONFIG.search, tensors)):
         kind = InputError if model.kind is Kind.RANKS else SetupError  # verl writes it after the weights
@@ -56,12 +56,13 @@ def view_of(
     is_of_diffusers = "_diffusers_version" in config
     files = _weights_files(segments, f"diffusion_pytorch_{WEIGHTS_FILE}" if is_of_diffusers else WEIGHTS_FILE)
     if config:
-        files[CONFIG] = [literal(_stating(text, config, config | mended, segments, label))]
+        files[CONFIG] = [literal(_stating(text, config, (checked or config) | mended, segments, label))]
     return together(others, Checkpoint(str(label), files, inputs))
 
 
-def _without_wrapper(config: Config) -> Config:
-    """FSDP2 renames the class of the model that it shards."""
+def _without_trainer(config: Config) -> Config:
+    """FSDP2 renames the class of the model that it shards, and verl notes its kernel, which a reader may not have."""
+    config = {key: value for key, value in config.items() if key != "attn_implementation"}
     if isinstance(names := config.get("architectures"), list):
         return config | {"architectures": [str(name).removeprefix("FSDP") for name in names]}
     return config

@@ -70,6 +70,13 @@ def test_a_lora_is_merged_as_a_publisher_merges_it(saves, kind):
         pulse_cli.export(save, "model")
 
 
+def test_the_trainers_attention_kernel_is_left_out_of_the_config(verl):
+    file = verl / "actor/huggingface/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"attn_implementation": "flash_attention_2"}))
+    pulse_cli.export(verl, "model")
+    assert logits(AutoModelForCausalLM.from_pretrained("model")) == logits(tiny_dense())
+
+
 def test_a_restart_on_other_ranks_is_the_same_version(saves):
     results = [pulse_cli.push(saves / "moe" / way / "global_step_7", "stream", cast="bf16") for way in BY_RANK]
     assert [result.pushed for result in results] == [True] + [False] * 5

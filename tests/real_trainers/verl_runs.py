@@ -27,7 +27,6 @@ from tests.support.models import KINDS, bits, logits, saved_bits
 ENGINE = "actor_rollout_ref.rollout.checkpoint_engine"
 BACKEND = (f"{ENGINE}.backend=pulse", "trainer.v1.trainer_mode=separate_async")
 CALLBACK = ("trainer.checkpoint_callback_class=pulse_cli.plugins.verl.PublishSaves", "trainer.save_freq=1")
-CALLBACK += ("++actor_rollout_ref.model.override_config.attn_implementation=sdpa",)  # it stays in verl's saves
 LORA = ("actor_rollout_ref.model.lora_rank=4", "actor_rollout_ref.model.lora_alpha=16")
 TEMPLATE = "only in the config of verl"
 
