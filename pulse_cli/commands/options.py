@@ -1,6 +1,5 @@
 """Arguments and flags that mean the same in every command."""
 
-import json
 import logging
 import os
 import re
@@ -11,12 +10,13 @@ from typing import Annotated, Any
 from typer import Argument, BadParameter, CallbackParam, Context, Option
 
 from pulse_cli.formats.errors import InputError
-from pulse_cli.stores.urls import split_selector
+from pulse_cli.stores.urls import options_from, split_selector
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
 _BITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 _NUMBER = r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)"
-_TEXT_OPTION = re.compile("key|secret|token|password|passphrase|username|profile")
+
+storage = options_from
 
 
 class Cast(StrEnum):
@@ -55,25 +55,6 @@ def by_trainer(pairs: list[str], what: str = "KEY") -> dict[str, str]:
     if len(values) < len(pairs):
         raise InputError(f"give each {what.lower()} as NAME={what}, and each trainer once")
     return values
-
-
-def storage(pairs: list[str] | None) -> dict[str, Any]:
-    """KEY=VALUE pairs. A value that is JSON is read as such, and a dot in a key nests it."""
-    options: dict[str, Any] = {}
-    for pair in pairs or []:
-        key, equals, text = pair.partition("=")
-        *parents, name = key.split(".")
-        inner = options
-        for parent in parents:
-            inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else inner
-        if not equals or not name or not isinstance(inner, dict):
-            raise InputError("a storage option must be KEY=VALUE")  # it may hold a secret, so it is not shown
-        try:
-            is_text = _TEXT_OPTION.fullmatch(name) and not text.startswith("{")
-            inner[name] = text if is_text else json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            inner[name] = text
-    return options
 
 
 def is_given(context: Context, name: str) -> bool:

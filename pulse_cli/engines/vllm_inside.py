@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pulse_cli.engines.client import Client, RequestError
-from pulse_cli.engines.server import Condition
+from pulse_cli.engines.server import UNKNOWN, Condition
 from pulse_cli.engines.vllm import ASLEEP, SparseVllm
 from pulse_cli.engines.vllm_setup import Setup
 from pulse_cli.formats.stream import Identity
@@ -19,6 +19,8 @@ _TIMEOUT = 1800.0  # seconds
 
 class InsideVllm(SparseVllm):
     """`engine` is vLLM's engine client, whose calls run on `loop`. Its label is the step."""
+
+    is_wrecked = False  # by a reload that has failed
 
     def __init__(self, engine: Any, loop: asyncio.AbstractEventLoop, mode: str, folder: Path) -> None:
         super().__init__(Client(""), mode, _TIMEOUT)
@@ -47,6 +49,7 @@ class InsideVllm(SparseVllm):
         self._ask(partial(self._engine.pause_generation, mode=self._mode, clear_cache=True))
 
     def set_label(self, label: str) -> None:
+        self.is_wrecked = label == UNKNOWN
         self._ask(partial(self._engine.update_weight_version, label))
 
     def resume(self) -> None:

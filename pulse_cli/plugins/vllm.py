@@ -7,8 +7,16 @@ from typing import Any
 def register() -> None:
     """vLLM has no hook between its arguments and its config, and would fetch a URL by itself."""
     from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    from_cli_args = EngineArgs.from_cli_args.__func__
+    parse_args, from_cli_args = FlexibleArgumentParser.parse_args, EngineArgs.from_cli_args.__func__
+
+    def without_secrets(*given: Any, **options: Any) -> Any:
+        if getattr(arguments := parse_args(*given, **options), "load_format", None) == "pulse":
+            from pulse_cli.plugins.vllm_start import set_secrets_aside
+
+            set_secrets_aside(arguments)
+        return arguments
 
     def from_stream(kind: type, arguments: Namespace) -> Any:
         if getattr(arguments, "load_format", None) == "pulse":
@@ -17,4 +25,4 @@ def register() -> None:
             start_from_stream(arguments)
         return from_cli_args(kind, arguments)
 
-    EngineArgs.from_cli_args = classmethod(from_stream)
+    FlexibleArgumentParser.parse_args, EngineArgs.from_cli_args = without_secrets, classmethod(from_stream)

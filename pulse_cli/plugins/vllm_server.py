@@ -13,6 +13,7 @@ from pulse_cli.engines.hook import EngineHook
 from pulse_cli.engines.vllm_inside import InsideVllm
 from pulse_cli.formats.errors import PulseError
 from pulse_cli.plugins.vllm_start import Served, report, show_messages
+from pulse_cli.stores.urls import redacted
 from pulse_cli.sync.folder_update import FolderUpdater
 from pulse_cli.waiting import poll
 
@@ -33,10 +34,14 @@ class Following:
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]]) -> None:
         self._app = app
         self._engine: Any = None
+        self._server: InsideVllm | None = None
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             await self._live(scope, receive, send)
+        elif self._server and self._server.is_wrecked and scope["path"].endswith(("/health", "/ping")):
+            await send({"type": "http.response.start", "status": 503, "headers": []})  # to vLLM it is only paused
+            await send({"type": "http.response.body", "body": b"a reload has failed; restart the server"})
         elif scope["type"] == "http" and scope["method"] == "POST":
             _steps.set(steps := list[str]())
             await self._app(scope, receive, _Labelled(send, steps, self._engine.get_weight_version))
@@ -52,7 +57,9 @@ class Following:
             while not (await engine.get_weight_version()).isdecimal():
                 await asyncio.sleep(0.1)
             return await self._app(scope, receive, send)
-        follower = _Follower(state.args.pulse_served, engine, asyncio.get_running_loop())
+        served: Served = state.args.pulse_served
+        self._server = InsideVllm(engine, asyncio.get_running_loop(), served.settings.mode, served.dest)
+        follower = _Follower(served, self._server)
         try:
             await asyncio.to_thread(follower.start)
         except (PulseError, OSError) as error:
@@ -70,9 +77,8 @@ class Following:
 class _Follower:
     """The follower of `pulse pull --follow --engine`, on a thread of its own."""
 
-    def __init__(self, served: Served, engine: Any, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, served: Served, server: InsideVllm) -> None:
         settings, self._served = served.settings, served
-        server = InsideVllm(engine, loop, settings.mode, served.dest)
         self._hook = EngineHook(
             "vllm", lambda _: server, threading.Semaphore(), settings.audit_every, takes_changes=True
         )
@@ -101,7 +107,7 @@ class _Follower:
                         if updater.cached:
                             updater.cached.renew_cache()
                 except Exception as error:  # a command would end here, but the server has a good version to serve
-                    updater.monitor.problem = updater.monitor.problem or f"{type(error).__name__}: {error}"
+                    updater.monitor.problem = updater.monitor.problem or redacted(f"{type(error).__name__}: {error}")
                     report(error)
                     self._stop.wait(_AFTER_A_FAULT)
 

@@ -9,6 +9,7 @@ import re
 import shlex
 import socket
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,11 +22,11 @@ from pulse_cli.checkpoints.configs import CONFIG
 from pulse_cli.engines.vllm_worker import extension_beside
 from pulse_cli.folders.cache import cache_folder
 from pulse_cli.folders.hooks import Hook
-from pulse_cli.formats.errors import DamagedError, InputError, PulseError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
 from pulse_cli.formats.stream import Version
 from pulse_cli.stores.store import Store
-from pulse_cli.stores.urls import path_of, redacted, split_selector
-from pulse_cli.streams.stream import LATEST, opened_stream
+from pulse_cli.stores.urls import options_from, path_of, redacted, split_selector
+from pulse_cli.streams.stream import LATEST, Stream, opened_stream
 from pulse_cli.streams.tags import check_name
 from pulse_cli.sync.folder_update import FolderUpdater, opened_updater
 from pulse_cli.sync.options import PullOptions
@@ -46,7 +47,7 @@ _WITHOUT_ONE_FOLLOWER = (
 class Settings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     """What `--model-loader-extra-config` may hold."""
 
-    trust: str | list[str] = []
+    trust: str | list[str] | None = None
     seed: str | None = None
     mode: Literal["keep", "wait", "abort"] = "keep"
     name: str | None = None
@@ -59,7 +60,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
     storage_options: dict[str, Any] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Served:
     """What a server follows, and where it keeps that. It is handed on to vLLM's API processes."""
 
@@ -76,7 +77,7 @@ class Served:
         options: PullOptions = {
             "tag": self.tag,
             "seed": None if hooks else settings.seed,
-            "trust": _keys(settings),
+            "trust": settings.trust or (),
             "report": self.name if hooks and settings.report else None,
             "threads": settings.threads,
             "storage_options": settings.storage_options,
@@ -84,11 +85,24 @@ class Served:
         return opened_updater(self.url, self.dest, options, own_hooks=hooks, cache=self.cache)
 
 
+def set_secrets_aside(arguments: Namespace) -> None:
+    """vLLM logs the model and all its own arguments before it makes its config."""
+    urls = {}
+    for name in ("model", "model_tag"):
+        if given := getattr(arguments, name, None):
+            setattr(arguments, name, shown := redacted(given))
+            urls[shown] = given
+    arguments.pulse_aside, arguments.model_loader_extra_config = (urls, arguments.model_loader_extra_config), {}
+
+
 def start_from_stream(arguments: Namespace) -> None:
     show_messages()
+    urls, config = vars(arguments).pop("pulse_aside", ({}, {}))
     try:
         _check_has_one_follower(arguments)
-        served = _pulled(arguments.model, _settings(arguments.model_loader_extra_config))
+        served = _pulled(
+            urls.get(arguments.model, arguments.model), _settings(arguments.model_loader_extra_config or config)
+        )
     except (PulseError, OSError) as error:
         raise SystemExit(report(error)) from None
     arguments.served_model_name = arguments.served_model_name or [redacted(arguments.model)]
@@ -130,15 +144,22 @@ def _settings(given: object) -> Settings:
     except msgspec.ValidationError as error:
         hint = f"its keys are {', '.join(Settings.__struct_fields__)}"
         raise InputError("cannot use --model-loader-extra-config", detail=str(error), hint=hint) from None
-    if settings.interval <= 0 or (settings.audit_every or 1) < 1:
+    if settings.interval <= 0 or (settings.audit_every is not None and settings.audit_every < 1):
         raise InputError("`interval` and `audit_every` must be more than zero")
     if settings.name is not None:
         check_name(settings.name, "a worker")
-    return settings
+    if settings.trust is not None and not settings.trust:  # as from a variable that is not set
+        raise InputError("`trust` is empty, and would accept anything")
+    storage_options = options_from(_words_of("PULSE_STORAGE_OPTION")) | settings.storage_options
+    trust = settings.trust or _words_of("PULSE_TRUST")
+    return msgspec.structs.replace(settings, trust=trust, storage_options=storage_options)
 
 
-def _keys(settings: Settings) -> str | list[str]:
-    return settings.trust or shlex.split(os.environ.get("PULSE_TRUST", ""))
+def _words_of(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError:
+        raise InputError(f"{variable} has a quote that is not closed") from None
 
 
 def _pulled(given: str, settings: Settings) -> Served:
@@ -147,17 +168,27 @@ def _pulled(given: str, settings: Settings) -> Served:
     step = int(selector) if selector.isdecimal() else None
     tag = selector if step is None and selector != LATEST else None
     atexit.register((for_life := contextlib.ExitStack()).close)
-    with opened_stream(url, settings.storage_options, _keys(settings)) as stream:
+    with opened_stream(url, settings.storage_options, settings.trust or ()) as stream:
+        if url != given and tag is None:
+            wait_for(partial(_check_is_no_tag, stream, selector), settings.wait)
         version = wait_for(partial(stream.select, step=step, tag=tag, is_waiting=True), settings.wait)
         slot, cache = _own_cache(stream.store, for_life)
-    dest = for_life.enter_context(staging.workspace(_room_for(version, settings, cache))) / "model"
-    name = settings.name or f"{re.sub(r'[^A-Za-z0-9._-]', '-', socket.gethostname())}-{slot}"
-    with (served := Served(url, tag, step, settings, name, dest, cache)).updater() as updater:
-        _pull_last_good(updater, version, served)
+        dest = for_life.enter_context(staging.workspace(_room_for(version, settings, cache))) / "model"
+        name = settings.name or f"{re.sub(r'[^A-Za-z0-9._-]', '-', socket.gethostname())}-{slot}"
+        with (served := Served(url, tag, step, settings, name, dest, cache)).updater() as updater:
+            _pull_last_good(updater, _fallbacks(stream, version) if selector == LATEST else iter(()), served)
     if not (dest / CONFIG).exists():
         hint = "publish the model with its config, and with any adapter merged"
         raise InputError(f"{redacted(given)} has no {CONFIG}", hint=hint)
     return served
+
+
+def _check_is_no_tag(stream: Stream, selector: str) -> None:
+    """A tag may have any name. Even one that is on the same version now will part from it."""
+    with contextlib.suppress(DamagedError):
+        if selector in stream.tags().tags:
+            detail = "the stream also has a tag of that name"
+            raise ConflictError(f"{stream.url}@{selector} has two meanings", detail=detail, hint="rename the tag")
 
 
 def _own_cache(store: Store, for_life: contextlib.ExitStack) -> tuple[int, Path]:
@@ -178,16 +209,20 @@ def _room_for(version: Version, settings: Settings, cache: Path) -> Path:
     return cache.parent
 
 
-def _pull_last_good(updater: FolderUpdater, newest: Version, served: Served) -> None:
+def _fallbacks(stream: Stream, head: Version) -> Iterator[int]:
+    """The versions before the head, but none that a rollback or a rewind has given up."""
+    standing = (version.number for version in stream.history(head) if not stream.is_abandoned(version, head))
+    return itertools.islice(standing, 1, _VERSIONS_TRIED)
+
+
+def _pull_last_good(updater: FolderUpdater, fallbacks: Iterator[int], served: Served) -> None:
     """A server that has outlived a damaged version must also come back after it."""
-    follows_head = served.step is None and served.tag is None
-    earlier = range(newest.number - 1, max(newest.number - _VERSIONS_TRIED, 0), -1)
-    numbers: list[int | None] = [None, *earlier] if follows_head else [None]
-    for number in numbers:
+    number = None
+    while True:
         try:
             wait_for(partial(updater.update, served.step, number), served.settings.wait)
             return
         except DamagedError as error:
-            if number == numbers[-1]:
+            if (number := next(fallbacks, None)) is None:
                 raise
-            log.warning("%s; starting from the version before", error)
+            log.warning("%s; starting from version %d", error, number)

@@ -1,5 +1,6 @@
 """Telling URLs from paths, and keeping the credentials in them out of sight."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,6 +29,7 @@ _AFTER_SCHEME = re.compile(r"(\w+)://((?:(?!\w+://).)*)")
 _LOGIN = re.compile(r"(?!\[[0-9A-Fa-f:.]+\](?::\d+)?/)([^/:\s]*)(?::([^/]*|(?!\d*[/\s]).*))?@")
 _SELECTOR = re.compile(r"(.+)@([A-Za-z0-9][\w.-]{0,127})", re.ASCII | re.DOTALL)
 _QUERY = re.compile(r"\?\S*=\S*")
+_TEXT_OPTION = re.compile("key|secret|token|password|passphrase|username|profile")
 _SECRET_NAME = re.compile(r"secret|token|pass|credential|sas|auth|key|connection", re.IGNORECASE)
 
 
@@ -88,6 +90,25 @@ def local_output(place: Url) -> Path:
         raise InputError(f"{redacted(os.fspath(place))} is a URL, where a local path is needed")
     check_is_plain(place)
     return Path(place)
+
+
+def options_from(pairs: list[str] | None) -> dict[str, Any]:
+    """KEY=VALUE pairs. A value that is JSON is read as such, and a dot in a key nests it."""
+    options: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        *parents, name = key.split(".")
+        inner = options
+        for parent in parents:
+            inner = inner.setdefault(parent, {}) if isinstance(inner, dict) else inner
+        if not equals or not name or not isinstance(inner, dict):
+            raise InputError("a storage option must be KEY=VALUE")  # it may hold a secret, so it is not shown
+        try:
+            is_text = _TEXT_OPTION.fullmatch(name) and not text.startswith("{")
+            inner[name] = text if is_text else json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            inner[name] = text
+    return options
 
 
 def redacted(url: str) -> str:

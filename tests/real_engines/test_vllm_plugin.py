@@ -1,6 +1,7 @@
 """`vllm serve URL --load-format pulse`, judged by the logprobs of a vLLM that was started on the step itself."""
 
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import urllib3
 
 import pulse_cli
-from tests.real_engines.real_vllm import ENVIRONMENT, FollowingVllm, RealVllm
+from tests.real_engines.real_vllm import ENVIRONMENT, TREE, FollowingVllm, RealVllm
 from tests.real_engines.tiny_models import run_of
 from tests.support.cli import eventually
 
@@ -100,12 +101,16 @@ def test_it_keeps_the_last_good_version_and_a_restart_downloads_nothing_twice():
 @pytest.mark.parametrize(
     ("flags", "why"),
     [
-        (["--model-loader-extra-config", '{"trusted": "key"}'], "unknown field `trusted`"),
+        (
+            ["--model-loader-extra-config", '{"trusted": "key", "storage_options": {"secret": "hush"}}'],
+            "unknown field `trusted`",
+        ),
         (["--headless"], "--headless"),
     ],
 )
-def test_what_it_cannot_do_is_refused_by_name(flags, why):
-    done = subprocess.run(
-        [ENVIRONMENT / "bin/vllm", "serve", "stream", "--load-format", "pulse", *flags], capture_output=True, text=True
-    )
-    assert (done.returncode, why in done.stdout + done.stderr, "Traceback" in done.stderr) == (2, True, False)
+def test_what_it_cannot_do_is_refused_by_name_and_no_secret_is_logged(flags, why):
+    url, own = "https://hush@127.0.0.1/policy?signature=hush", ["--host", "127.0.0.1", "--port", "0"]
+    command = [ENVIRONMENT / "bin/vllm", "serve", url, "--load-format", "pulse", *own, *flags]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(TREE)}, capture_output=True, text=True)
+    said = done.stdout + done.stderr
+    assert (done.returncode, why in said, "Traceback" in said, "hush" in said) == (2, True, False, False), said
