@@ -20,7 +20,7 @@ install -r "$environment/requirements.txt" -e .
 
 # verl and torchtitan pin other versions of what vLLM needs, and GPU kernels.
 install "$(grep '^torch==' constraints.txt)" "transformers==$transformers" lightning==2.6.6 trl==1.20.0 peft accelerate \
-    codetiming hydra-core pylatexenc 'ray[default]' torchdata tensordict==0.10.0 tensorboard s3fs
+    codetiming hydra-core pylatexenc 'ray[default]' torchdata tensordict==0.10.0 tensorboard s3fs pytest
 install --no-deps verl==0.9.1 torchtitan==0.4.0 spmd_types==0.3.1 attn-gym==0.0.17 torch_remat==0.2.2 \
     torch_checkpointing==0.1.1 grain==0.2.18 renderers==0.1.12
 
