@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from examples.grpo import Grpo
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from examples.simulated import save
+
+if TYPE_CHECKING:
+    from examples.grpo import Grpo
 
 ROOT = Path(os.environ.get("PULSE_WORKLOADS", "workloads"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -58,21 +58,24 @@ def _train(training: Training, folder: Path) -> None:
         if step in training.saved:
             trainer.bf16_model().save_pretrained(folder / f"step-{step}")
             trainer.tokenizer.save_pretrained(folder / f"step-{step}")
-    if training == RUNS["lr-6e-6"]:
-        _go_on_without_masters(trainer, folder)
+            if training == RUNS["lr-6e-6"] and step > 30:
+                _rounded_stochastically(trainer).save_pretrained(folder / f"stochastic-view-{step}")
+    for step in (1, 2) if training == RUNS["lr-6e-6"] else ():  # it goes on without masters
+        trainer.step()
+        trainer.model.load_state_dict((rounded := _rounded_stochastically(trainer)).state_dict())
+        rounded.save_pretrained(folder / f"stochastic-{step}")
     (folder / "done").touch()
 
 
-def _go_on_without_masters(trainer: "Grpo", folder: Path) -> None:
-    """Two more steps, after each of which the weights are rounded to BF16 stochastically."""
+def _rounded_stochastically(trainer: "Grpo") -> Any:
     import torch
 
-    for step in ("stochastic-1", "stochastic-2"):
-        trainer.step()
-        for weight in trainer.model.parameters():
-            bits = weight.detach().view(torch.int32)
-            bits.add_(torch.randint_like(bits, 1 << 16)).bitwise_and_(-1 << 16)
-        trainer.bf16_model().save_pretrained(folder / step)
+    model = trainer.bf16_model()
+    with torch.no_grad(), torch.random.fork_rng():  # the run itself goes on as it would
+        for weight, master in zip(model.parameters(), trainer.model.parameters(), strict=True):
+            bits = master.view(torch.int32)
+            weight.copy_(((bits + torch.randint_like(bits, 1 << 16)) & (-1 << 16)).view(torch.float32))
+    return model
 
 
 def tensors(folder: Path) -> dict[str, np.ndarray]:

@@ -34,6 +34,10 @@ from pulse_cli.streams.objects import patch_in
 from pulse_cli.streams.stream import Keys, Stream, opened_stream
 
 log = logging.getLogger("pulse")
+_STOCHASTIC = (
+    "many weights change, and nearly all by one ULP, as when each save is rounded stochastically; "
+    "round the saves to nearest, or send the FP32 masters with a cast"
+)
 
 
 def stats(
@@ -123,6 +127,7 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) 
         step = surveyor.step(base, target)
         steps.append(replace(counts, movement=_whole(step.moved), cumulative_movement=_whole(step.moved_since_first)))
         notes += info.notes
+        notes += [_STOCHASTIC] if _is_rounded_stochastically(step.census) else []
         census.add(step.census)
         unmeasured |= dict.fromkeys(step.unmeasured)
         for name, movement in _by_layer(step.moved).items():
@@ -157,6 +162,12 @@ def _compare(checkpoints: list[Checkpoint], bandwidth: float, threads: Threads) 
         step_sizes=_step_sizes(census.step_sizes),
         notes=list(dict.fromkeys(notes)),
     )
+
+
+def _is_rounded_stochastically(census: Census) -> bool:
+    """An optimizer moves small weights by many ULPs, so about a tenth of its changes are larger than one."""
+    changed = census.changed.total()
+    return changed > 0.05 * census.weights.total() and census.step_sizes[0] > 0.97 * changed
 
 
 def _whole(moved: dict[str, Movement]) -> float | None:

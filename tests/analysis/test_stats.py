@@ -30,3 +30,15 @@ def test_a_stream_gives_what_its_checkpoints_give(steps):
     of_stream, of_files = pulse_cli.stats("stream", last=3), pulse_cli.stats(steps[1:])
     assert replace(of_stream, steps=[]) == replace(of_files, steps=[])
     assert [step.patch_bytes for step in of_stream.steps] == sizes[2:]
+
+
+@pytest.mark.parametrize(("rate", "is_stochastic"), [(1e-6, True), (1e-6, False), (1e-4, False)])
+def test_stochastic_rounding_is_named(rate, is_stochastic):
+    draws, files = np.random.default_rng(0), []
+    masters = 0.02 * draws.standard_normal(100_000, np.float32)
+    for name in "ab":
+        masters += rate * draws.standard_normal(len(masters), np.float32)
+        noise = draws.integers(1 << 16, size=len(masters), dtype=np.uint32) if is_stochastic else 1 << 15
+        rounded = ((masters.view(np.uint32) + noise) >> 16).astype(np.uint16)
+        files.append(save(Path(f"{name}.safetensors"), {"w": ("BF16", rounded)}))
+    assert any("stochastically" in note for note in pulse_cli.stats(files).notes) == is_stochastic
