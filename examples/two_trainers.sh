@@ -4,7 +4,7 @@ set -eu
 trainer="$(dirname "$0")/loco_trainer.py"
 
 python "$trainer"
-pulse loco-init model.safetensors "$1/run" --trainers a,b --send 4% --quiet
+pulse loco-init model.safetensors "$1/run" --trainers a,b --quiet
 python "$trainer" "$1/run" a 3 & a=$!
 python "$trainer" "$1/run" b 3 & b=$!
 for round in 1 2 3; do

@@ -8,6 +8,7 @@ from pulse_cli.formats.stream import StoredObject, check_key
 
 TRAINER_DTYPES = {"fp32": "F32", "bf16": "BF16"}
 LONGEST_STAY = 100  # rounds for which a late shard is looked for, whatever the staleness
+MOST_OVERLAP = 64
 
 
 def is_trainer_name(name: str) -> bool:
@@ -41,6 +42,8 @@ class Settings:
     is_open: bool = False
     removed: tuple[str, ...] = ()  # from an open run
     keys: tuple[tuple[str, str], ...] = ()  # trainers, and their public keys
+    overlap: int = 0  # how many of a trainer's rounds may be unmerged when it starts the next
+    one_download: bool = False
 
     def __post_init__(self) -> None:
         for name in [*self.trainers, *self.removed]:
@@ -60,6 +63,9 @@ class Settings:
             "the outlier factor must be more than 1, or 0": not self.outlier_factor or 1 < self.outlier_factor < 1e30,
             "the share to send must be more than 0% and at most 100%": self.send is None or 0 < self.send <= 1,
             "the lookahead must be from 0 to 100": 0 <= self.lookahead <= 100,
+            f"the overlap must be from 0 to {MOST_OVERLAP}": 0 <= self.overlap <= MOST_OVERLAP,
+            "overlapped rounds need the rounding gate": self.send or not self.overlap,
+            "one download needs the rounding gate": self.send or not self.one_download,
         }
         for rule, holds in rules.items():
             if not holds:
@@ -79,7 +85,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Delivery:
-    """A trainer's shard for a round. `base` is the digest of the weights that it was gated against."""
+    """A trainer's shard for a round. `base` is the digest of the weights after round `base_number`."""
 
     KIND: ClassVar[str] = "Delivery"
     trainer: str
@@ -91,10 +97,16 @@ class Delivery:
     buffer_norm: float
     norm: float | None = None  # of what is sent
     until: int | None = None  # the last round that may take it, if it decodes without its round's weights
+    ahead: int = 0  # how many rounds before its own were still unmerged at the push
+    guessed: tuple[tuple[int, str], ...] = ()  # the rounds and keys of the trainer's shards that its start rested on
 
     def __post_init__(self) -> None:
-        if not 1 <= self.round <= self.last_round <= self.round + LONGEST_STAY:
+        if not self.ahead < self.round <= self.last_round <= self.round + LONGEST_STAY:
             raise ValueError("a delivery's rounds are not valid")
+
+    @property
+    def base_number(self) -> int:
+        return self.round - 1 - self.ahead
 
     @property
     def last_round(self) -> int:
@@ -107,6 +119,21 @@ class Size:
 
     norm: float
     peak: float
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The one shard that everyone steps by. `carry` is the digest of what stays in the merge's buffer."""
+
+    shard: StoredObject
+    step: float
+    sent: int
+    carry: str
+    carry_norm: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.step < 1e38:
+            raise ValueError("a merged shard's step is not valid")
 
 
 @dataclass(frozen=True)
@@ -131,6 +158,8 @@ class Round:
     rewound_to: int | None = None  # if this round is a rewind
     rewound_at: int = 0  # the last rewind up to here
     page_hashes: StoredObject | None = None  # of its snapshot, in a signed run
+    merged: Merged | None = None
+    download_bytes: int | None = None  # of all rounds up to here; None where they equal `shard_bytes`
 
     def __post_init__(self) -> None:
         check_key(self.id)
@@ -141,6 +170,15 @@ class Round:
     @property
     def has_snapshot(self) -> bool:
         return self.snapshot_round == self.number
+
+    @property
+    def downloads(self) -> list[StoredObject]:
+        """What it takes to repeat the outer step."""
+        return [self.merged.shard] if self.merged else [delivery.shard for delivery in self.contributors]
+
+    @property
+    def downloaded_so_far(self) -> int:
+        return self.shard_bytes if self.download_bytes is None else self.download_bytes
 
 
 @dataclass(frozen=True)
@@ -155,6 +193,7 @@ class Start:
     settings: Settings
     round: Round
     signer: str | None = None  # the public key of the merge
+    averaged: tuple[str, ...] = ()  # tensors that no gradient moves
 
     def __post_init__(self) -> None:
         if self.trainer_dtype not in TRAINER_DTYPES or self.round.number or not self.elements:
@@ -183,10 +222,20 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Handout:
-    """Where a trainer starts `round`: at the weights of the round before, less `lookahead` times a buffer."""
+    """Where a trainer starts `round`: at the weights `ahead` rounds before the round before, with an outer step
+    for each of its own shards of the `guessed` rounds, less `lookahead` times a buffer.
+    """
 
     KIND: ClassVar[str] = "Handout"
     round: int
     base_id: str
     buffer_id: str | None = None
     lookahead: float = 0.0
+    ahead: int = 0
+    guessed: tuple[int, ...] = ()
+    outer_lr: float = 0.0  # of those steps
+    momentum: float = 0.0
+
+    @property
+    def base_number(self) -> int:
+        return self.round - 1 - self.ahead

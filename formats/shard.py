@@ -13,7 +13,7 @@ from pulse_cli.formats.pages import PAGE
 from pulse_cli.kernels import dense
 from pulse_cli.kernels.choice import kernel
 from pulse_cli.kernels.deltas import Delta
-from pulse_cli.kernels.loco_reference import Halves, on_grid, widened
+from pulse_cli.kernels.loco_reference import Floats, Halves, on_grid, widened
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.kernels.words import BF16, DecodeError, Positions
 
@@ -61,6 +61,17 @@ def _are_rising(positions: Positions, bound: int) -> bool:
     return bool(positions[-1] < bound and (positions[1:] > positions[:-1]).all())
 
 
+def encode_whole(values: Floats) -> bytes:
+    """The block of a page that is averaged."""
+    return dense.compress(values.view(np.uint8), values.itemsize)
+
+
+def _checked(sent: Delta) -> Delta:
+    if not np.isfinite(sent.values).all():
+        raise DecodeError("it holds NaN or infinity")
+    return sent
+
+
 class Coding(NamedTuple):
     """How a shard's blocks are coded. With a `step` they hold whole steps, and else values of `value_bits`."""
 
@@ -71,20 +82,19 @@ class Coding(NamedTuple):
     def encode(self, sent: Delta, visible: Callable[[], Halves], weights: int) -> bytes:
         """`visible` gives bf16(theta) of a page of this many weights."""
         if self.step:
-            return b"" if sent.is_empty else kernel().encode_steps(sent, weights)
+            return self.encode_steps(sent, weights)
         return _encode_values(self._predictor(visible, weights), sent, self.value_bits)
+
+    def encode_steps(self, steps: Delta, weights: int) -> bytes:
+        return b"" if steps.is_empty else kernel().encode_steps(steps, weights)
 
     def decode(self, payload: bytes, visible: Callable[[], Halves], weights: int) -> Delta:
         """The positions and FP32 values. Raises DecodeError."""
         if not payload:
             return Delta(np.zeros(0, np.uint32), np.zeros(0, np.float32))
         if self.step:
-            sent = self.values_of(kernel().decode_steps(payload, weights))
-        else:
-            sent = _decode_values(self._predictor(visible, weights), payload, self.value_bits)
-        if not np.isfinite(sent.values).all():
-            raise DecodeError("it holds NaN or infinity")
-        return sent
+            return _checked(self.values_of(kernel().decode_steps(payload, weights)))
+        return _checked(_decode_values(self._predictor(visible, weights), payload, self.value_bits))
 
     def values_of(self, sent: Delta) -> Delta:
         return sent._replace(values=on_grid(sent.values, self.step)) if self.step else sent
@@ -131,7 +141,16 @@ class Shard:
 
     def page(self, number: int, visible: Callable[[], Halves], weights: int) -> Delta:
         """Raises DecodeError."""
-        return self.coding.decode(self._read(self._offsets[number], self._sizes[number]), visible, weights)
+        return self.coding.decode(self._block(number), visible, weights)
+
+    def whole_page(self, number: int, weights: int) -> Delta:
+        """Of tensors that are averaged: every value itself. Raises DecodeError."""
+        values = np.empty(weights, np.float32)
+        dense.decompress(self._block(number), values.itemsize, values.view(np.uint8))
+        return _checked(Delta(np.arange(weights, dtype=np.uint32), values))
+
+    def _block(self, number: int) -> bytes:
+        return self._read(self._offsets[number], self._sizes[number])
 
 
 def _step_from(bits: int) -> float:

@@ -34,6 +34,7 @@ NAMES_OF_OTHERS = re.compile(
     r"(separate|colocate)_async|async_save|update_weights|build_checkpoint_callback|auto_map|"
     r"dt_bias|model_type|pulse_\w+|https?_proxy|known_hosts|\w+_proj|lm_head|inv_freq|position_ids|modules_to_not_convert|weight_map"
     r"|total_size|quantization_config|log_history|\w+_pretrained|merge_and_unload|load_state_dict|new_group|save_file|global_step"
+    r"|running_(mean|var)|e_score_correction_bias|expert_bias"
 )
 KEYWORD_OF_FLAG = {
     "--allow-file": "allow_files",

@@ -14,35 +14,35 @@ _QUANTISED = ("F8_", "F6_", "F4", "I8", "U8", "I32")
 _SCALE = re.compile(r"(weight|input|_proj|\b[qkv])_(global_)?scale(_inv|_2)?$|absmax$|quant_map$|\.SCB$")
 
 # A word stands for whole parts of a name, and `*` for any text within a part. Both saved and held names are given.
-_BIASES = "e_score_correction_bias expert_bias router_bias balancing_biases"
-_ROUTERS = f"{_BIASES} gate.weight"
-_OF_ANY_MODEL = f"{_BIASES} A_log dt_bias sinks attn_sink attn_hc ffn_hc hc_*"
+BIASES = "e_score_correction_bias expert_bias router_bias balancing_biases"
+_ROUTERS = f"{BIASES} gate.weight"
+_OF_ANY_MODEL = f"{BIASES} A_log dt_bias sinks attn_sink attn_hc ffn_hc hc_*"
 _OF_ANY_ROUTER = "gate.weight gate.bias gate.wg router.weight router.bias"
 
 _BY_TYPES = {
-    "afmoe kolibri1 kolibri1_1 lfm2_moe zaya": _BIASES,
+    "afmoe kolibri1 kolibri1_1 lfm2_moe zaya": BIASES,
     "axk1 axk2 beam deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1 ernie4_5_moe exaone_moe": _ROUTERS,
     "glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa hy_v3 mimo_v2_flash minicpm5_moe nemotron_h": _ROUTERS,
     "solar_open unlimited_ocr": _ROUTERS,
     "apertus1p5": "vision_tokenizer audio_tokenizer",
     "bailing_hybrid": f"{_ROUTERS} *conv1d A_log dt_bias",
-    "deepseek_v4": f"{_BIASES} gate.bias *norm attn_hc ffn_hc hc_* sinks attn_sink position_bias ape",
+    "deepseek_v4": f"{BIASES} gate.bias *norm attn_hc ffn_hc hc_* sinks attn_sink position_bias ape",
     "dots3_note": f"{_ROUTERS} gate_weight",
-    "ergo": f"{_BIASES} gate.linear gate_kernel *norm *_residual *_residual_gate embed_tokens tok_embeddings",
+    "ergo": f"{BIASES} gate.linear gate_kernel *norm *_residual *_residual_gate embed_tokens tok_embeddings",
     "ernie4_5_vl_moe": f"{_ROUTERS} gate.weight_1",
     "evolla": "inv_freq",
     "flint": "gate.weight sinks softmax_offset",
     "glm5_next": f"{_ROUTERS} *conv1d A_log dt_bias *_hc.base *_hc.scale hc_*_base hc_*_scale",
     "hunyuan_v1_moe": "gate.wg",
-    "hy_v4 hy_v4_vl": f"{_BIASES} mlp.gate fn base scale hc_* weights_proj k_norm sinks learnable_sink_param lm_head",
-    "inkling inkling_mm_model": f"{_BIASES} gate.bias gate.global_scale *_sconv",
+    "hy_v4 hy_v4_vl": f"{BIASES} mlp.gate fn base scale hc_* weights_proj k_norm sinks learnable_sink_param lm_head",
+    "inkling inkling_mm_model": f"{BIASES} gate.bias gate.global_scale *_sconv",
     "inkling2 inkling2_loop": (
         f"{_ROUTERS} gate.bias *_sconv.weight *sconv.conv1d post_*_convolution attn_res *_input.query *_queries"
         " message_gate_proj forget_gate_proj"
     ),
     "kimi_linear": f"{_ROUTERS} dt_bias",
     "mistral_large4": "gate.weight rotary_emb lerope",
-    "muse_spark": f"{_BIASES} mlp.gate *_residual_gate",
+    "muse_spark": f"{BIASES} mlp.gate *_residual_gate",
     "olmo_hybrid zamba": "A_log",
     "openai_privacy_filter": "sinks",
     "voxtral": "embed_positions",
@@ -79,7 +79,7 @@ def spared_names(specs: Iterable[Spec], config: Mapping[str, Any]) -> set[str]:
         spared = _matching(names, *rows)
     else:
         spared = _matching(names, _OF_ANY_MODEL, "" if types else _OF_ANY_ROUTER)
-        spared |= names & {name.rpartition(".")[0] + ".weight" for name in _matching(spared, _BIASES)}
+        spared |= names & {name.rpartition(".")[0] + ".weight" for name in _matching(spared, BIASES)}
     if any(spec.dtype in ("BF16", "F16") for spec in specs):
         spared |= _matching(names, *_rows(_BESIDE_HALVES_BY_TYPES, types))
         if config.get("quantization_config"):  # a weight or bias in FP32 is a trainer's doing, and the rest is not

@@ -14,7 +14,9 @@ class TrainerDtype(StrEnum):
     bf16 = "bf16"
 
 
-_OUTER_LR = Option(metavar="X", help="The learning rate of the outer step.")
+_OUTER_LR = Option(
+    metavar="X", help="The learning rate of the outer step. The default is 1, or 0.7 with the paper's gate."
+)
 _MOMENTUM = Option(metavar="X", help="The Nesterov momentum of the outer step.")
 _DEADLINE = Option(metavar="DURATION", help="How long a round waits for all trainers after its first shard.")
 _GAIN = Option(metavar="K", help="The paper's gate sends an update once K times it would show in BF16.")
@@ -28,6 +30,13 @@ ValueBits = Annotated[
 ]
 Lookahead = Annotated[
     float | None, Option(metavar="X", help="A trainer starts X times its unsent update ahead. The default is 3.")
+]
+Overlap = Annotated[
+    int | None,
+    Option(metavar="N", help="A trainer goes on while up to N of its rounds are unmerged. The default is 4."),
+]
+OneDownload = Annotated[
+    bool | None, Option("--one-download/--no-one-download", help="Whether trainers fetch one merged shard, or all.")
 ]
 State = Annotated[
     str | None, Option(metavar="DIR", help="Where the buffer is kept. The default is under ~/.local/state/pulse.")
@@ -43,10 +52,15 @@ def loco_init(
     url: RunUrl,
     trainers: Annotated[list[str], Option(metavar="A,B,C", help="The trainers' names.")],
     send: Annotated[
-        str | None, Option(metavar="SHARE", help="Use the rounding gate, and send this share. 4% is recommended.")
+        str | None, Option(metavar="SHARE", help="The share to send. The default is 4%; 0 means the paper's gate.")
     ] = None,
+    overlap: Overlap = None,
+    one_download: OneDownload = None,
     lookahead: Lookahead = None,
-    outer_lr: Annotated[float, _OUTER_LR] = 0.7,
+    average: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="More tensors that no gradient moves, and that are averaged.")
+    ] = None,
+    outer_lr: Annotated[float | None, _OUTER_LR] = None,
     momentum: Annotated[float, _MOMENTUM] = 0.9,
     quorum: Annotated[
         int | None, Option(metavar="N", help="How many trainers suffice after the deadline. The default is all.")
@@ -54,7 +68,7 @@ def loco_init(
     deadline: Annotated[str, _DEADLINE] = "10m",
     open: Annotated[bool, Option("--open", help="Let any trainer join by pushing.")] = False,
     value_bits: ValueBits = None,
-    gate_gain: Annotated[float, _GAIN] = 1.0,
+    gate_gain: Annotated[float | None, _GAIN] = None,
     no_gate: Annotated[bool, Option("--no-gate", help="Send everything, as plain DiLoCo does.")] = False,
     trainer_dtype: Annotated[TrainerDtype, Option(help="The type that trainers start from.")] = TrainerDtype.fp32,
     max_staleness: Annotated[int, _STALENESS] = 4,
@@ -79,7 +93,7 @@ def loco_init(
 
     \b
     Example:
-      pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2 --send 4%
+      pulse loco-init model s3://bucket/run --trainers a,b,c --quorum 2
     """
     with reporting(as_json, quiet) as output:
         o.warn_without_version(context, checkpoint, files)
@@ -88,7 +102,10 @@ def loco_init(
             url,
             trainers=trainers,
             send=None if send is None else o.share(send),
+            overlap=overlap,
+            one_download=one_download,
             lookahead=lookahead,
+            average=average or (),
             outer_lr=outer_lr,
             momentum=momentum,
             quorum=quorum,
@@ -116,8 +133,6 @@ def loco_init(
             progress=output.progress,
         )
         output.result(result, lambda: status_lines(result))
-        if result.gate and not result.send:
-            output.notes(["the rounding gate reaches a lower loss with fewer bytes; choose it with --send 4%"])
 
 
 def loco_pull(
@@ -168,7 +183,9 @@ def loco_push(
     checkpoint: o.CheckpointPath,
     url: RunUrl,
     trainer: Annotated[str, Option(metavar="NAME", help="This trainer's name in the run.")],
-    round: Annotated[int, Option(min=1, metavar="N", help="CHECKPOINT was trained from round N - 1.")],
+    round: Annotated[
+        int | None, Option(min=1, metavar="N", help="The round that was trained. The default is the last one pulled.")
+    ] = None,
     state: State = None,
     reset_buffer: ResetBuffer = False,
     sign_key: Annotated[str | None, o.sign_key_flag("This trainer's private key, for a signed run.")] = None,
@@ -187,7 +204,7 @@ def loco_push(
 
     \b
     Example:
-      pulse loco-push trained s3://bucket/run --trainer a --round 8 --state buffers
+      pulse loco-push trained s3://bucket/run --trainer a --state buffers
     """
     with reporting(as_json, quiet) as output:
         result = pulse_cli.loco_push(
@@ -245,7 +262,7 @@ def loco_merge(
     as_json: o.Json = False,
     quiet: o.Quiet = False,
 ) -> None:
-    """Take the outer step, if the open round may close.
+    """Take the outer step of every round that may close.
 
     \b
     Examples:
@@ -314,6 +331,8 @@ def loco_set(
     send: Annotated[
         str | None, Option(metavar="SHARE", help="Use the rounding gate with this share. 0 means the paper's gate.")
     ] = None,
+    overlap: Overlap = None,
+    one_download: OneDownload = None,
     lookahead: Lookahead = None,
     value_bits: ValueBits = None,
     gate_gain: Annotated[float | None, _GAIN] = None,
@@ -349,6 +368,8 @@ def loco_set(
             outer_lr=outer_lr,
             momentum=momentum,
             send=None if send is None else o.share(send),
+            overlap=overlap,
+            one_download=one_download,
             lookahead=lookahead,
             value_bits=value_bits,
             gate_gain=gate_gain,

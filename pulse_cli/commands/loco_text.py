@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 def pull_lines(result: "LocoPullResult", trainer: str | None) -> list[str]:
     what = f"{size(result.downloaded_bytes)} downloaded" if result.updated else "up to date"
     ahead = f", with a lookahead of {result.lookahead:g}" if result.lookahead else ""
+    ahead += f", {result.unmerged} ahead of the merge" if result.unmerged else ""
     advice = f"; train, and push round {result.round + 1}" if trainer else ""
     return [f"round {result.round}{ahead}: {what}{advice}"]
 
@@ -31,7 +32,10 @@ def merge_lines(result: "MergeResult") -> list[str]:
         "already_merged": "already merged",
         "merged": f"merged {names}; {size(result.shard_bytes)} for {size(result.dense_bytes)}",
     }
-    lines = [f"round {result.round}: {what[result.status]}"]
+    lines = [
+        *(f"round {number}: merged" for number in result.merged[:-1]),
+        f"round {result.round}: {what[result.status]}",
+    ]
     lines += [f"with the late shard of {name} for round {late}" for name, own in result.late.items() for late in own]
     lines += [f"left out {name}: {reason}" for name, reason in result.left_out.items()]
     return lines + [f"published round {number}" for number in result.published]
@@ -72,7 +76,8 @@ def _outlook(run: "RunStatus") -> str:
 
 def _gate(run: "RunStatus") -> str:
     if run.send:
-        return f"rounding, sends {100 * run.send:g}%, lookahead {run.lookahead:g}"
+        ways = f"overlap {run.overlap}" + ", one download" * run.one_download
+        return f"rounding, sends {100 * run.send:g}%, lookahead {run.lookahead:g}, {ways}"
     return (f"gain {run.gate_gain:g}" if run.gate else "none") + f", value bits {run.value_bits}"
 
 

@@ -35,7 +35,7 @@ _UNLABELLED = re.compile(r"(bases|runs)/[0-9a-f]{16}")  # as release 0.1.0 left 
 _UNLABELLED_SIGNS = (".pulse", "downloads", "snapshots")
 _OWN_FILE = re.compile(
     r"\.pulse/(?!displaced/).+|\.pulse-tmp-.+|round\.json|downloads/[0-9a-f]{64}\.\d+"
-    r"|snapshots/\d{10}-[0-9a-f]{16}-(weights|momentum)-\d+\.safetensors"
+    r"|(snapshots|carry)/\d{10}-[0-9a-f]{16}-(weights|momentum|carry)-\d+\.safetensors"
 )
 _SHARE_OF_DISK = 0.25
 _WITHOUT_DISK_SIZE = 100 * 10**9

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from pulse_cli.formats.errors import DamagedError, InputError
@@ -13,7 +14,10 @@ from pulse_cli.formats.wording import option
 from pulse_cli.ledger.ledger import Ledger
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import PageFiles, owner_of
+from pulse_cli.loco.protocol import is_void
 from pulse_cli.loco.run import Run
+from pulse_cli.pools import all_of
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.objects import discard
 from pulse_cli.stores.opening import open_store
 from pulse_cli.stores.store import Store
@@ -61,7 +65,7 @@ class Buffers:
                     f"the buffer of trainer {self.trainer} is missing from {self.store.url}",
                     detail=f"it pushed round {known.delivery.round} with another state than this one",
                 )
-            if held and held.delivery.round > self.run.head().number + 1:
+            if held and held.delivery.base_number > self.run.head().number:
                 self.run.refresh()  # only a head that is read after the buffer can show that the run has gone back
             return held
         return None
@@ -72,34 +76,49 @@ class Buffers:
     def is_delivered(self, number: int) -> bool:
         """Whether the run holds a sound record of this trainer for that round, though perhaps a rival's."""
         with contextlib.suppress(DamagedError):
-            return self.run.delivery(number, self.trainer) is not None
+            found = self.run.delivery(number, self.trainer)
+            return found is not None and not is_void(found, self.run)
         return False
+
+    def first_undelivered(self) -> int:
+        """Of the rounds that are not merged."""
+        first, width = self.run.head().number + 1, self.run.settings().overlap + 2
+        while all(found := all_of(self.is_delivered, range(first, first + width), REQUESTS_AT_ONCE)):
+            first += width
+        return first + found.index(False)
 
     def handout(self, number: int) -> Handout | None:
         data = self.store.get(key := _handout_key(number))
         return None if data is None else unseal(data, Handout, self.store.label(key))
 
-    def last_start_before(self, number: int) -> int:
-        """The last earlier round for which a start is on record, or 0."""
+    def last_start(self, before: float = math.inf) -> int:
+        """The last round for which a start is on record, or 0."""
         rounds = (name.removesuffix(".json") for name in self.store.objects(_HANDOUTS))
-        return max((int(text) for text in rounds if text.isdecimal() and int(text) < number), default=0)
+        return max((int(text) for text in rounds if text.isdecimal() and int(text) < before), default=0)
 
     def record(self, handout: Handout) -> None:
-        if (earlier := self.handout(handout.round)) and earlier.base_id == handout.base_id and earlier != handout:
+        if (earlier := self.handout(handout.round)) and earlier != handout:
             log.warning("this start of round %d replaces another; push only what is trained from it", handout.round)
+        self._discard_handouts(lambda key: key > _handout_key(handout.round))  # the run has gone back
         self.store.put(_handout_key(handout.round), seal(handout))
 
     def tidy(self, buffer: Buffer) -> None:
         """Delete what came before this commit, or lost to it. A later commit's files are left alone."""
-        kept = {buffer.id, *(owner[1] for one in buffer.pending if (owner := owner_of(one.shard.key)))}
-        for folder, newest in (("buffers", buffer.number), ("shards", buffer.delivery.round)):
+        unmerged = {owner[1] for one in buffer.deliveries if (owner := owner_of(one.shard.key))}
+        for folder, newest, kept in (
+            ("buffers", buffer.number, {buffer.id}),
+            ("shards", buffer.delivery.round, unmerged),
+        ):
             owners = {f"{folder}/{name}": owner_of(name) for name in self.store.objects(folder)}
             discard(
                 self.store,
                 [key for key, owner in owners.items() if owner and owner[0] <= newest and owner[1] not in kept],
             )
-        handouts = (f"{_HANDOUTS}/{name}" for name in self.store.objects(_HANDOUTS))
-        discard(self.store, [key for key in handouts if key < _handout_key(buffer.delivery.round)])
+        self._discard_handouts(lambda key: key < _handout_key(buffer.delivery.round))
+
+    def _discard_handouts(self, is_outdated: Callable[[str], bool]) -> None:
+        names = [name for name in self.store.objects(_HANDOUTS) if name.removesuffix(".json").isdecimal()]
+        discard(self.store, filter(is_outdated, (f"{_HANDOUTS}/{name}" for name in names)))
 
     def _known_and_held(self) -> tuple[Buffer | None, Buffer | None]:
         try:

@@ -4,7 +4,9 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
+from typing import TypeVar
 
 from pulse_cli import disk, staging
 from pulse_cli.checkpoints.checkpoint import Checkpoint
@@ -13,16 +15,20 @@ from pulse_cli.formats.errors import DamagedError, PulseError
 from pulse_cli.formats.loco import Round
 from pulse_cli.formats.patch import Patch
 from pulse_cli.formats.records import seal, unseal
+from pulse_cli.formats.stream import StoredObject
 from pulse_cli.loco.model import Model
 from pulse_cli.loco.page_files import Page, PageFiles, owner_of
 from pulse_cli.loco.run import Run
 from pulse_cli.patches.views import patched
-from pulse_cli.pools import Threads
+from pulse_cli.pools import Threads, in_order
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.downloads import Downloads
 from pulse_cli.stores.folder import FolderBackend
 from pulse_cli.stores.store import Store
 from pulse_cli.waiting import wait_until
+
+D = TypeVar("D")
+T = TypeVar("T")
 
 log = logging.getLogger("pulse")
 
@@ -40,7 +46,20 @@ class RunCache:
 
         template = run.start.template
         patch = Patch(self.downloads.fetch([template])[0], template.size, run.store.label(template.key))
-        self.model = Model(patched(Checkpoint("nothing"), patch))
+        self.model = Model(patched(Checkpoint("nothing"), patch), run.start.averaged)
+
+    def downloads_from(self, store: Store) -> Downloads:
+        return Downloads(store, self._folder / "downloads", self.threads.report, REQUESTS_AT_ONCE)
+
+    def sweep(self, phase: str, job: Callable[[int], tuple[D, T]], take: Callable[[T], object]) -> list[D]:
+        """`job` gives a page's digest and a result, on some thread. `take` gets the results in order."""
+        sizes, digests = self.model.sizes, []
+        with in_order(job, range(len(sizes)), self.threads.count) as results:
+            for done, (digest, result) in zip(accumulate(sizes), results, strict=True):
+                digests.append(digest)
+                take(result)
+                self.threads.report(phase, 4 * done, 4 * self.run.start.elements)
+        return digests
 
     def round(self) -> Round | None:
         """The round whose snapshot is in `store`."""
@@ -60,15 +79,38 @@ class RunCache:
         return Draft(files if is_news and has_room else None, self._folder)
 
     def tidy(self) -> None:
-        cached = self.round()
-        for path in (self._folder / "snapshots").glob("*"):
+        self._keep_only("snapshots", self.round())
+
+    def carries(self) -> set[tuple[int, str]]:
+        """The numbers and ids of the rounds after which the merge's buffer may be here."""
+        return {owner for path in (self._folder / "carry").glob("*") if (owner := owner_of(path.name))}
+
+    def carry_files(self, number: int, id: str) -> PageFiles:
+        return PageFiles(self.store, "carry", number, id, self.model.pages)
+
+    def carry_draft(self, number: int, id: str) -> "Draft":
+        has_room = disk.has_space(self._folder, 2 * 4 * self.run.start.elements)
+        return Draft(self.carry_files(number, id) if has_room else None, self._folder)
+
+    def keep_carry(self, merged: Round) -> None:
+        self._keep_only("carry", merged)
+
+    def downloads_to_come(self) -> list[StoredObject]:
+        """What leads from the cached state to the last round, for a trainer that has run ahead."""
+        cached, head = self.round(), self.run.head().number
+        is_near = cached and 0 < head - cached.number <= self.run.settings().overlap + 1
+        rounds = self.run.between(cached.number + 1, head) if cached and is_near else []
+        return [stored for merged in rounds for stored in merged.downloads]
+
+    def _keep_only(self, folder: str, kept: Round | None) -> None:
+        for path in (self._folder / folder).glob("*"):
             is_ours = (owner := owner_of(path.name)) is not None and path.is_file()
-            if is_ours and (not cached or owner != (cached.number, cached.id)):
+            if is_ours and (not kept or owner != (kept.number, kept.id)):
                 disk.remove(path)
 
     def _move_to(self, folder: Path) -> None:
         self._folder = folder
-        self.downloads = Downloads(self.run.store, folder / "downloads", self.threads.report, REQUESTS_AT_ONCE)
+        self.downloads = self.downloads_from(self.run.store)
         self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
 
 
@@ -84,10 +126,14 @@ class Draft:
     def __init__(self, files: PageFiles | None, folder: Path) -> None:
         self._files, self._folder = files, folder
 
-    def put_state(self, number: int, weights: Page, velocity: Page) -> None:
+    def put(self, kind: str, number: int, page: Page) -> None:
         with self._optional():
             if files := self._files:
-                files.put_state(number, weights, velocity)
+                files.put(kind, number, page)
+
+    def put_state(self, number: int, weights: Page, velocity: Page) -> None:
+        self.put("weights", number, weights)
+        self.put("momentum", number, velocity)
 
     def commit(self, merged: Round) -> None:
         with self._optional():
@@ -152,4 +198,4 @@ def _tidied(cache: RunCache) -> Iterator[RunCache]:
         cache.tidy()
         raise
     cache.tidy()
-    cache.downloads.keep_only([cache.run.start.template])
+    cache.downloads.keep_only([cache.run.start.template, *cache.downloads_to_come()])

@@ -9,7 +9,7 @@ from functools import partial
 from pulse_cli.checkpoints.checkpoint import Checkpoint
 from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import InputError, PulseError, WrongBaseError
-from pulse_cli.formats.loco import Delivery
+from pulse_cli.formats.loco import Delivery, Round
 from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
 from pulse_cli.loco.buffers import Buffers, check_member
@@ -32,8 +32,9 @@ log = logging.getLogger("pulse")
 class MergeResult:
     """`status` is "merged", "already_merged", "waiting", or in a dry run "ready".
 
-    `published` has the rounds that went onto the stream, and `late` the earlier rounds whose shards are merged now,
-    by trainer. A round is `overdue` if it is past its deadline without a quorum.
+    `merged` has all rounds that this call has closed, and the rest describes the last of them. `published` has the
+    rounds that went onto the stream, and `late` the earlier rounds whose shards are merged now, by trainer.
+    `download_bytes` is what each trainer fetches. A round is `overdue` if it is past its deadline without a quorum.
     """
 
     url: str
@@ -47,6 +48,8 @@ class MergeResult:
     published: list[int] = field(default_factory=list)
     late: dict[str, list[int]] = field(default_factory=dict)
     overdue: bool = False
+    merged: list[int] = field(default_factory=list)
+    download_bytes: int = 0
 
 
 def why_overdue(result: MergeResult) -> str:
@@ -118,7 +121,7 @@ class Merger:
                 merged = take_outer_step(cache, open_round, self._sign) if is_open else None
             if merged:
                 self._warn_of_refusals(open_round)
-                return self._result("merged", merged.contributors, merged.left_out)
+                return replace(self._result_of("merged", merged), merged=[self.number])
             if self._run.refresh_head().number >= self.number:
                 return self._already_merged()
         if not self._dry_run:
@@ -127,6 +130,11 @@ class Merger:
         if (result := self._foreseen(open_round)).overdue:
             self._warn(why_overdue(result))
         return result
+
+    def next(self) -> "Merger":
+        """For the round after this one, which must be merged."""
+        self._run.refresh_head()
+        return Merger(self._run, self.number + 1, self._sign, self._threads, warned=self._warnings)
 
     def _open_round(self) -> OpenRound:
         open_round = read_open_round(self._run)
@@ -149,8 +157,11 @@ class Merger:
         )
 
     def _already_merged(self) -> MergeResult:
-        merged = self._run.round(self.number)
-        return self._result("already_merged", merged.contributors, merged.left_out)
+        return self._result_of("already_merged", self._run.round(self.number))
+
+    def _result_of(self, status: str, merged: Round) -> MergeResult:
+        result = self._result(status, merged.contributors, merged.left_out)
+        return replace(result, download_bytes=sum(stored.size for stored in merged.downloads))
 
     def _result(self, status: str, deliveries: Collection[Delivery], left_out: dict[str, str]) -> MergeResult:
         trainers = list(dict.fromkeys(delivery.trainer for delivery in deliveries))

@@ -48,15 +48,18 @@ def sizes_of_update(start: Floats, trained: Floats, buffer: Floats) -> NDArray[n
     return counts
 
 
-def grid_for(counts: NDArray[np.int64], share: float) -> Grid:
-    """Its step is twice the size that this share of the update exceeds. Weights that stand still do not count."""
+def grid_for(counts: NDArray[np.int64], share: float, of: float | None = None) -> Grid:
+    """Its step is twice the size that this share of the weights exceeds: `of` so many, or of those that move."""
     at_least = counts[::-1].cumsum()[::-1][_BINS_IN_USE.start : _BINS_IN_USE.stop]
     # Sending nothing is never the nearest, or equal updates would wait for ever. Of equal bins, the highest is taken.
-    misses = np.where(at_least > 0, abs(at_least - share * at_least[0]), np.inf)
+    misses = np.where(at_least > 0, abs(at_least - share * (at_least[0] if of is None else of)), np.inf)
     chosen = _BINS_IN_USE[::-1][int(misses[::-1].argmin())]
-    step = 2 * np.uint32(chosen << 16).view(np.float32)
-    inverse = np.nextafter(np.float32(1) / step, np.float32(np.inf))  # upwards, so that half a step is sent
-    return Grid(float(step), float(inverse))
+    return grid_of(float(2 * np.uint32(chosen << 16).view(np.float32)))
+
+
+def grid_of(step: float) -> Grid:
+    inverse = np.nextafter(np.float32(1) / np.float32(step), np.float32(np.inf))  # upwards, so that half a step is sent
+    return Grid(step, float(inverse))
 
 
 def visible_bits(theta: Floats, scratch: Scratch) -> Halves:

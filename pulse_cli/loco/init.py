@@ -4,8 +4,9 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -24,7 +25,7 @@ from pulse_cli.inputs.locating import Locator
 from pulse_cli.inputs.reading import AsModel
 from pulse_cli.kernels.scratch import Scratch
 from pulse_cli.loco.keys import public_keys, signer_from
-from pulse_cli.loco.model import Model, untrained_floats, with_trained
+from pulse_cli.loco.model import Model, statistics_in, untrained_floats, with_trained
 from pulse_cli.loco.page_files import Page
 from pulse_cli.loco.run import Run
 from pulse_cli.loco.settings import check_suits_run, checked_settings, trainer_names
@@ -47,6 +48,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("pulse")
 
 DEFAULT_VALUE_BITS = 0  # no mantissa bits reach the loss of 23, for a third of the bytes
+_OF_THE_PAPER: dict[str, Any] = {"send": None, "outer_lr": 0.7, "overlap": 0, "one_download": False}
+_OF_A_NEW_RUN: dict[str, Any] = {"send": 0.04, "outer_lr": 1.0, "overlap": 4, "one_download": True}
 
 
 def loco_init(
@@ -54,18 +57,21 @@ def loco_init(
     url: Url,
     *,
     trainers: str | Iterable[str],
-    outer_lr: float = 0.7,
+    outer_lr: float | None = None,
     momentum: float = 0.9,
     quorum: int | None = None,
     deadline: float = 600.0,
     gate: bool = True,
-    gate_gain: float = 1.0,
+    gate_gain: float | None = None,
     value_bits: int | None = None,
     trainer_dtype: str = "fp32",
     max_staleness: int = 4,
     snapshot_every: int = 10,
     send: float | None = None,
     lookahead: float | None = None,
+    overlap: int | None = None,
+    one_download: bool | None = None,
+    average: Globs = (),
     open: bool = False,
     outlier_factor: float = 16.0,
     sign_key: StrPath | None = None,
@@ -84,27 +90,32 @@ def loco_init(
 ) -> RunStatus:
     """Start a run whose round 0 is this checkpoint. The same call again changes nothing.
 
-    Without a `quorum`, a round needs all trainers. `send`, a share such as 0.04, chooses the rounding gate;
-    without it the paper's gate is used, and `gate=False` is plain DiLoCo.
+    Without a `quorum`, a round needs all trainers. `send` is the share of the rounding gate. `send=0`, `gate_gain`
+    or `value_bits` choose the paper's gate, and `gate=False` is plain DiLoCo. `average` names more tensors
+    that no gradient moves.
     """
     if trainer_dtype not in TRAINER_DTYPES:
         raise InputError(f"a trainer's dtype cannot be {trainer_dtype}", hint="choose fp32 or bf16")
-    if send is not None and (not gate or gate_gain != 1 or value_bits is not None):
+    names_the_papers_gate = not gate or gate_gain is not None or value_bits is not None
+    if send and (not gate or gate_gain not in (None, 1) or value_bits is not None):
         others = f"{option('gate', False)}, {option('gate_gain')} or {option('value_bits')}"
         raise InputError(f"{option('send')} chooses the rounding gate, and cannot go with {others}")
-    if value_bits is None:
-        value_bits = DEFAULT_VALUE_BITS if gate else 23
+    if not gate and gate_gain not in (None, 1):
+        raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
+    given = {"outer_lr": outer_lr, "lookahead": lookahead, "overlap": overlap, "one_download": one_download}
+    chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    if send is not None or names_the_papers_gate:
+        chosen["send"] = send or None
     settings = checked_settings(
-        number=0, trainers=trainer_names(trainers), quorum=quorum, deadline=deadline,
-        outer_lr=outer_lr, momentum=momentum, gate=gate, gate_gain=gate_gain, value_bits=value_bits,
+        number=0, trainers=trainer_names(trainers), quorum=quorum, deadline=deadline, momentum=momentum,
+        gate=gate, gate_gain=1.0 if gate_gain is None else gate_gain,
+        value_bits=(DEFAULT_VALUE_BITS if gate else 23) if value_bits is None else value_bits,
         max_staleness=max_staleness, snapshot_every=snapshot_every, outlier_factor=outlier_factor,
-        send=send, is_open=open, keys=tuple(sorted(public_keys(trainer_keys).items())),
-        **({} if lookahead is None else {"lookahead": lookahead}),
+        is_open=open, keys=tuple(sorted(public_keys(trainer_keys).items())),
+        **(_OF_A_NEW_RUN if chosen.get("send", True) else _OF_THE_PAPER) | chosen,
     )  # fmt: skip
     signer = signer_from(sign_key)
     check_suits_run(settings, is_signed=bool(signer), sets_lookahead=lookahead is not None)
-    if not gate and gate_gain != 1:
-        raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     pool = Threads(threads, progress)
     check_apart(checkpoint, url)
     locate = Locator(storage_options, pool.count, url, trust=trust, sign_key=sign_key, progress=progress)
@@ -113,13 +124,16 @@ def loco_init(
         view = AsModel.of(as_model, files, model, locate)
         file_gate.check_files(initial := open_trained(locate(checkpoint), include, exclude, view, file_gate))
         template = with_trained(initial, lambda _, segment: Segment(segment.spec, Zeros(segment.spec.size)))
-        weights = Trained(initial, Model(template), None)
-        digest = weights.checked_digest(pool)
+        averaged = statistics_in(template, average)
         if not Run.exists_in(store):
-            _create(store, weights, settings, trainer_dtype, signer, pool)
-        run = Run(store)
-        found = run.start.round.weights, run.start.settings, run.start.trainer_dtype, run.start.signer
-        if found != (digest, settings, trainer_dtype, signer and signer.public_key):
+            _create(store, Trained(initial, Model(template, averaged), None), settings, trainer_dtype, signer, pool)
+        start = (run := Run(store)).start
+        digest = Trained(initial, Model(template, start.averaged), None).checked_digest(pool)
+        # The run may have begun under other defaults.
+        unsaid = {name: getattr(start.settings, name) for name in _OF_A_NEW_RUN if name not in chosen}
+        found = start.round.weights, asdict(start.settings), start.trainer_dtype, start.signer
+        is_same = found == (digest, asdict(settings) | unsaid, trainer_dtype, signer and signer.public_key)
+        if not is_same or (average and averaged != start.averaged):
             raise ConflictError(f"{run.url} holds another run", hint="choose a new URL, or use `pulse loco-set`")
         return describe(run)
 
@@ -127,6 +141,7 @@ def loco_init(
 def _create(
     store: Store, weights: Trained, settings: Settings, trainer_dtype: str, signer: "Signer | None", threads: Threads
 ) -> None:
+    weights.checked_digest(threads)  # before anything is stored
     if Stream(store).head():
         raise ConflictError(f"{store.url} holds a stream", hint="give the run a URL of its own")
     check_is_no_model(store)
@@ -148,7 +163,7 @@ def _create(
     template = _upload_template(store, model.template, id, threads)
     weights.checkpoint.check_unchanged()
     public_key = signer.public_key if signer else None
-    start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, public_key)
+    start = Start(trainer_dtype, template, sum(model.sizes), twins, settings, first, public_key, model.averaged)
     if not store.create(RUN_KEY, seal(start, signer)):
         snapshot.discard()
         discard(store, part_keys(template))
@@ -162,9 +177,7 @@ def _upload_template(store: Store, template: Checkpoint, id: str, threads: Threa
 
 
 def _warn_of_odd_tensors(template: Checkpoint) -> None:
-    if statistic := next((name for name in template.tensors() if name.endswith("running_var")), None):
-        log.warning("%s takes the outer step as a weight does, and may turn negative; freeze such layers", statistic)
-    for path, spec in islice(untrained_floats(template), 1):
+    for path, (spec, *_) in islice(untrained_floats(template), 1):
         log.warning("%s in %s (%s) and its likes will stay as they are", spec.name, path, spec.dtype)
 
 

@@ -26,7 +26,10 @@ class ShardInfo:
 
 @dataclass(frozen=True)
 class RoundInfo:
-    """A round is `abandoned` if a later one has rewound the run to before it."""
+    """A round is `abandoned` if a later one has rewound the run to before it.
+
+    `download_bytes` is what each trainer fetches of it.
+    """
 
     round: int
     time: str
@@ -39,6 +42,7 @@ class RoundInfo:
     rewound_to: int | None
     abandoned: bool
     pruned: bool
+    download_bytes: int
 
 
 @dataclass(frozen=True)
@@ -76,4 +80,5 @@ def _described(run: Run, merged: Round, *, is_abandoned: bool) -> RoundInfo:
         rewound_to=merged.rewound_to,
         abandoned=is_abandoned,
         pruned=merged.number < run.first_kept,
+        download_bytes=sum(stored.size for stored in merged.downloads),
     )

@@ -54,7 +54,7 @@ def loco_merge(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> MergeResult:
-    """Merge the open round if it may close, waiting up to `wait` seconds for that.
+    """Merge every round that may close, or only `round`. It waits up to `wait` seconds for the first.
 
     `checkpoints`, by trainer, are gated first, with buffers that are stored with the run.
     `publish` is a stream that gets each round's BF16 model. `sign_key` signs that stream, and a signed run.
@@ -94,6 +94,15 @@ def loco_merge(
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
         for name in sorted(set(checkpoints or ()).difference(result.contributors)) if merger.number <= before else ():
             log.warning("the checkpoint of %s is not used, since round %d is already merged", name, merger.number)
+        last = result
+        while round is None and last.merged and len(result.merged) <= run.settings().overlap:  # no more were ready
+            if publisher:  # now, while the cache holds that round
+                with contextlib.suppress(PulseError):  # it is raised below, and must not hold up the trainers
+                    run.refresh_head()
+                    published += _publish(run, publisher, before)
+            merger = merger.next()
+            if (last := merger.attempt()).merged:
+                result = replace(last, merged=result.merged + last.merged)
         if publisher and not dry_run:
             run.refresh_head()
             try:
@@ -101,8 +110,8 @@ def loco_merge(
             except PulseError as error:
                 error.message = f"round {run.head().number} is merged, but not published: {error.message}"
                 raise
-        if fail_if_overdue and result.overdue:
-            raise TimedOutError(why_overdue(result), hint="bring them back, or change the quorum with `pulse loco-set`")
+        if fail_if_overdue and last.overdue:
+            raise TimedOutError(why_overdue(last), hint="bring them back, or change the quorum with `pulse loco-set`")
         return replace(result, published=published)
 
 

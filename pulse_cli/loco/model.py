@@ -1,17 +1,20 @@
 """Which tensors of a checkpoint are trained, and how they map to the pages of a run."""
 
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
 
 from pulse_cli.checkpoints.casting import retyped
 from pulse_cli.checkpoints.checkpoint import Checkpoint, Segment, is_safetensors
+from pulse_cli.checkpoints.listing import Globs, as_globs
 from pulse_cli.checkpoints.names import unwrapped
+from pulse_cli.checkpoints.sensitive import BIASES
 from pulse_cli.formats.errors import InputError
-from pulse_cli.formats.layout import Spec
 from pulse_cli.formats.pages import paginate
 from pulse_cli.formats.wording import option
 
 TRAINED_DTYPES = ("F32", "BF16", "F16")
+_STATISTICS = {"running_mean", "running_var", "moving_mean", "moving_variance", "tokens_per_expert", *BIASES.split()}
 
 
 def _name(path: str, segment: Segment) -> str:
@@ -46,20 +49,39 @@ def with_trained(checkpoint: Checkpoint, change: Callable[[str, Segment], Segmen
     )
 
 
-def untrained_floats(checkpoint: Checkpoint) -> Iterator[tuple[str, Spec]]:
+def untrained_floats(checkpoint: Checkpoint) -> Iterator[tuple[str, Segment]]:
     for path, segments in checkpoint.files.items():
         may_train = is_safetensors(segments)
         for segment in segments:
             is_float = segment.spec.dtype.startswith(("F", "BF", "C")) and segment.spec.size > 0
             if is_float and not (may_train and _is_trained(segment)):
-                yield path, segment.spec
+                yield path, segment
+
+
+def statistics_in(template: Checkpoint, also: Globs) -> tuple[str, ...]:
+    """The trained tensors that no gradient moves, by their names."""
+    names = trained_tensors(template)
+    if idle := [glob for glob in as_globs(also) if not any(fnmatchcase(name, glob) for name in names)]:
+        raise InputError(f"{option('average', idle[0])} matches no trained tensor")
+    return tuple(
+        name
+        for name in names
+        if name.rpartition(".")[2] in _STATISTICS or any(fnmatchcase(name, glob) for glob in as_globs(also))
+    )
 
 
 class Model:
-    """The trained tensors of a run."""
+    """The trained tensors of a run. Those that are `averaged` come last, on pages of their own."""
 
-    def __init__(self, template: Checkpoint) -> None:
-        self.template = template
+    def __init__(self, template: Checkpoint, averaged: Iterable[str] = ()) -> None:
+        self.template, self.averaged = template, tuple(averaged)
+        self._averaged = frozenset(self.averaged)
         self.specs = {name: segment.spec._replace(name=name) for name, segment in trained_tensors(template).items()}
-        self.pages = paginate(self.specs.values())
+        statistics = [spec for spec in self.specs.values() if spec.name in self._averaged]
+        self.pages = paginate(spec for spec in self.specs.values() if spec.name not in self._averaged)
+        self.pages += paginate(statistics)
         self.sizes = [page[-1].place.stop for page in self.pages]
+        self.averaged_weights = sum(spec.elements for spec in statistics)
+
+    def is_averaged(self, number: int) -> bool:
+        return self.pages[number][0].name in self._averaged

@@ -4,9 +4,9 @@ import contextlib
 import time
 from functools import partial
 
-from pulse_cli.formats.errors import DamagedError, NewerFormatError
+from pulse_cli.formats.errors import DamagedError, NewerFormatError, PulseError
 from pulse_cli.formats.loco import Buffer, Delivery, is_trainer_name
-from pulse_cli.loco.protocol import Fate, OpenRound, fate_of, has_missed
+from pulse_cli.loco.protocol import SPOILT, Fate, OpenRound, fate_of, has_missed, is_void
 from pulse_cli.loco.run import TRAINERS, Run, delivery_key
 from pulse_cli.pools import all_of, call_all
 from pulse_cli.stores.backend import REQUESTS_AT_ONCE
@@ -25,14 +25,23 @@ def read_open_round(run: Run, buffers: dict[str, Buffer | None] | None = None) -
     for (name, number), found in zip(wanted, all_of(partial(_look, run), wanted, REQUESTS_AT_ONCE), strict=True):
         if isinstance(found, DamagedError):
             open_round.refuse(name, number, found)
-        elif found and (number == open_round.number or fate_of(found, run) is Fate.PENDING):
-            open_round.shards.append(found)
+        elif found:
+            _admit(run, open_round, found)
     open_round.shards.sort(key=lambda delivery: (delivery.trainer, delivery.round))
 
     silent = [name for name in names if name not in open_round.delivered and has_missed(name, run.head(), settings)]
     answers = all_of(run.has_announced, silent, REQUESTS_AT_ONCE)
     open_round.heard = {name for name, is_back in zip(silent, answers, strict=True) if is_back}
     return open_round
+
+
+def _admit(run: Run, open_round: OpenRound, delivery: Delivery) -> None:
+    """One that was made for the last round's weights is judged when it is opened, so that a wrong base is named."""
+    fate, is_due = fate_of(delivery, run), delivery.round == open_round.number
+    if is_due and fate is Fate.DIVERGED:
+        open_round.refuse_as_diverged(delivery, PulseError(SPOILT))
+    elif fate is Fate.PENDING or (is_due and not is_void(delivery, run)):
+        open_round.shards.append(delivery)
 
 
 def last_buffers(run: Run) -> dict[str, Buffer | None]:
@@ -56,6 +65,11 @@ def add_times(run: Run, open_round: OpenRound, *, may_write: bool) -> None:
     on_time = [delivery for delivery in open_round.shards if delivery.round == open_round.number]
     if on_time:
         open_round.started = min(call_all([partial(_time_of, run, one) for one in on_time], REQUESTS_AT_ONCE))
+        if any(delivery.ahead for delivery in on_time):  # the others get their time once the round is open
+            opened = run.store.stat(run.rounds.key(open_round.base.number))
+            open_round.started = max(
+                open_round.started, opened.time if opened and opened.time else open_round.base.time
+            )
         open_round.now = time.time() + (run.clock_offset if may_write and open_round.settings.deadline else 0)
 
 

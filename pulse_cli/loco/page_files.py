@@ -50,10 +50,6 @@ class PageFiles:
         body, digest = self._get(self._key(kind, number), lambda _: self._specs(number))
         return Page(body.view(np.float32), digest)
 
-    def put_state(self, number: int, weights: Page, velocity: Page) -> None:
-        self.put("weights", number, weights)
-        self.put("momentum", number, velocity)
-
     def put_sent(self, number: int, sent: Delta) -> None:
         body = np.concatenate([sent.indices.view(np.uint8), sent.values.view(np.uint8)])
         self._put(self._key("sent", number), _sent_specs(len(body)), body, page_digest(body))

@@ -12,6 +12,7 @@ from pulse_cli.formats.errors import PulseError
 from pulse_cli.formats.loco import LONGEST_STAY, Buffer, Delivery, Round, Settings
 
 LATE = "late"  # the reason for leaving out a trainer that has not delivered
+SPOILT = "it was trained on from a shard that has diverged"
 
 
 class History(Protocol):
@@ -35,38 +36,46 @@ class Fate(Enum):
 
 
 def fate_of(delivery: Delivery, history: History) -> Fate:
-    return Fate.ABANDONED if delivery.round <= history.head().rewound_at else _fate_in_rounds(delivery, history)
+    is_given_up = delivery.base_number < history.head().rewound_at
+    return Fate.ABANDONED if is_given_up else _fate_in_rounds(delivery, history)
+
+
+def is_void(delivery: Delivery, history: History) -> bool:
+    """Whether it was delivered ahead of a round that the run has given up, so that another must take its place."""
+    return bool(delivery.ahead) and fate_of(delivery, history) is Fate.ABANDONED
 
 
 def _fate_in_rounds(delivery: Delivery, history: History) -> Fate:
     """A store that was restored from a backup lacks the shard's base, or has another in its place."""
     head = history.head()
-    if delivery.round > head.number + 1:
+    if delivery.base_number > head.number:
         return Fate.ABANDONED
-    base, *rounds = history.between(delivery.round - 1, min(delivery.last_round, head.number))
-    if base.weights != delivery.base:
+    first = min([delivery.base_number, *(number for number, _ in delivery.guessed)])
+    rounds = history.between(first, min(delivery.last_round, head.number))
+    if rounds[delivery.base_number - first].weights != delivery.base:
         return Fate.ABANDONED
+    spoilers = {delivery.shard.key, *(key for _, key in delivery.guessed)}
     for merged in rounds:
-        if delivery.shard.key in merged.diverged:
+        if not spoilers.isdisjoint(merged.diverged):
             return Fate.DIVERGED
-        for taken in merged.contributors:
+        for taken in merged.contributors if merged.number >= delivery.round else ():
             if (taken.trainer, taken.round) == (delivery.trainer, delivery.round):
                 return Fate.MERGED if taken.shard == delivery.shard else Fate.SUPERSEDED
     return Fate.PENDING if head.number < delivery.last_round else Fate.MISSED
 
 
-def why_too_late(number: int, head: Round, settings: Settings) -> str | None:
-    """If an update for this round can no longer reach the model."""
-    if number <= head.rewound_at:
+def why_too_late(number: int, base: int, head: Round, settings: Settings) -> str | None:
+    """If an update for this round, which was trained from round `base`, can no longer reach the model."""
+    if base < head.rewound_at:
         return f"the run was rewound in round {head.rewound_at}, so this update is dropped"
     if head.number + 1 - number > min(settings.max_staleness, LONGEST_STAY):
         return "this update is too stale, and is dropped"
     return None
 
 
-def stays_until(number: int, head: Round, settings: Settings) -> int | None:
+def stays_until(number: int, base: int, head: Round, settings: Settings) -> int | None:
     """The last round for a new shard. None lets it be coded against its round's weights, which is smaller."""
-    is_portable = settings.send or number <= head.number
+    is_portable = settings.send or not base == head.number == number - 1
     return number + min(settings.max_staleness, LONGEST_STAY) if is_portable else None
 
 
@@ -80,13 +89,13 @@ class Settlement(NamedTuple):
 
 
 def settle(last: Buffer | None, history: History, number: int, settings: Settings, *, reset: bool) -> Settlement:
-    """For a push of round `number`. If `last` is of that round too, it must never have been delivered."""
+    """For a push of round `number`. What `last` has of that round or later ones must never have been delivered."""
     if last is None:
         return Settlement()
     fates = {delivery: fate_of(delivery, history) for delivery in last.deliveries}
     newest = last.delivery
     if fates[newest] is Fate.PENDING and newest.round >= number:
-        fates[newest] = Fate.SUPERSEDED
+        fates |= {one: Fate.SUPERSEDED for one, fate in fates.items() if fate is Fate.PENDING and one.round >= number}
         keeps_buffer = False  # it holds the rest of an update that the new weights may repeat
     else:
         keeps_buffer = not reset and not {Fate.DIVERGED, Fate.ABANDONED} & set(fates.values())
@@ -206,5 +215,9 @@ class OpenRound:
         self.refused[trainer, number] = reason
 
     def refuse_as_diverged(self, delivery: Delivery, reason: PulseError) -> None:
+        if delivery in self.diverged:
+            return
         self.refuse(delivery.trainer, delivery.round, reason)
         self.diverged.append(delivery)
+        for later in [one for one in self.shards if (delivery.round, delivery.shard.key) in one.guessed]:
+            self.refuse_as_diverged(later, PulseError(SPOILT))

@@ -9,6 +9,7 @@ from pulse_cli.formats.loco import Delivery, Round
 from pulse_cli.formats.records import unseal
 from pulse_cli.ledger.results import PruneResult, delete
 from pulse_cli.loco.cache import opened_cache
+from pulse_cli.loco.carry import Carry
 from pulse_cli.loco.global_state import GlobalState
 from pulse_cli.loco.open_round import last_buffers
 from pulse_cli.loco.page_files import owner_of
@@ -27,7 +28,7 @@ def prune_run(run: Run, keep_last: int, grace: float, dry_run: bool) -> PruneRes
     head = run.head()
     pending = [one for one in unsettled if one.last_round > head.number and fate_of(one, run) is Fate.PENDING]
 
-    first_kept = _horizon(run, head, keep_last, grace)
+    first_kept = _horizon(run, head, max(keep_last, run.settings().overlap + 1), grace)  # trainers start that far back
     kept = run.between(first_kept, head.number)
     deliveries = [*pending, *(delivery for merged in kept for delivery in merged.contributors)]
     owners = {*((merged.number, merged.id) for merged in kept), *(owner_of(one.shard.key) for one in deliveries)}
@@ -73,5 +74,7 @@ def _horizon(run: Run, head: Round, keep_last: int, grace: float) -> int:
 def _is_sound(run: Run, merged: Round) -> bool:
     with contextlib.suppress(DamagedError), opened_cache(run, Threads(), use_cache=False) as cache:
         GlobalState(cache, merged, merged).verify()
+        if merged.merged:
+            Carry(cache, merged, merged).verify()
         return True
     return False

@@ -24,7 +24,8 @@ from pulse_cli.waiting import NotYetError, patience, wait_for
 class LocoPullResult:
     """`digest` is that of the checkpoint in `dest`, as `inspect` shows it.
 
-    `lookahead` is how many times its buffer a trainer starts ahead of the global weights.
+    `lookahead` is how many times its buffer a trainer starts ahead of the global weights. A trainer goes on
+    from `round`, and the last `unmerged` rounds up to that one are guessed from its own shards.
     """
 
     url: str
@@ -34,6 +35,7 @@ class LocoPullResult:
     updated: bool
     downloaded_bytes: int
     lookahead: float = 0.0
+    unmerged: int = 0
 
 
 def loco_pull(
@@ -67,9 +69,9 @@ def loco_pull(
             run = Run(store, allegiance.keys)
             allegiance.check(run.id, run.url)
             if trainer is None:
-                return _pull(run, StartingPoint(merged_round(run, round)), None, destination, allegiance, pool)
+                return _pull(run, StartingPoint.at(merged_round(run, round)), None, destination, allegiance, pool)
             with opened_buffers(run, trainer, state, storage_options) as buffers:
-                start = next_start(buffers, merged_round(run, round), reset=reset_buffer)
+                start = next_start(buffers, None if round is None else merged_round(run, round), reset=reset_buffer)
                 return _pull(run, start, buffers, destination, allegiance, pool)
 
         return replace(wait_for(attempt, wait), dest=str(dest))
@@ -92,8 +94,9 @@ def _pull(
     allegiance: Allegiance,
     threads: Threads,
 ) -> LocoPullResult:
-    number, downloaded = start.base.number, 0
-    id = f"{start.base.id} {start.buffer.id} {start.lookahead}" if start.buffer else start.base.id
+    handout, number, downloaded = start.handout, start.handout.round - 1, 0
+    id = f"{start.base.id} {start.buffer.id} {handout.lookahead}" if start.buffer else start.base.id
+    id += f" {handout.guessed} {handout.outer_lr} {handout.momentum}" if handout.guessed else ""
     identity = Identity(run.id, number, id, number)
     with destination.locked():
         allegiance.remember(run.id, run.url)
@@ -103,10 +106,12 @@ def _pull(
                 destination.commit_as(identity)
                 downloaded = cache.downloads.bytes_fetched + cache.snapshot_bytes
         if buffers:
-            buffers.record(start.handout)
+            buffers.record(handout)
         with destination.pinned() as (_, receipt):
             digest = receipt.weights
-    return LocoPullResult(run.url, destination.label, number, digest, is_due, downloaded, start.lookahead)
+    return LocoPullResult(
+        run.url, destination.label, number, digest, is_due, downloaded, handout.lookahead, handout.ahead
+    )
 
 
 def _holds(destination: PulledFolder, identity: Identity, threads: Threads) -> bool:

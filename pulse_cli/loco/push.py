@@ -12,6 +12,7 @@ from pulse_cli.checkpoints.reading import StrPath
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
 from pulse_cli.formats.loco import Buffer, Delivery, Handout, Start
 from pulse_cli.formats.records import Sign
+from pulse_cli.formats.wording import option
 from pulse_cli.inputs.locating import Locator
 from pulse_cli.inputs.reading import AsModel
 from pulse_cli.loco.buffers import Buffers, opened_buffers
@@ -58,7 +59,7 @@ def loco_push(
     url: Url,
     *,
     trainer: str,
-    round: int,
+    round: int | None = None,
     state: Url | None = None,
     reset_buffer: bool = False,
     sign_key: StrPath | None = None,
@@ -72,7 +73,7 @@ def loco_push(
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> LocoPushResult:
-    """Deliver the weights that a trainer reached from its start after `round` - 1.
+    """Deliver the weights that a trainer reached from its start of `round`, by default the last that it has pulled.
 
     `state` holds the buffer, and must outlast the process. A straggler gets ConflictError; within the
     staleness, a later round still takes its update.
@@ -85,7 +86,16 @@ def loco_push(
             opened_buffers(run, trainer, state, storage_options) as own,
         ):
             sign = run.keys.for_trainer(sign_key, run.settings(), trainer)
-            return Push(own, round, partial(Trained, weights), pool, sign).run(reset=reset_buffer)
+            number = _round_under_way(own) if round is None else round
+            return Push(own, number, partial(Trained, weights), pool, sign).run(reset=reset_buffer)
+
+
+def _round_under_way(buffers: Buffers) -> int:
+    """Before the first merge, there is only one start that a trainer can have."""
+    if (number := buffers.last_start()) or not buffers.run.head().number:
+        return number or 1
+    pull = f"`pulse loco-pull` with {option('trainer', buffers.trainer)} and the same {option('state')}"
+    raise InputError(f"{buffers.store.url} does not say which round was started", hint=f"start each round from {pull}")
 
 
 @dataclass(frozen=True)
@@ -103,12 +113,20 @@ class Push:
     handout: Handout | None = None
 
     def run(self, *, reset: bool = False) -> LocoPushResult:
+        buffer, result = self.commit(reset=reset)
+        if buffer:
+            ShardUploader(self.buffers, self.sign).deliver(buffer, is_fresh=True)
+        return result
+
+    def commit(self, *, reset: bool = False) -> tuple[Buffer | None, LocoPushResult]:
+        """The buffer whose shard is still to be delivered. A repeat has none."""
         buffers = self.buffers
-        buffers.run.check_is_open_or_merged(self.number)
+        if self.number < 1:
+            raise InputError(f"a round cannot be {self.number}")
         while True:  # until no other process with this state comes between
             commit, last = buffers.next_number(), buffers.current(reset=reset)
             if last and (result := self._repeat(last, reset=reset)):
-                return result
+                return None, result
             try:
                 gated = self._gated(last, commit, reset=reset)
             except (DamagedError, ConflictError, InputError):
@@ -116,20 +134,18 @@ class Push:
                     raise
                 continue
             if gated:
-                buffer, result = gated
-                ShardUploader(buffers, self.sign).deliver(buffer, is_fresh=True)
-                return result
+                return gated
 
     def _gated(self, last: Buffer | None, commit: int, *, reset: bool) -> tuple[Buffer, LocoPushResult] | None:
         """Commits the next buffer. None if another process came first."""
         buffers, run, number = self.buffers, self.buffers.run, self.number
-        reason = why_too_late(number, run.head(), run.settings())
-        if reason or number <= run.first_kept:
-            run.announce(buffers.trainer)
-            raise late_error(run, number, reason or "the weights that it started from were pruned, so it is dropped")
+        handout = self.handout or buffers.handout(number)
+        self._check_is_in_time(handout.base_number if handout else number - 1)
         if buffers.is_delivered(number):
             raise ConflictError(f"trainer {buffers.trainer} has delivered round {number} with another state")
-        start = recorded_start(buffers, number, last, self.handout)
+        start = recorded_start(buffers, number, last, handout)
+        if any(fate_of(delivery, run) in (Fate.DIVERGED, Fate.ABANDONED) for delivery in start.guessed):
+            raise late_error(run, number, "it was trained on from a shard that the run has given up, so it is dropped")
         earlier = last or buffers.known  # the late shards of a lost state still count
         settlement = settle(earlier, run, number, run.settings(), reset=reset)
 
@@ -137,8 +153,13 @@ class Push:
             trained = self.weights(cache.model, run.start)
             # Before the commit, since a kill after it would leave them unsaid.
             losses = self._reported_losses(earlier, settlement, cache.model) if earlier else []
-            gating = NextBuffer(buffers, commit, last, settlement, start, trained)
-            if (buffer := Routes(cache, start.base).fill(gating)) is None:
+            try:
+                buffer = Routes(cache, start.base).fill(NextBuffer(buffers, commit, last, settlement, start, trained))
+            except (InputError, DamagedError):
+                run.refresh()  # a prune may have come between
+                self._check_is_in_time(start.base.number)
+                raise
+            if buffer is None:
                 return None
         return buffer, replace(
             result_of(run, buffer.delivery, pushed=True),
@@ -146,6 +167,15 @@ class Push:
             dropped_round=max((number for number, _ in losses), default=None),
             dropped_norm=math.hypot(*(norm for _, norm in losses)),
         )
+
+    def _check_is_in_time(self, base: int) -> None:
+        run = self.buffers.run
+        reason = why_too_late(self.number, base, run.head(), run.settings())
+        if reason or base < run.first_kept:
+            run.announce(self.buffers.trainer)
+            raise late_error(
+                run, self.number, reason or "the weights that it started from were pruned, so it is dropped"
+            )
 
     def _reported_losses(self, last: Buffer, settlement: Settlement, model: Model) -> list[tuple[int, float]]:
         """The round and the norm of each thing that is dropped."""
@@ -173,19 +203,20 @@ class Push:
         buffers, run, number = self.buffers, self.buffers.run, self.number
         if last.delivery.round < number or fate_of(last.delivery, run) is Fate.ABANDONED:
             return None
-        if last.delivery.round > number:
-            return self._overtaken(last)
-        is_same = self._digest() == last.trained
         is_replaceable = run.head().number < number and not buffers.is_delivered(number)
+        if last.delivery.round > number:
+            return None if is_replaceable else self._overtaken(last)
+        is_same = self._digest() == last.trained
         if is_replaceable and (not is_same or (reset and not is_sound(buffers.store, last.delivery.shard))):
             return None
         if not is_same:
-            raise self._other_weights(f"if it trained on, pull round {number} and push round {number + 1}")
+            raise self._other_weights(f"pull the start of round {number + 1}, train from that, and push again")
         return result_of(run, last.delivery, pushed=ShardUploader(buffers, self.sign).deliver(last, is_fresh=False))
 
     def _overtaken(self, last: Buffer) -> LocoPushResult:
         run, trainer = self.buffers.run, self.buffers.trainer
-        for delivery in run.round(self.number).contributors:
+        is_merged = self.number <= run.head().number
+        for delivery in run.round(self.number).contributors if is_merged else last.pending:
             if (delivery.trainer, delivery.round) == (trainer, self.number):
                 commits = map(self.buffers.commits.find, range(last.number, 0, -1))
                 commit = next((found for found in commits if found and found.delivery == delivery), None)

@@ -56,6 +56,7 @@ class _Rewind:
             velocity=state.round.velocity,
             snapshot_round=number,
             shard_bytes=head.shard_bytes,
+            download_bytes=head.download_bytes,
             settings=self._run.settings().number,
             rewound_to=state.round.number,
             rewound_at=number,

@@ -70,4 +70,4 @@ def _is_cheapest(run: Run, cached: Round, target: Round) -> bool:
         return False
     if cached.number >= target.snapshot_round:
         return True
-    return run.round(target.snapshot_round).shard_bytes - cached.shard_bytes < 8 * run.start.elements
+    return run.round(target.snapshot_round).downloaded_so_far - cached.downloaded_so_far < 8 * run.start.elements

@@ -37,6 +37,8 @@ def loco_set(
     snapshot_every: int | None = None,
     send: float | None = None,
     lookahead: float | None = None,
+    overlap: int | None = None,
+    one_download: bool | None = None,
     open: bool | None = None,
     outlier_factor: float | None = None,
     rewind_to: int | None = None,
@@ -55,9 +57,10 @@ def loco_set(
     given: dict[str, Any] = {"quorum": quorum, "deadline": deadline, "outer_lr": outer_lr, "momentum": momentum}
     given |= {"gate_gain": gate_gain, "value_bits": value_bits, "send": send, "lookahead": lookahead}
     given |= {"max_staleness": max_staleness, "snapshot_every": snapshot_every}
-    given |= {"is_open": open, "outlier_factor": outlier_factor}
+    given |= {"is_open": open, "outlier_factor": outlier_factor, "overlap": overlap, "one_download": one_download}
     changes = {name: value for name, value in given.items() if value is not None}
     changes |= {name: None for name in ("quorum", "send") if changes.get(name) == 0}
+    changes = ({"overlap": 0, "one_download": False} if send == 0 else {}) | changes
     joining, leaving, keys = trainer_names(add), trainer_names(remove), public_keys(trainer_keys)
     if not (changes or joining or leaving or keys) and rewind_to is None:
         raise InputError("there is nothing to set", hint="`pulse loco-status` shows the settings")

@@ -3,14 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 
 from pulse_cli.formats.errors import ConflictError, DamagedError
 from pulse_cli.formats.loco import Buffer, Delivery
 from pulse_cli.formats.records import Sign, seal
 from pulse_cli.loco.buffers import Buffers, suggesting_reset
-from pulse_cli.loco.protocol import Fate, fate_of
+from pulse_cli.loco.protocol import Fate, fate_of, is_void
 from pulse_cli.loco.run import Run, delivery_key, last_buffer_key
-from pulse_cli.pools import call_all
+from pulse_cli.pools import all_of, call_all
+from pulse_cli.stores.backend import REQUESTS_AT_ONCE
 from pulse_cli.stores.objects import is_sound, read_through
 
 
@@ -20,8 +22,16 @@ class LateError(ConflictError):
 
 def late_error(run: Run, number: int, fate: str) -> LateError:
     head = run.head().number
+    if number > head:
+        return LateError(f"round {number} cannot take this update", detail=fate, hint="pull, and train the round again")
     hint = f"`pulse loco-pull` gives round {head}; train from it, and push round {head + 1}"
     return LateError(f"round {number} is already merged", detail=fate, hint=hint)
+
+
+def is_awaited(delivery: Delivery, run: Run) -> bool:
+    """An open round also needs one that it will refuse, or it would wait for this trainer."""
+    fate = fate_of(delivery, run)
+    return fate is Fate.PENDING or (fate is Fate.DIVERGED and delivery.round > run.head().number)
 
 
 @dataclass(frozen=True)
@@ -36,8 +46,11 @@ class ShardUploader:
         calls: list[Callable[[], object]] = [copy, run.store.check_exclusive, partial(self.buffers.tidy, buffer)]
         call_all(calls, len(calls))
         is_new = False
+        # To check a shard is to download it. A repeat does, and so mends those that wait for their rounds.
+        early = [one.round for one in buffer.pending if is_fresh and one.round > run.head().number]
+        there = set(compress(early, all_of(self.buffers.is_delivered, early, REQUESTS_AT_ONCE)))
         for delivery in buffer.deliveries:
-            if fate_of(delivery, run) is Fate.PENDING:
+            if delivery.round not in there and is_awaited(delivery, run):
                 is_new = self._deliver(delivery, is_fresh=is_fresh and delivery is newest, is_due=delivery is newest)
         if run.refresh_head().number >= newest.round:
             self._check_is_merged(newest)
@@ -47,7 +60,8 @@ class ShardUploader:
         run, key, record = self.buffers.run, delivery_key(delivery.round, delivery.trainer), seal(delivery, self.sign)
         was_there = not is_fresh and self.buffers.is_delivered(delivery.round)
         if not (was_there and is_sound(run.store, delivery.shard)):
-            if not is_due and not is_sound(self.buffers.store, delivery.shard):
+            is_late = delivery.round <= run.head().number
+            if is_late and not is_due and not is_sound(self.buffers.store, delivery.shard):
                 return False  # it will be reported as dropped, and must not hold up the newest
             with suggesting_reset():
                 read_through(self.buffers.store, delivery.shard, run.store.put)
@@ -55,9 +69,10 @@ class ShardUploader:
             try:
                 found = run.delivery(delivery.round, delivery.trainer)
             except DamagedError:  # or forged
+                found = None
+            if not found or is_void(found, run):
                 run.store.put(key, record)
-                found = delivery
-            if found != delivery and is_due:
+            elif found != delivery and is_due:
                 raise ConflictError(
                     f"another process has delivered round {delivery.round} as trainer {delivery.trainer}"
                 )

@@ -1,4 +1,4 @@
-"""The weights and momentum after a round, in the run.
+"""The weights, the momentum and the merge's buffer after a round, in the run.
 
 A page's own checksum finds damage, but not a forgery. So a signed run also keeps the SHA-256 of each page.
 """
@@ -18,8 +18,9 @@ _KINDS = ("weights", "momentum")
 _HASH_BYTES = 32
 
 
-def _place(kind: str, number: int) -> int:
-    return _HASH_BYTES * (len(_KINDS) * number + _KINDS.index(kind))
+def _place(kind: str, number: int, pages: int) -> int:
+    """The hashes of the carry follow all others."""
+    return _HASH_BYTES * (2 * pages + number if kind == "carry" else 2 * number + _KINDS.index(kind))
 
 
 def _sha256(page: Page) -> bytes:
@@ -30,13 +31,15 @@ class SnapshotWriter:
     def __init__(self, store: Store, number: int, id: str, model: Model, *, is_signed: bool) -> None:
         self._store, self._files = store, PageFiles(store, "snapshots", number, id, model.pages)
         self._key = f"snapshots/{number:010}-{id}-hashes.bin"
-        self._hashes = bytearray(_place(_KINDS[0], len(model.pages))) if is_signed else None
+        self._hashes = bytearray(3 * _HASH_BYTES * len(model.pages)) if is_signed else None
+        self._pages = len(model.pages)
         self._stored: StoredObject | None = None
 
     def put(self, kind: str, number: int, page: Page) -> None:
         self._files.put(kind, number, page)
         if self._hashes is not None:
-            self._hashes[_place(kind, number) : _place(kind, number) + _HASH_BYTES] = _sha256(page)
+            place = _place(kind, number, self._pages)
+            self._hashes[place : place + _HASH_BYTES] = _sha256(page)
 
     def put_state(self, number: int, weights: Page, velocity: Page) -> None:
         for kind, page in zip(_KINDS, (weights, velocity), strict=True):
@@ -61,11 +64,11 @@ class Snapshot:
 
     def __init__(self, store: Store, merged: Round, model: Model, downloads: Downloads) -> None:
         self._files, self._round = PageFiles(store, "snapshots", merged.number, merged.id, model.pages), merged
-        stored = merged.page_hashes
+        stored, self._pages = merged.page_hashes, len(model.pages)
         self._hashes = stored and downloads.fetch([stored])[0](0, stored.size)
 
     def get(self, kind: str, number: int) -> Page:
         page = self._files.get(kind, number)
-        if self._hashes and not self._hashes.startswith(_sha256(page), _place(kind, number)):
+        if self._hashes and not self._hashes.startswith(_sha256(page), _place(kind, number, self._pages)):
             raise DamagedError(f"page {number} of the {kind} after round {self._round.number} is not the signed one")
         return page

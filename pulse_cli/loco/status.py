@@ -10,7 +10,7 @@ from pulse_cli.streams.stream import Keys
 
 _SHOWN_AS_SET = (
     *("deadline", "outer_lr", "momentum", "gate", "gate_gain", "value_bits", "send"),
-    *("max_staleness", "snapshot_every", "outlier_factor"),
+    *("max_staleness", "snapshot_every", "outlier_factor", "overlap", "one_download"),
 )
 
 
@@ -64,6 +64,8 @@ class RunStatus:
     waiting_for: list[str] = field(default_factory=list)
     overdue: bool = False
     rewound_to: int | None = None
+    overlap: int = 0
+    one_download: bool = False
 
 
 def loco_status(url: Url, *, trust: Keys = (), storage_options: StorageOptions | None = None) -> RunStatus:

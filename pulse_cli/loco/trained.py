@@ -11,13 +11,11 @@ from pulse_cli.formats.errors import InputError, WrongBaseError
 from pulse_cli.formats.layout import BLOCK, Spec
 from pulse_cli.formats.loco import TRAINER_DTYPES, Start
 from pulse_cli.formats.pages import state_digest
-from pulse_cli.formats.wording import option
+from pulse_cli.formats.wording import option, some_of
 from pulse_cli.inputs.reading import AsModel, SaveReader
-from pulse_cli.kernels.deltas import Delta
 from pulse_cli.kernels.loco_reference import Floats, widened
 from pulse_cli.kernels.scratch import Scratch
-from pulse_cli.loco.gate import PageGate
-from pulse_cli.loco.model import Model, trained_tensors
+from pulse_cli.loco.model import Model, trained_tensors, untrained_floats
 from pulse_cli.loco.page_files import Page
 from pulse_cli.pools import Threads, all_of
 from pulse_cli.saves.gate import Gate
@@ -36,6 +34,8 @@ class Trained:
         self.checkpoint, self.model = checkpoint, model
         saved = trained_tensors(checkpoint)
         sources = _sources(checkpoint.label, saved, model, start) if start else {name: name for name in saved}
+        if start:
+            _check_the_rest_is_the_runs(checkpoint, saved, model)
         self.tensors = {name: saved[source] for name, source in sources.items()}
         sharing: dict[str, list[str]] = {}
         for name, source in sources.items():
@@ -57,15 +57,12 @@ class Trained:
                 page[piece.place] = halves if spec.dtype == "F16" else widened(halves.view(np.uint16))
         return page
 
-    def gate(self, number: int, gate: PageGate, theta: Floats, start: Floats, buffer: Floats) -> tuple[Delta, bytes]:
-        """What is sent of a page, and the digest of the trainer's page. The rest goes into `buffer`."""
-        page = Page.of(self.page(number))
-        if (sent := gate.split(start, page.values, buffer)) is None:
-            raise self._not_finite(number)
+    def page_beside(self, number: int, theta: Floats) -> Page:
+        """It notes what `check_after_gating` needs of the global weights."""
         for piece in self.model.pages[number]:
             if piece.name in self._global_digests:
                 self._global_digests[piece.name][piece.start] = Page.of(theta[piece.place]).digest
-        return sent, page.digest
+        return Page.of(self.page(number))
 
     def check_after_gating(self) -> None:
         """Tensors that were equal at the start and are so no longer cannot stand in for each other."""
@@ -78,12 +75,12 @@ class Trained:
     def checked_digest(self, threads: Threads) -> str:
         def check(number: int) -> bytes:
             if not np.isfinite(values := self.page(number)).all():
-                raise self._not_finite(number)
+                raise self.not_finite(number)
             return Page.of(values).digest
 
         return state_digest(all_of(check, range(len(self.model.pages)), threads.count))
 
-    def _not_finite(self, number: int) -> InputError:
+    def not_finite(self, number: int) -> InputError:
         values, pieces = self.page(number), self.model.pages[number]
         worst = max(pieces, key=lambda piece: np.nan_to_num(abs(values[piece.place]), nan=np.inf).max())
         return InputError(f"{self.checkpoint.label} has NaN or infinity, or overflows, in {worst.name}")
@@ -101,6 +98,22 @@ def _sources(label: str, saved: dict[str, Segment], model: Model, start: Start) 
     strangers = (name for name in saved if name not in tensors and not _is_copy(saved[name], tensors))
     _raise_any(label, [f"{name} is not in the run" for name in strangers])
     return sources
+
+
+def _check_the_rest_is_the_runs(checkpoint: Checkpoint, saved: dict[str, Segment], model: Model) -> None:
+    """Floats that a run cannot train, such as those of `torch.save`, must not hold what a trainer has learnt."""
+    if not (others := list(untrained_floats(checkpoint))):
+        return
+    sizes = {segment.spec.size for _, segment in others}
+    harmless = [*saved.values(), *(segment for _, segment in untrained_floats(model.template))]
+    known = set(_digests([segment for segment in harmless if segment.spec.size in sizes]))
+    digests = _digests([segment for _, segment in others])
+    if lost := [other for other, digest in zip(others, digests, strict=True) if digest not in known]:
+        raise WrongBaseError(
+            f"{checkpoint.label} has new or changed tensors that the run does not train",
+            detail=some_of([f"{segment.spec.name} in {path}" for path, segment in lost]),
+            hint=f"start a run that has them in safetensors, or leave them out with {option('exclude', lost[0][0])}",
+        )
 
 
 def check_fits(label: str, saved: dict[str, Spec], model: Model, start: Start) -> dict[str, str]:
@@ -136,5 +149,9 @@ def _raise_any(label: str, problems: list[str]) -> None:
 
 def _is_copy(segment: Segment, tensors: dict[str, Segment]) -> bool:
     alike = [other for other in tensors.values() if other.spec[1:] == segment.spec[1:]]
-    own, *others = scan(Checkpoint("", {"": [segment, *alike]}), Threads(), "hash")
+    own, *others = _digests([segment, *alike])
     return own in others
+
+
+def _digests(segments: list[Segment]) -> list[bytes]:
+    return list(scan(Checkpoint("", {"": segments}), Threads(), "hash"))

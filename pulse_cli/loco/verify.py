@@ -8,14 +8,16 @@ from pulse_cli.formats.errors import DamagedError, WrongBaseError
 from pulse_cli.formats.loco import Round
 from pulse_cli.ledger.results import StoreCheck, raise_problems
 from pulse_cli.loco.cache import RunCache, opened_cache
+from pulse_cli.loco.carry import Carry, stored_carry
 from pulse_cli.loco.global_state import GlobalState
+from pulse_cli.loco.merged_shard import check_merged_shard
 from pulse_cli.loco.run import Run
 from pulse_cli.pools import Threads
 from pulse_cli.stores.objects import read_through
 
 
 def verify_run(run: Run, deep: bool, threads: Threads) -> StoreCheck:
-    """Every kept record, shard and snapshot is read and hashed. `deep` also replays every round."""
+    """Every kept record, shard and snapshot is read and hashed. `deep` also merges every round again."""
     head, first_kept, problems = run.head().number, run.first_kept, list[str]()
 
     @contextlib.contextmanager
@@ -41,12 +43,17 @@ def verify_run(run: Run, deep: bool, threads: Threads) -> StoreCheck:
 
 def _verify_round(cache: RunCache, merged: Round, *, is_first: bool, deep: bool) -> None:
     run = cache.run
-    for delivery in merged.contributors:
-        read_through(run.store, delivery.shard)
+    for stored in dict.fromkeys([*(delivery.shard for delivery in merged.contributors), *merged.downloads]):
+        read_through(run.store, stored)
     origins = [merged] if merged.has_snapshot else []
     if not is_first and merged.contributors and (deep or merged.number == run.head().number):
         origins.append(run.snapshot_for(merged.number - 1))
     for origin in origins:
         GlobalState(cache, origin, merged).verify()
+        if merged.merged and origin == merged:
+            Carry(cache, merged, merged).verify()
+        elif merged.merged:
+            base = run.round(merged.number - 1)
+            check_merged_shard(cache, stored_carry(cache, origin, base), base, merged, merged.merged)
     if merged.has_snapshot:
         cache.downloads.keep_only([run.start.template])

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import settings, strategies as st
+from hypothesis import Phase, settings, strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from safetensors.numpy import load_file
 
@@ -47,14 +47,17 @@ class Books:
 
 
 class Life(RuleBasedStateMachine):
-    @initialize(send=st.sampled_from([None, 0.1]), staleness=st.integers(0, 3))
-    def start(self, send, staleness):
+    @initialize(send=st.sampled_from([0, 0.1, 0.1]), staleness=st.integers(0, 3), overlap=st.integers(0, 2))
+    def start(self, send, staleness, overlap):
         os.chdir(tempfile.mkdtemp(dir=self.home))
         model = runs.initial(shapes=dict.fromkeys(NAMES, (SIZE,)))
         options = {"outer_lr": 1, "momentum": 0, "quorum": 1, "deadline": 0, "snapshot_every": 2}
+        options |= {"overlap": overlap} if send else {}
         runs.start(trainers=list(NAMES), model=model, send=send, max_staleness=staleness, **options)
         self.books, self.draws = {name: Books() for name in NAMES}, np.random.default_rng(0)
         self.weights, self.merged, self.backup = [flat(model)], np.zeros(len(NAMES) * SIZE), None
+        self.settled = {}  # before a restore, which may bring their deliveries back
+        self.carries = [self.merged.copy()]  # the merge's buffer after each round
         for name in NAMES:
             self.train(name, False)
 
@@ -65,12 +68,13 @@ class Life(RuleBasedStateMachine):
     @rule(name=TRAINERS, diverges=st.sampled_from([False] * 7 + [True]))
     def train(self, name, diverges):
         with contextlib.suppress(NotYetError):
-            number = pulse_cli.loco_pull("run", "start", trainer=name, state="state").round + 1
+            result = pulse_cli.loco_pull("run", "start", trainer=name, state="state")
+            number, base = result.round + 1, self.weights[result.round - result.unmerged]
             begun = load_file("start/model.safetensors")
             move = self.draws.standard_normal(SIZE, np.float32) * np.float32(4 if diverges else 2e-5)
             reached = begun | {name: begun[name] + move}
             folder = runs.save(tempfile.mkdtemp(dir="."), reached)
-            self.books[name].push = folder, number, flat(begun) - flat(reached), self.weights[number - 1]
+            self.books[name].push = folder, number, flat(begun) - flat(reached), base
 
     @rule(name=TRAINERS, nth=FAULTS, reset=st.sampled_from([False] * 7 + [True]))
     def push(self, name, nth, reset):
@@ -108,6 +112,12 @@ class Life(RuleBasedStateMachine):
         self.push(name, NEVER, False)
         self.merge(NEVER)
 
+    @rule(name=TRAINERS)
+    def run_ahead(self, name):
+        for _ in range(2):
+            self.train(name, False)
+            self.push(name, NEVER, False)
+
     @rule(nth=FAULTS)
     def merge(self, nth):
         def merge():
@@ -132,11 +142,18 @@ class Life(RuleBasedStateMachine):
             if "rewound_to" in merged:
                 assert np.array_equal(self.weights[-1], self.weights[merged["rewound_to"]])
             trainers = {delivery["trainer"] for delivery in merged["contributors"]}
-            self.merged += len(trainers) * (self.weights[-2] - self.weights[-1])
+            mean, carry = self.weights[-2] - self.weights[-1], np.zeros_like(self.merged)
+            if "merged" in merged:
+                parts = [self.books[one["trainer"]].sent[one["shard"]["key"]] for one in merged["contributors"]]
+                mean, carry = sum(parts) / len(trainers), self.carries[-1] + sum(parts) / len(trainers) - mean
+                assert np.linalg.norm(carry) == pytest.approx(merged["merged"]["carry_norm"], abs=1e-7)
+            self.merged += len(trainers) * mean
+            self.merged -= sum(self.settled.get(one["shard"]["key"], 0) for one in merged["contributors"])
+            self.carries.append(carry)
 
-    @rule(send=st.sampled_from([0, 0.05, 0.3]))
-    def change_the_gate(self, send):
-        pulse_cli.loco_set("run", send=send)
+    @rule(send=st.sampled_from([0, 0.05, 0.3]), overlap=st.integers(0, 2), one_download=st.booleans())
+    def change_the_gate(self, send, overlap, one_download):
+        pulse_cli.loco_set("run", send=send, **{"overlap": overlap, "one_download": one_download} if send else {})
 
     @rule(nth=FAULTS)
     def prune(self, nth):
@@ -154,8 +171,12 @@ class Life(RuleBasedStateMachine):
         if self.backup:
             shutil.rmtree("run")
             shutil.copytree(self.backup[0], "run")
-            del self.weights[self.backup[1] :]
+            del self.weights[self.backup[1] :], self.carries[self.backup[1] :]
             self.merged += self.unaccounted()
+            unsettled = {one["shard"]["key"] for books in self.books.values() for one in books.unsettled}
+            self.settled = {
+                key: sent for books in self.books.values() for key, sent in books.sent.items() if key not in unsettled
+            }
             for name in NAMES:
                 self.train(name, False)
 
@@ -178,4 +199,6 @@ class Life(RuleBasedStateMachine):
 def test_nothing_is_lost_or_counted_twice(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(os, "fsync", lambda _: None)
     Life.home, Life.caplog, lives = tmp_path, caplog, int(os.environ.get("PULSE_TEST_LIVES", 25))
-    run_state_machine_as_test(Life, settings=settings(max_examples=lives, stateful_step_count=40))
+    run_state_machine_as_test(
+        Life, settings=settings(max_examples=lives, stateful_step_count=40, phases=[Phase.generate])
+    )

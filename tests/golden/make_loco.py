@@ -1,6 +1,5 @@
-"""python -m tests.golden.make_loco FOLDER writes a LoCo run that uses all of format 2, from simulated weights."""
+"""python -m tests.golden.make_loco FOLDER writes a LoCo run with all that format 3 adds, from simulated weights."""
 
-import contextlib
 import os
 import shutil
 import sys
@@ -13,18 +12,13 @@ from tests.support import runs
 
 def make(out):
     """No private key is kept, so `signed` can only be read."""
-    runs.start(quorum=1, deadline=0, open=True)
-    straggler = runs.train("run", "b")
-    runs.merge_of("run", "a")
-    with contextlib.suppress(pulse_cli.ConflictError):
-        straggler()
-    runs.merge_of("run", "a")
-    pulse_cli.loco_set("run", send=0.04, rewind_to=1)
-    runs.merge_of("run", "abx")
-    straggler = runs.train("run", "b")
-    runs.merge_of("run", "a")
-    with contextlib.suppress(pulse_cli.ConflictError):
-        straggler()
+    model = runs.initial(shapes={"w": (3000,), "bn.running_mean": (4,)})
+    runs.start(model=model, send=None, snapshot_every=2)
+    for number in range(1, 6):
+        for name in "ab":
+            runs.train("run", name)()
+        if number == 3:
+            pulse_cli.loco_merge("run")
     runs.train("run", "b")()
     last = runs.train("run", "a")
     for name in ("run", "state", "a6"):
@@ -34,13 +28,12 @@ def make(out):
     runs.save(out / "round-6", runs.pulled("run"))
 
     shutil.rmtree("state")
-    trainer_keys = {"a": pulse_cli.keygen("a").public_key}
+    trainer_keys = {name: pulse_cli.keygen(name).public_key for name in "ab"}
     shutil.copy(pulse_cli.keygen("merge").public_key_file, out)
-    runs.start(out / "signed", "a", send=0.04, snapshot_every=1, sign_key="merge", trainer_keys=trainer_keys)
-    for merges in (True, False):
-        runs.train(out / "signed", "a")(sign_key="a")
-        if merges:
-            pulse_cli.loco_merge(out / "signed", sign_key="merge")
+    runs.start(out / "signed", model=model, send=None, snapshot_every=1, sign_key="merge", trainer_keys=trainer_keys)
+    for name in "ab":
+        runs.train(out / "signed", name)(sign_key=name)
+    pulse_cli.loco_merge(out / "signed", sign_key="merge")
 
 
 if __name__ == "__main__":

@@ -91,6 +91,18 @@ def test_a_run_of_format_2_is_read_and_continued(kernel, monkeypatch):
     assert pulse_cli.loco_status("signed", trust="merge.pub").ready
 
 
+@pytest.mark.parametrize("kernel", available())
+def test_a_run_of_format_3_is_read_and_continued(kernel, monkeypatch):
+    """It has merged shards, statistics, shards that are delivered ahead, and a start that is guessed from them."""
+    monkeypatch.setenv("PULSE_KERNEL", kernel)
+    shutil.copytree(Path(__file__).with_name("loco-3"), ".", dirs_exist_ok=True)
+    assert pulse_cli.verify("run", deep=True).head == 3
+    pulse_cli.loco_push("a6", "run", trainer="a", state="state")
+    assert pulse_cli.loco_merge("run").merged == [4, 5, 6]
+    assert runs.bits(runs.pulled("run")) == runs.bits(runs.load_file("round-6/model.safetensors"))
+    assert pulse_cli.verify("signed", deep=True, trust="merge.pub").head == 1
+
+
 def test_a_resume_and_a_change_of_key_are_read():
     shutil.copytree(Path(__file__).with_name("fleet-3"), ".", dirs_exist_ok=True)
     assert pulse_cli.verify("resumed", deep=True, trust="key.pub").head == 4

@@ -12,7 +12,7 @@ from pulse_cli.formats.shard import Shard
 from pulse_cli.kernels.choice import available
 from tests.support.cli import pulse
 from tests.support.files import contents, only
-from tests.support.runs import bits, forget_cache, initial, merge_of, play, pulled, save, start, train, trained
+from tests.support.runs import IN_STEP, bits, forget_cache, initial, merge_of, play, pulled, save, start, train, trained
 
 pytestmark = pytest.mark.in_a_ram_disk
 
@@ -32,7 +32,7 @@ def buffer_of(trainer):
 
 @pytest.mark.parametrize("size", [1e-6, 1e-2], ids=["a rate of RL", "a rate at which all would show in BF16"])
 def test_it_follows_its_equations_bit_for_bit(size):
-    start(model=model(), send=0.04)
+    start(model=model(), send=0.04, **IN_STEP)
     lr, mu, ahead = np.float32([0.7, 0.9, 3])
     theta = model()["w"]
     momentum, buffers = np.zeros_like(theta), {name: np.zeros_like(theta) for name in "ab"}
@@ -97,7 +97,7 @@ def test_weights_that_stand_still_do_not_count_and_equal_updates_are_sent():
 
 
 def test_a_push_never_guesses_where_the_trainer_started():
-    start(send=0.04)
+    start(send=0.04, overlap=0)
     play("run", 1)  # with no buffer yet, there is only one start
     pulse_cli.loco_merge("run")
     before = contents("run"), contents("state")
@@ -161,9 +161,9 @@ def test_a_trainer_that_pulled_before_the_gate_was_changed_keeps_its_round():
 def test_the_flags():
     save("model", initial())
     init = ["loco-init", "model", "run", "--trainers", "a"]
-    for wrong in ("--send 4", "--send 0", "--send 101%", "--send x", "--send 4% --no-gate", "--lookahead 2"):
+    for wrong in ("--send 4", "--send 101%", "--send x", "--send 4% --no-gate", "--send 0 --lookahead 2"):
         pulse(*init, *wrong.split(), code=2)
-    assert "--send 4%" in pulse(*init).stderr
+    assert "gain 1" in pulse(*init, "--send", "0").stdout
     assert "rounding, sends 4%, lookahead 3" in pulse("loco-set", "run", "--send", "4%").stdout
     pulse("loco-pull", "run", "dest", "--state", "state", code=2)
     assert "gain 1" in pulse("loco-set", "run", "--send", "0").stdout

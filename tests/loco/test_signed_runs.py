@@ -39,6 +39,7 @@ def test_a_signed_run_works_from_start_to_prune():
     pulse_cli.loco_set("run", rewind_to=1, add="c", trainer_keys={"c": "stranger.pub"}, sign_key="merge")
     train("run", "c")(sign_key="stranger")
     assert play_round().contributors == ["a", "b", "c"]
+    pulse_cli.loco_set("run", overlap=0, sign_key="merge")
     pulse_cli.prune("run", keep_last=1, grace=0)
     forget_cache()
     assert pulse_cli.verify("run", deep=True, trust="merge.pub").first_kept == 4

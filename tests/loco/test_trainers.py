@@ -14,14 +14,17 @@ from pulse_cli import ConflictError, InputError, PulseError, TimedOutError
 from pulse_cli.loco.next_buffer import NextBuffer
 from tests.support.cli import pulse
 from tests.support.files import contents, flip, only
-from tests.support.runs import bits, forget_cache, merge_of, play, pulled, start, train
+from tests.support.runs import IN_STEP, bits, forget_cache, merge_of, play, pulled, start, train
 
 pytestmark = pytest.mark.in_a_ram_disk
 
 
-@pytest.fixture(params=[None, 0.05], ids=["the paper's gate", "the rounding gate"])
-def send(request):
-    return request.param
+GATES = {"the paper's gate": {}, "in step": {"send": 0.05, **IN_STEP}, "the default": {"send": None}}
+
+
+@pytest.fixture(params=GATES)
+def gate(request):
+    return GATES[request.param]
 
 
 def everywhere(value):
@@ -43,11 +46,11 @@ def late(push):
 )
 @pytest.mark.parametrize(("names", "healthy_rounds"), [("ab", 0), ("ab", 2), ("abc", 0)])
 def test_a_diverged_shard_never_reaches_the_model_and_its_trainer_can_go_on(
-    send, change, names, healthy_rounds, caplog
+    gate, change, names, healthy_rounds, caplog
 ):
     for url in ("calm", "run"):
         shutil.rmtree("state", ignore_errors=True)
-        start(url, list(names), send=send, **{"quorum": 1, "deadline": 0} if url == "calm" else {})
+        start(url, list(names), **gate, **{"quorum": 1, "deadline": 0} if url == "calm" else {})
         for _ in range(healthy_rounds):
             merge_of(url, names)
         for name in names[1:]:
@@ -64,8 +67,8 @@ def test_a_diverged_shard_never_reaches_the_model_and_its_trainer_can_go_on(
     assert merge_of("run", names[1:]).contributors == list(names)
 
 
-def test_if_all_diverge_the_run_stops_until_they_are_accepted_or_given_up(send):
-    start(send=send)
+def test_if_all_diverge_the_run_stops_until_they_are_accepted_or_given_up(gate):
+    start(**gate)
     merge_of("run")
     good = bits(pulled("run"))
     with pytest.raises(PulseError, match=r"a is refused.*diverged") as raised:
@@ -79,19 +82,20 @@ def test_if_all_diverge_the_run_stops_until_they_are_accepted_or_given_up(send):
     assert merge_of("run").round == 3
 
 
-def test_an_idle_peer_and_a_warm_up_are_no_divergence(send):
-    start(send=send)
+def test_an_idle_peer_and_a_warm_up_are_no_divergence(gate):
+    start(**gate)
     for size in (1e-7, 1e-4, 3e-4, 5e-4, 7e-4, 9e-4):
         train("run", "a", size)()
         train("run", "b", 0)()
         assert pulse_cli.loco_merge("run").left_out == {}
 
 
-def test_a_rewind_brings_back_weights_and_momentum(send):
-    start(send=send, outlier_factor=0, snapshot_every=3)
+def test_a_rewind_brings_back_weights_and_momentum(gate):
+    start(**gate, outlier_factor=0, snapshot_every=3)
     for _ in range(2):
         merge_of("run")
     shutil.copytree("run", "calm")
+    pulse_cli.loco_set("calm", one_download=False)  # a rewind empties the merge's buffer too
     pulse_cli.loco_merge("run", publish="stream")
     merge_of("run", change=everywhere(1e6))
     merge_of("run")
@@ -113,6 +117,7 @@ def test_a_rewind_brings_back_weights_and_momentum(send):
     assert bits(pulled("run")) == bits(pulled("calm")) != bits(pulled("run", 5))
     assert [one.round for one in pulse_cli.log("run").rounds if one.abandoned] == [3, 4]
     assert pulse_cli.verify("run", deep=True).head == 6
+    pulse_cli.loco_set("run", overlap=0)
     pulse_cli.prune("run", keep_last=1, grace=0)
     with pytest.raises(InputError, match="keeps rounds 5 to 6"):
         pulse_cli.loco_set("run", rewind_to=1)
@@ -120,8 +125,8 @@ def test_a_rewind_brings_back_weights_and_momentum(send):
 
 @pytest.mark.parametrize("lost_rounds", [1, 2, 3])
 @pytest.mark.parametrize("rounds_away", [0, 3])
-def test_trainers_go_on_after_the_store_is_restored(send, lost_rounds, rounds_away):
-    start(send=send, quorum=1, deadline=0)
+def test_trainers_go_on_after_the_store_is_restored(gate, lost_rounds, rounds_away):
+    start(**gate, quorum=1, deadline=0)
     merge_of("run")
     shutil.copytree("run", "backup")
     for _ in range(lost_rounds):
@@ -136,8 +141,8 @@ def test_trainers_go_on_after_the_store_is_restored(send, lost_rounds, rounds_aw
 
 
 @pytest.mark.parametrize("lag", [1, 3])
-def test_each_update_of_a_slow_trainer_is_merged_once(send, lag):
-    start(send=send, quorum=1, deadline=0, snapshot_every=2)
+def test_each_update_of_a_slow_trainer_is_merged_once(gate, lag):
+    start(**gate, quorum=1, deadline=0, snapshot_every=2)
     for _ in range(3):
         push = train("run", "b")
         for _ in range(lag):
@@ -166,8 +171,8 @@ def test_a_trainer_with_a_late_and_a_timely_shard_counts_as_one():
     np.testing.assert_allclose(pulled("run")["layer.bias"] - before, [0, 1.5e-3, 0], atol=1e-8)
 
 
-def test_a_shard_that_loses_its_round_while_it_is_gated_is_not_lost(send, monkeypatch):
-    start(send=send, quorum=1, deadline=0)
+def test_a_shard_that_loses_its_round_while_it_is_gated_is_not_lost(gate, monkeypatch):
+    start(**gate, quorum=1, deadline=0)
     train("run", "a")()
     push, commit = train("run", "b"), NextBuffer.commit
 
@@ -180,11 +185,11 @@ def test_a_shard_that_loses_its_round_while_it_is_gated_is_not_lost(send, monkey
     with mock.patch.object(NextBuffer, "commit", overtaken):
         late(push)
     result = train("run", "b")()
-    assert (result.returned_round, pulse_cli.loco_merge("run").late) == ((None, {"b": [1]}) if send else (1, {}))
+    assert (result.returned_round, pulse_cli.loco_merge("run").late) == ((None, {"b": [1]}) if gate else (1, {}))
 
 
-def test_past_the_staleness_an_update_is_dropped_aloud(send):
-    start(send=send, quorum=1, deadline=0, max_staleness=1)
+def test_past_the_staleness_an_update_is_dropped_aloud(gate):
+    start(**gate, quorum=1, deadline=0, max_staleness=1)
     push = train("run", "b")
     merge_of("run", "a")
     late(push)
@@ -252,8 +257,8 @@ def test_only_the_stores_clock_counts(skew, whose):
         pass_the_deadline()
 
 
-def test_an_open_run_takes_whoever_delivers_until_they_are_removed(send):
-    start(trainers="a", open=True, send=send)
+def test_an_open_run_takes_whoever_delivers_until_they_are_removed(gate):
+    start(trainers="a", open=True, **gate)
     assert merge_of("run", "xa").contributors == ["a", "x"]
     assert merge_of("run", "a").waiting_for == ["x"]
     pass_the_deadline()
@@ -284,16 +289,16 @@ def test_the_log_shows_each_round():
     assert "round 1 left out b" in printed
 
 
-def test_a_push_for_another_round_than_the_one_that_was_handed_out_is_refused(send):
-    start(send=send, quorum=1, deadline=0)
+def test_a_push_for_another_round_than_the_one_that_was_handed_out_is_refused(gate):
+    start(**gate, quorum=1, deadline=0)
     push = train("run", "b")
     merge_of("run", "a")
     with pytest.raises(ConflictError, match="start of round 1, and not of round 2"):
         push(round=2)
 
 
-def test_other_weights_for_a_round_of_long_ago_are_refused(send):
-    start(send=send)
+def test_other_weights_for_a_round_of_long_ago_are_refused(gate):
+    start(**gate)
     for _ in range(3):
         merge_of("run")
     assert not pulse_cli.loco_push("a1", "run", trainer="a", round=1, state="state").pushed
@@ -310,7 +315,8 @@ def test_a_checkpoint_that_comes_too_late_is_warned_of(caplog):
 
 def test_last_rounds_checkpoint_is_refused_unless_the_run_is_back_at_its_start():
     start(quorum=1, deadline=0)
-    merge_of("run", "a")
+    play("run", 1, "a")
+    pulse_cli.loco_merge("run")
     before = sorted(Path("state").rglob("*.*"))
     with pytest.raises(InputError, match="these very weights in round 1"):
         pulse_cli.loco_push("a1", "run", trainer="a", round=2, state="state")
@@ -321,7 +327,7 @@ def test_last_rounds_checkpoint_is_refused_unless_the_run_is_back_at_its_start()
 
 
 def test_a_late_shard_gives_no_lookahead_and_outlives_a_lost_state():
-    start(send=0.05, quorum=1, deadline=0)
+    start(send=0.05, **IN_STEP, quorum=1, deadline=0)
     push = train("run", "b")
     merge_of("run", "a")
     late(push)
@@ -331,8 +337,8 @@ def test_a_late_shard_gives_no_lookahead_and_outlives_a_lost_state():
     assert pulse_cli.loco_merge("run").late == {"b": [1]}
 
 
-def test_after_a_restore_to_the_middle_of_a_round_trainers_wait_and_the_stream_is_mended(send):
-    start(send=send)
+def test_after_a_restore_to_the_middle_of_a_round_trainers_wait_and_the_stream_is_mended(gate):
+    start(**gate)
     train("run", "a")()
     shutil.copytree("run", "backup")
     train("run", "b")()

@@ -89,7 +89,9 @@ def test_a_patch_at_a_url(place, steps):
 def test_a_loco_run(place):
     options, pulls = {"storage_options": place.options}, []
     for url, read_url in ((place.url, place.read_url), ("local", "local")):
-        pulse_cli.loco_init(runs.save("model", runs.initial()), url, trainers="a", snapshot_every=1, **options)
+        pulse_cli.loco_init(
+            runs.save("model", runs.initial()), url, trainers="a", snapshot_every=1, overlap=0, **options
+        )
         pulse_cli.loco_merge(url, {"a": runs.save("a", runs.trained(runs.initial(), 1))}, round=1, **options)
         assert pulse_cli.prune(url, keep_last=1, grace=0, **options).first_kept == 1
         assert pulse_cli.verify(read_url, deep=True, **options).kind == "run"

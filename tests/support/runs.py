@@ -9,6 +9,10 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import pulse_cli
+from pulse_cli.formats.shard import Shard
+
+IN_STEP = {"overlap": 0, "one_download": False, "outer_lr": 0.7}
+"""For a run of the rounding gate whose trainers wait for each merge, and fetch every shard."""
 
 
 def save(folder, tensors):
@@ -53,12 +57,21 @@ def play(url, number, names="ab", **options):
     ]
 
 
+def sent_by(shard, weights):
+    """Of a model that has one page, as a dense array."""
+    data, dense = shard.read_bytes(), np.zeros(weights, np.float32)
+    sent = Shard(lambda at, size: data[at : at + size], len(data), "").page(0, None, weights)
+    dense[sent.indices] = sent.values
+    return dense
+
+
 def bits(tensors):
     return {name: (array.dtype, array.tobytes()) for name, array in tensors.items()}
 
 
-def start(url="run", trainers="a,b", model=None, **settings):
-    return pulse_cli.loco_init(save("model", model or initial()), url, trainers=trainers, **settings)
+def start(url="run", trainers="a,b", model=None, send=0, **settings):
+    """With the paper's gate, under which a trainer may pull the global weights. `send=None` is the default run."""
+    return pulse_cli.loco_init(save("model", model or initial()), url, trainers=trainers, send=send, **settings)
 
 
 def forget_cache():

@@ -154,15 +154,25 @@ def sharded_loco():
     assert merged["1.weight"] in Path("dest/model.safetensors").read_bytes()
 
 
-def sharded_loco_with_a_lookahead(rank):
+def two_sharded_rounds(url, **options):
     model = sharded(network(5))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
-    with LoCo(model, optimizer, "rounded", trainer="a", every=1, wait=120, state="state", merge=True) as loco:
+    with LoCo(model, optimizer, url, trainer="a", every=1, wait=120, **options) as loco:
         while loco.round < 2:
             model(torch.arange(10)).sum().backward()
             optimizer.step()
-    assert pulse_cli.loco_pull("rounded", f"start-{rank}", trainer="a", state="state").lookahead
-    assert bits(whole(model))["1.weight"] in Path(f"start-{rank}/model.safetensors").read_bytes()
+    dist.barrier()
+    return bits(whole(model))["1.weight"]
+
+
+def sharded_loco_ahead_of_the_merge(rank):
+    weight = two_sharded_rounds("ahead", state="state")
+    assert pulse_cli.loco_pull("ahead", f"start-{rank}", trainer="a", state="state").unmerged == 2
+    assert weight in Path(f"start-{rank}/model.safetensors").read_bytes()
+
+    weight = two_sharded_rounds("apart", state=f"state-{rank}", merge=True)
+    assert pulse_cli.loco_pull("apart", f"global-{rank}").round == 2
+    assert weight in Path(f"global-{rank}/model.safetensors").read_bytes()
 
 
 if __name__ == "__main__":
@@ -174,6 +184,6 @@ if __name__ == "__main__":
     sharded_weights(rank)
     data_parallel()
     sharded_loco()
-    sharded_loco_with_a_lookahead(rank)
+    sharded_loco_ahead_of_the_merge(rank)
     dist.barrier()
     dist.destroy_process_group()

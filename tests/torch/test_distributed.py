@@ -20,8 +20,9 @@ def run_together(*commands):
 
 def test_broadcast_fsdp2_and_ddp_over_gloo():
     save_model(network(0), "model.safetensors")
-    pulse_cli.loco_init("model.safetensors", "run", trainers="a")
-    pulse_cli.loco_init("model.safetensors", "rounded", trainers="a", send=0.04)
+    pulse_cli.loco_init("model.safetensors", "run", trainers="a", send=0)
+    for url in ("ahead", "apart"):
+        pulse_cli.loco_init("model.safetensors", url, trainers="a")
     with running("loco-merge", "run", "--wait", "5m"):
         run_together(*(f"tests.torch.ranks {rank}" for rank in range(RANKS)))
 
@@ -32,7 +33,7 @@ def test_broadcast_between_two_jobs():
 
 def test_experts_and_lora_are_made_whole_from_shards_and_a_stage_is_refused():
     tiny_moe().save_pretrained("start")
-    pulse_cli.loco_init("start", "run", trainers="a")
+    pulse_cli.loco_init("start", "run", trainers="a", send=0)
     with running("loco-merge", "run", "--wait", "10m"):
         run_together(*(f"tests.torch.sharded_ranks {rank}" for rank in (0, 1, "worker")))
     for name in ("moe", "merged", "adapter"):

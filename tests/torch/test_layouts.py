@@ -120,7 +120,7 @@ def test_loco_trains_a_mixture_of_experts_and_checks_it_on_entry():
         return LoCo(model, torch.optim.SGD(model.parameters(), 0.1), "run", trainer="a", every=1, wait=120)
 
     tiny_moe().save_pretrained("start")
-    pulse_cli.loco_init("start", "run", trainers="a")
+    pulse_cli.loco_init("start", "run", trainers="a", send=0)
     for model, error in ((tiny_moe(dtype=torch.bfloat16), InputError), (tiny_llama(), WrongBaseError)):
         before = bits(model)
         with pytest.raises(error):

@@ -1,13 +1,19 @@
+import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_model
+from accelerate import Accelerator
+from safetensors.torch import load_model, save_model
 from transformers import AutoModelForCausalLM
 
 import pulse_cli
+from pulse_cli.loco.shard_uploader import ShardUploader
 from pulse_cli.torch import LoCo
+from tests.support.cli import eventually
 from tests.support.models import bits, tiny_llama
 
 
@@ -26,11 +32,11 @@ def train(model, optimizer, steps):
         pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")),
     ],
 )
-@pytest.mark.parametrize("send", [None, 0.04])
+@pytest.mark.parametrize("send", [0, 0.04])
 def test_the_wrapper_resumes_after_a_restart_and_gives_the_bits_of_the_commands(device, send):
     tiny_llama().save_pretrained("model")
     for url in ("run", "by-hand"):
-        pulse_cli.loco_init("model", url, trainers="a", send=send)
+        pulse_cli.loco_init("model", url, trainers="a", send=send, overlap=0)
 
     model = tiny_llama(seed=1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
@@ -121,3 +127,92 @@ def test_a_trainer_that_is_removed_is_told():
         pulse_cli.loco_set("run", remove="a")
         with pytest.raises(pulse_cli.InputError, match="has no trainer a"):
             step(model, optimizer)
+
+
+def started(**settings):
+    model, optimizer = small_trainer(0)
+    save_model(model, "model.safetensors")
+    pulse_cli.loco_init("model.safetensors", "run", trainers="a", **settings)
+    return model, optimizer
+
+
+def test_training_goes_on_during_the_upload_and_gives_the_bits_of_the_commands(monkeypatch):
+    (model, optimizer), may_upload, deliver = started(), threading.Event(), ShardUploader.deliver
+    shutil.copytree("run", "by-hand")
+    monkeypatch.setattr(
+        ShardUploader, "deliver", lambda *given, **more: may_upload.wait(60) and deliver(*given, **more)
+    )
+    with LoCo(model, optimizer, "run", trainer="a", every=1, wait=60) as loco:
+        step(model, optimizer)
+        assert (loco.round, loco.merged_round, pulse_cli.loco_merge("run").status) == (1, 0, "waiting")
+        may_upload.set()
+        step(model, optimizer)
+        eventually(lambda: Path("run/deliveries/0000000002-a.json").exists())
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr("pulse_cli.loco.cache._folder_of", lambda _: None)
+            assert pulse_cli.loco_merge("run").merged == [1, 2]
+        eventually(lambda: len(list(Path(os.environ["PULSE_CACHE_DIR"]).glob("**/downloads/*"))) == 3)
+        step(model, optimizer)
+        assert (loco.round, loco.merged_round) == (3, 2)
+    assert pulse_cli.loco_merge("run").merged == [3]
+
+    other, optimizer = small_trainer(0)
+    for number in (1, 2, 3, 4):
+        pulse_cli.loco_pull("by-hand", "start", trainer="a", state="state")
+        load_model(other, "start/model.safetensors")
+        if number < 4:
+            step(other, optimizer)
+            save_model(other, "model.safetensors")
+            if number == 3:
+                pulse_cli.loco_merge("by-hand")
+            pulse_cli.loco_push("model.safetensors", "by-hand", trainer="a", state="state")
+    assert bits(model) == bits(other)
+
+
+def test_an_upload_that_fails_is_raised_on_leaving_and_finished_on_entering(monkeypatch):
+    def refuse(*_, **__):
+        raise pulse_cli.StoreError("no")
+
+    model, optimizer = started()
+    with monkeypatch.context() as broken:
+        broken.setattr(ShardUploader, "deliver", refuse)
+        with pytest.raises(pulse_cli.StoreError), LoCo(model, optimizer, "run", trainer="a", every=1):
+            step(model, optimizer)
+    with LoCo(model, optimizer, "run", trainer="a", every=1) as loco:
+        assert (loco.round, pulse_cli.loco_merge("run").merged) == (1, [1])
+
+
+def test_accelerates_optimizer_counts_only_real_steps():
+    accelerator, rounds = Accelerator(cpu=True, gradient_accumulation_steps=2), []
+    model, optimizer = accelerator.prepare(*started())
+    with LoCo(model, optimizer, "run", trainer="a", every=2, merge=True) as loco:
+        for _ in range(8):
+            with accelerator.accumulate(model):
+                step(model, optimizer)
+            rounds.append(loco.round)
+    assert rounds == [0, 0, 0, 1, 1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("key", ["master_param", "unheard of"])
+def test_an_optimizers_masters_follow_each_round(key):
+    class WithMasters(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.copy_(self.state[weight].setdefault(key, weight.float()).add_(2**-6))
+
+    model = started(trainer_dtype="bf16")[0].bfloat16()
+    optimizer = WithMasters(model.parameters())
+    with LoCo(model, optimizer, "run", trainer="a", every=4, merge=True):
+        for _ in range(4):
+            optimizer.step()
+        merged = model.weight.float().mean()
+        optimizer.step()
+    assert (model.weight.float().mean() - merged).item() == pytest.approx(2**-6, rel=0.1)
+
+
+def test_an_optimizer_of_other_tensors_is_refused_on_entry():
+    model, _ = started()
+    masters = torch.optim.SGD([weight.detach().clone() for weight in model.parameters()])
+    with pytest.raises(pulse_cli.InputError, match="not the model's"):
+        LoCo(model, masters, "run", trainer="a", every=1)
