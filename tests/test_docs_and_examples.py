@@ -120,3 +120,19 @@ def test_a_worker_has_the_trainers_logits():
     digests = re.findall(r"trainer (\w+), worker (\w+)", output)
     assert len(digests) == 2
     assert all(own == served for own, served in digests)
+
+
+def test_the_workflows_merge_step_publishes_sums_up_and_fails_when_a_round_is_overdue():
+    (job,) = yaml.safe_load((ROOT / "examples/loco-merge.yml").read_text())["jobs"].values()
+    (script,) = (step["run"] for step in job["steps"] if step.get("name") == "Merge")
+    variables = {"RUN_URL": "run", "STREAM_URL": "stream", "GITHUB_STEP_SUMMARY": "summary"}
+    variables |= {
+        "PULSE_CACHE_DIR": job["env"]["PULSE_CACHE_DIR"],
+        "PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
+    }
+    runs.start(send=None, deadline=0)
+    for name in "aba":
+        runs.train("run", name)()
+    assert subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=os.environ | variables).returncode == 7
+    assert all(words in Path("summary").read_text() for words in ("waiting for b", "round 1 from a, b", "vs dense"))
+    assert pulse_cli.log("stream").versions[-1].step == 1
