@@ -23,12 +23,15 @@ NAMES = [
     "moe",
     "memory",
     "sparsity",
+    "stochastic",
     "fp8",
     "gguf",
     "lora",
     "loco_grpo",
     "loco_speed",
     "loco_curves",
+    "loco_defaults",
+    "loco_scale",
     "gpu",
 ]
 

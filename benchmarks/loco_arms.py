@@ -18,8 +18,8 @@ from benchmarks.workloads import ROOT
 
 CHUNK, ERROR_DECAY = 4096, 0.95  # of SparseLoCo, arXiv:2508.15706
 
-Point = tuple[float, float, int]
-"""After a round: the score, and one trainer's bytes as a shard and as dense FP32."""
+Point = tuple[float, float, float, int]
+"""After a round: the score, and one trainer's bytes up, down and as dense FP32."""
 
 Arm = Callable[[Task], Iterator[Point]]
 
@@ -33,11 +33,17 @@ def curve(kind: Callable[[int], Task], name: str, arm: Arm, seed: int) -> np.nda
     return np.array(json.loads(kept.read_text()))
 
 
-def through_pulse(**settings: Any) -> Arm:
-    return partial(_through_pulse, settings)
+def through_pulse(merge_every: int = 3, **settings: Any) -> Arm:
+    """The merge runs once in so many rounds, as a slow cron does."""
+    return partial(_through_pulse, merge_every, settings)
 
 
-def _through_pulse(settings: dict[str, Any], task: Task) -> Iterator[Point]:
+def in_step(send: float, outer_lr: float = 0.7) -> Arm:
+    """The gate alone: trainers wait for each merge, and fetch every shard."""
+    return through_pulse(1, send=send, outer_lr=outer_lr, overlap=0, one_download=False)
+
+
+def _through_pulse(merge_every: int, settings: dict[str, Any], task: Task) -> Iterator[Point]:
     with scratch(Path("/dev/shm")) as folder:
         run, saved, state = folder / "run", folder / "model.safetensors", folder / "state"
 
@@ -50,11 +56,15 @@ def _through_pulse(settings: dict[str, Any], task: Task) -> Iterator[Point]:
         for number in range(1, task.rounds + 1):
             for place in range(task.trainers):
                 save_file(task.train(place, pulled(trainer=str(place), state=state)), saved)
-                pulse_cli.loco_push(saved, run, trainer=str(place), round=number, state=state)
-            merged = pulse_cli.loco_merge(run)
-            assert len(merged.contributors) == task.trainers, merged
+                pulse_cli.loco_push(saved, run, trainer=str(place), state=state)
+            if number % merge_every and number < task.rounds:
+                continue
+            for ready in range(pulse_cli.loco_status(run).open_round, number + 1):  # singly, to score each
+                merged = pulse_cli.loco_merge(run, round=ready)
+                assert len(merged.contributors) == task.trainers, merged
+                up, dense = merged.shard_bytes / task.trainers, merged.dense_bytes // task.trainers
+                yield task.score(pulled), up, merged.download_bytes, dense
             pulse_cli.prune(run, keep_last=1, grace=0)
-            yield task.score(pulled), merged.shard_bytes / task.trainers, merged.dense_bytes // task.trainers
 
 
 def diloco(task: Task) -> Iterator[Point]:
@@ -68,7 +78,7 @@ def diloco(task: Task) -> Iterator[Point]:
             for name, trained in task.train(place, theta).items():
                 theta[name].grad.add_(theta[name] - trained, alpha=1 / task.trainers)
         outer.step()
-        yield task.score(lambda: theta), dense, dense
+        yield task.score(lambda: theta), dense, dense, dense
 
 
 def sparse_loco(outer_lr: float, ratio: float) -> Arm:
@@ -104,7 +114,8 @@ def _sparse_loco(outer_lr: float, kept: int, task: Task) -> Iterator[Point]:
             error.scatter_add_(1, where, -sent)
             total.scatter_add_(1, where, sent)
         theta -= outer_lr / task.trainers * total
-        yield task.score(weights), len(theta) * _bits_of_a_chunk(kept) / 8, 4 * sum(sizes)
+        shard = len(theta) * _bits_of_a_chunk(kept) / 8
+        yield task.score(weights), shard, task.trainers * shard, 4 * sum(sizes)
 
 
 def _in_two_bits(values: torch.Tensor) -> torch.Tensor:

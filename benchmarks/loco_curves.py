@@ -5,18 +5,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from benchmarks import report
-from benchmarks.loco_arms import Arm, curve, diloco, sparse_loco, through_pulse
+from benchmarks.loco_arms import Arm, curve, diloco, in_step, sparse_loco
 from benchmarks.loco_tasks import Classifier, LanguageModel, Task
 
 SEEDS = (0, 1, 2)
 SHARE, DEFAULT_RATE = 0.04, 0.7
 RECOMMENDED = f"send {SHARE:.0%}"
-ARMS = {
-    "DiLoCo": diloco,
-    RECOMMENDED: through_pulse(send=SHARE),
-    "send 1.8%": through_pulse(send=0.018),
-    "the paper's gate": through_pulse(),
-}
+ARMS = {"DiLoCo": diloco, RECOMMENDED: in_step(SHARE), "send 1.8%": in_step(0.018), "the paper's gate": in_step(0)}
 
 Seeds = Sequence[int]
 Curves = dict[str, np.ndarray]
@@ -24,7 +19,7 @@ Curves = dict[str, np.ndarray]
 
 
 def _ratio(curves: np.ndarray) -> float:
-    return float(curves[..., 2].sum() / curves[..., 1].sum())
+    return float(curves[..., 3].sum() / curves[..., 1].sum())
 
 
 def _loss_after_the_first_quarter(points: np.ndarray) -> float:
@@ -48,18 +43,24 @@ def curves_of(kind: Callable[[int], Task], seeds_by_arm: dict[str, Seeds]) -> Cu
         name: np.array([curve(kind, name, ARMS[name], seed) for seed in seeds]) for name, seeds in seeds_by_arm.items()
     }
     seeds, ratio = seeds_by_arm[RECOMMENDED], _ratio(curves[RECOMMENDED])
-    curves |= _tuned(kind, RECOMMENDED, lambda rate: through_pulse(send=SHARE, outer_lr=rate), DEFAULT_RATE, seeds)
+    curves |= _tuned(kind, RECOMMENDED, lambda rate: in_step(SHARE, rate), DEFAULT_RATE, seeds)
     return curves | _tuned(kind, "SparseLoCo", lambda rate: sparse_loco(rate, ratio), 8, seeds)
 
 
-def _table(title: str, curves: Curves) -> str:
-    def cell(losses: np.ndarray) -> str:
-        by_seed = losses.mean(1)
-        spread = f" ({by_seed.min():.3f} to {by_seed.max():.3f})" if len(by_seed) > 1 else ""
-        return f"{by_seed.mean():.3f}{spread}"
+def with_range(scores: np.ndarray) -> str:
+    by_seed = scores.mean(1)
+    spread = f" ({by_seed.min():.3f} to {by_seed.max():.3f})" if len(by_seed) > 1 else ""
+    return f"{by_seed.mean():.3f}{spread}"
 
+
+def _table(title: str, curves: Curves) -> str:
     rows = [
-        [name, len(own), *map(cell, np.split(own[..., 0], 4, axis=1)), f"{_ratio(own):.{int(_ratio(own) < 10)}f}x"]
+        [
+            name,
+            len(own),
+            *map(with_range, np.split(own[..., 0], 4, axis=1)),
+            f"{_ratio(own):.{int(_ratio(own) < 10)}f}x",
+        ]
         for name, own in curves.items()
     ]
     return report.table([title, "seeds", "first quarter", "second", "third", "last", "against dense FP32"], rows)

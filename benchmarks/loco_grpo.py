@@ -9,7 +9,7 @@ from pulse_cli.commands.text import size, times
 _SHOWN = ("DiLoCo", "the paper's gate", RECOMMENDED)
 
 
-def _cells(reward: float, shard_bytes: float, dense_bytes: float) -> list[str]:
+def _cells(reward: float, shard_bytes: float, _: float, dense_bytes: float) -> list[str]:
     return [f"{reward:.2f}", f"{size(shard_bytes)}, {times(dense_bytes / shard_bytes)}"]
 
 

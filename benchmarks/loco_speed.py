@@ -117,7 +117,7 @@ def _in_memory(theta: Tensors, trained: Tensors, is_rounding: bool) -> list[list
 
 def _commands(folder: Path) -> str:
     url = folder / "run"
-    pulse_cli.loco_init(folder / "theta.safetensors", url, trainers="a,b", send=SHARE)
+    pulse_cli.loco_init(folder / "theta.safetensors", url, trainers="a,b")
     push = [
         PULSE,
         "loco-push",

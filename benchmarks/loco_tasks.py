@@ -144,5 +144,6 @@ class Addition:
         return _trainable(self._trainers[trainer].model)
 
     def score(self, weights: Callable[[], Weights]) -> float:
-        rewards, self._rewards = self._rewards, []
+        count = self.trainers * self.local_steps
+        rewards, self._rewards = self._rewards[:count], self._rewards[count:]
         return sum(rewards) / len(rewards)
