@@ -177,7 +177,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
 
     Gives False if `wait` is off and another holds it, and None on a mount without locks.
     """
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor, process = os.open(path, os.O_RDONLY), os.getpid()
     try:
         held = _try_lock(descriptor, shared)
         if held is False and wait:
@@ -186,6 +186,9 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[b
             held = True
         yield held
     finally:
+        if os.getpid() == process:  # closing is not enough: a child that was forked meanwhile shares the lock
+            with contextlib.suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

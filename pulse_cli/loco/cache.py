@@ -49,7 +49,8 @@ class RunCache:
         self.model = Model(patched(Checkpoint("nothing"), patch), run.start.averaged)
 
     def downloads_from(self, store: Store) -> Downloads:
-        return Downloads(store, self._folder / "downloads", self.threads.report, REQUESTS_AT_ONCE)
+        """For what no other rank has fetched beforehand, so that they do not all write the same file."""
+        return self._downloads(store, self._spare or self._folder)
 
     def sweep(self, phase: str, job: Callable[[int], tuple[D, T]], take: Callable[[T], object]) -> list[D]:
         """`job` gives a page's digest and a result, on some thread. `take` gets the results in order."""
@@ -108,9 +109,12 @@ class RunCache:
             if is_ours and (not kept or owner != (kept.number, kept.id)):
                 disk.remove(path)
 
+    def _downloads(self, store: Store, folder: Path) -> Downloads:
+        return Downloads(store, folder / "downloads", self.threads.report, REQUESTS_AT_ONCE)
+
     def _move_to(self, folder: Path) -> None:
         self._folder = folder
-        self.downloads = self.downloads_from(self.run.store)
+        self.downloads = self._downloads(self.run.store, folder)
         self.store = Store(FolderBackend(folder, durable=False), str(folder))  # its pages check themselves
 
 

@@ -95,6 +95,7 @@ class LoCo:
 
     def __enter__(self) -> Self:
         self._team = Team.of(self._group).on_line(0)  # the others wait for the first rank as long as it does
+        self._background = None  # what an earlier block has left undelivered is resumed below
         with contextlib.ExitStack() as stack:
             self._store = stack.enter_context(open_store(self._url, self._options))
             run = wait_for(partial(Run, self._store, self._trust), self._wait)

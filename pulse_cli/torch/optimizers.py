@@ -22,7 +22,8 @@ def stepping_optimizer(model: torch.nn.Module, optimizer: Any) -> torch.optim.Op
         )
     while True:
         kind = type(optimizer)
-        if kind.__module__.partition(".")[0] in _REBUILDING or getattr(optimizer, "master_weights", False):
+        packages = {ancestor.__module__.partition(".")[0] for ancestor in kind.__mro__}
+        if packages.intersection(_REBUILDING) or getattr(optimizer, "master_weights", False):
             raise InputError(
                 f"LoCo cannot train with {kind.__name__}, whose own copy of the weights would undo each round"
             )
@@ -42,11 +43,10 @@ def stepping_optimizer(model: torch.nn.Module, optimizer: Any) -> torch.optim.Op
 
 
 class Masters:
-    """The copies that an optimizer keeps of half-precision weights. Make it before new weights are loaded."""
+    """The copies that an optimizer keeps of the weights. Make it before new weights are loaded."""
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        halves = [weight for weight in _weights_of(optimizer) if weight.element_size() < 4]
-        states = [(weight, optimizer.state.get(weight, {})) for weight in halves]
+        states = [(weight, optimizer.state.get(weight, {})) for weight in _weights_of(optimizer)]
         self._copies = [
             (weight, value)
             for weight, state in states
@@ -56,20 +56,22 @@ class Masters:
 
     @torch.no_grad()
     def follow(self) -> None:
-        """What a master holds beyond its weight's precision stays, since no round has taken it."""
+        """What a master holds beyond its weight's precision stays, if it still rounds to the new weight."""
         for weight, master in self._copies:
-            held, exact = local_part(weight), local_part(master)
-            beyond = exact - exact.to(held.dtype)
-            exact.copy_(held.to(exact.device).view_as(exact)).add_(beyond)
+            exact = local_part(master)
+            held = local_part(weight).to(exact.device).reshape_as(exact)
+            moved = held + (exact - exact.to(held.dtype))
+            exact.copy_(torch.where(moved.to(held.dtype) == held, moved, held))
 
 
 def _is_master(key: object, weight: torch.Tensor, value: object) -> bool:
     """By its name, or because it rounds to the weight, which no moment of the gradients does."""
-    if not isinstance(value, torch.Tensor) or value.dtype != torch.float32:
+    if not isinstance(value, torch.Tensor) or value.dtype != torch.float32 or key == "step":
         return False
     if local_part(value).numel() != weight.numel():
         return False
-    own, sample = weight.detach().flatten()[:_SAMPLE], local_part(value).flatten()[:_SAMPLE]
+    every = weight.numel() // _SAMPLE | 1  # the first rows may be an embedding's padding, which is zero
+    own, sample = weight.detach().flatten()[::every], local_part(value).flatten()[::every]
     return key in _MASTER_KEYS or (bool(own.any()) and torch.equal(sample.to(own), own))
 
 

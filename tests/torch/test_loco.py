@@ -1,6 +1,8 @@
+import multiprocessing
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,8 +13,15 @@ from safetensors.torch import load_model, save_model
 from transformers import AutoModelForCausalLM
 
 import pulse_cli
+from pulse_cli.loco.buffers import opened_buffers
+from pulse_cli.loco.cache import opened_cache, shared_cache
+from pulse_cli.loco.global_weights import cache_state, starting_weights
+from pulse_cli.loco.run import opened_run
 from pulse_cli.loco.shard_uploader import ShardUploader
+from pulse_cli.loco.starts import next_start
+from pulse_cli.pools import Threads
 from pulse_cli.torch import LoCo
+from pulse_cli.torch.optimizers import Masters
 from tests.support.cli import eventually
 from tests.support.models import bits, tiny_llama
 
@@ -216,3 +225,70 @@ def test_an_optimizer_of_other_tensors_is_refused_on_entry():
     masters = torch.optim.SGD([weight.detach().clone() for weight in model.parameters()])
     with pytest.raises(pulse_cli.InputError, match="not the model's"):
         LoCo(model, masters, "run", trainer="a", every=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("size", [1.0, 1e6], ids=["healthy", "diverged"])
+def test_masters_round_to_the_weights_that_are_loaded(dtype, size):
+    torch.manual_seed(0)
+    master = size * torch.randn(4, 2048)
+    master[0] = 0  # an embedding's padding
+    weight = torch.nn.Parameter(master.to(dtype, copy=True))
+    optimizer = torch.optim.SGD([weight])
+    optimizer.state[weight]["unheard of"] = master
+    for _ in range(2):  # a weight without a gradient takes no step between two rounds
+        masters = Masters(optimizer)
+        weight.data.normal_()
+        masters.follow()
+        assert torch.equal(master.to(dtype), weight)
+
+
+def test_a_subclass_of_an_optimizer_that_rebuilds_the_weights_is_refused():
+    model, _ = started()
+    rebuilding = type("AdamWScheduleFree", (torch.optim.SGD,), {"__module__": "schedulefree.adamw"})
+    with pytest.raises(pulse_cli.InputError, match="own copy"):
+        LoCo(model, type("Own", (rebuilding,), {})(model.parameters()), "run", trainer="a", every=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_data_loader_that_forks_during_a_fetch_does_not_keep_the_cache():
+    model, optimizer = started()
+    worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+    with LoCo(model, optimizer, "run", trainer="a", every=1, wait=2) as loco, opened_run("run", None) as run:
+        with opened_cache(run, Threads()):  # as the background thread does
+            worker.start()
+        try:
+            step(model, optimizer)
+        finally:
+            worker.kill()
+            worker.join()
+    assert loco.round == 1
+
+
+def test_ranks_that_load_side_by_side_write_nothing_to_the_cache_that_they_share():
+    model, optimizer = started()
+    with LoCo(model, optimizer, "run", trainer="a", every=1, state="state"):
+        step(model, optimizer)
+    with opened_run("run", None) as run, opened_buffers(run, "a", "state", None) as buffers:
+        start = next_start(buffers, reset=False)
+        with shared_cache(run, Threads(), start.base, lambda cache: cache_state(cache, start.base)) as cache:
+            before = set(Path(os.environ["PULSE_CACHE_DIR"]).glob("**/downloads/*"))
+            starting_weights(cache, start, buffers)
+            assert start.guessed
+            assert set(Path(os.environ["PULSE_CACHE_DIR"]).glob("**/downloads/*")) == before != set()
+
+
+def test_a_wrapper_may_be_entered_again_after_a_failed_upload(monkeypatch):
+    def deliver_and_fail(*given, **more):
+        deliver(*given, **more)
+        raise pulse_cli.StoreError("no")
+
+    (model, optimizer), deliver = started(), ShardUploader.deliver
+    loco = LoCo(model, optimizer, "run", trainer="a", every=1)
+    with monkeypatch.context() as broken:
+        broken.setattr(ShardUploader, "deliver", deliver_and_fail)
+        with pytest.raises(pulse_cli.StoreError), loco:
+            step(model, optimizer)
+    pulse_cli.loco_merge("run")
+    with loco:
+        assert loco.merged_round == 1
