@@ -25,7 +25,7 @@ from pulse_cli.stores.urls import StorageOptions, Url, is_url
 
 log = logging.getLogger("pulse")
 
-_HANDOUTS = "starts"
+_HANDOUTS, _DROPPED = "starts", "dropped"
 
 
 @contextlib.contextmanager
@@ -80,9 +80,14 @@ class Buffers:
             return found is not None and not is_void(found, self.run)
         return False
 
-    def first_undelivered(self) -> int:
-        """Of the rounds that are not merged."""
-        first, width = self.run.head().number + 1, self.run.settings().overlap + 2
+    def next_round(self, pushed: int) -> int:
+        """The first that is neither merged nor delivered. A gap among those up to `pushed` is for a push to mend."""
+        number = self._first_undelivered(self.run.head().number + 1)
+        later = max(filter(self.is_delivered, range(number + 1, pushed + 1)), default=0)
+        return self._first_undelivered(later + 1) if later else number
+
+    def _first_undelivered(self, first: int) -> int:
+        width = self.run.settings().overlap + 2
         while all(found := all_of(self.is_delivered, range(first, first + width), REQUESTS_AT_ONCE)):
             first += width
         return first + found.index(False)
@@ -101,6 +106,15 @@ class Buffers:
             log.warning("this start of round %d replaces another; push only what is trained from it", handout.round)
         self._discard_handouts(lambda key: key > _handout_key(handout.round))  # the run has gone back
         self.store.put(_handout_key(handout.round), seal(handout))
+
+    def note_dropped(self, trained: str, base: str) -> None:
+        """The digests of a checkpoint that came too late, and of the global weights that it was started from."""
+        self.store.offer(_DROPPED, f"{trained} {base}".encode())
+
+    def was_dropped(self, trained: str, base: str) -> bool:
+        """Whether that checkpoint is known to come from other weights than `base`."""
+        digest, _, origin = (self.store.get(_DROPPED) or b"").partition(b" ")
+        return digest == trained.encode() and origin != base.encode()
 
     def tidy(self, buffer: Buffer) -> None:
         """Delete what came before this commit, or lost to it. A later commit's files are left alone."""

@@ -94,8 +94,8 @@ def loco_merge(
         result = merger.attempt() if wait is None else wait_for(merger.insist, wait)
         for name in sorted(set(checkpoints or ()).difference(result.contributors)) if merger.number <= before else ():
             log.warning("the checkpoint of %s is not used, since round %d is already merged", name, merger.number)
-        last = result
-        while round is None and last.merged and len(result.merged) <= run.settings().overlap:  # no more were ready
+        last, overlap = result, max(run.settings().overlap, run.settings_at(run.round(before).settings).overlap)
+        while round is None and last.merged and len(result.merged) <= overlap:  # no more were ready
             if publisher:  # now, while the cache holds that round
                 with contextlib.suppress(PulseError):  # it is raised below, and must not hold up the trainers
                     run.refresh_head()

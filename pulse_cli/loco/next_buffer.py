@@ -114,11 +114,14 @@ class NextBuffer:
 
     def _check_is_new(self, digest: str, base: str) -> None:
         """An old checkpoint would undo the rounds since. From the same base, training may give the same weights."""
+        hint = "pull the last round, train from it, and push the new checkpoint"
         if (last := self._last) and last.trained == digest and (last.delivery.base != base or self._start.guessed):
             raise InputError(
                 f"trainer {self._buffers.trainer} has already pushed these very weights in round {last.delivery.round}",
-                hint="pull the last round, train from it, and push the new checkpoint",
+                hint=hint,
             )
+        if self._buffers.was_dropped(digest, self._start.base.weights):
+            raise InputError("these very weights were trained from an earlier start, and came too late", hint=hint)
 
     def _check_is_exact(self, pages: list[_GatedPage]) -> None:
         if has_been_rounded(page.evidence for page in pages if page.evidence is not None):

@@ -9,7 +9,7 @@ from functools import partial
 
 from pulse_cli.checkpoints.listing import Globs
 from pulse_cli.checkpoints.reading import StrPath
-from pulse_cli.formats.errors import ConflictError, DamagedError, InputError
+from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, PulseError
 from pulse_cli.formats.loco import Buffer, Delivery, Handout, Start
 from pulse_cli.formats.records import Sign
 from pulse_cli.formats.wording import option
@@ -23,7 +23,7 @@ from pulse_cli.loco.outliers import joined, size_of
 from pulse_cli.loco.protocol import Fate, Settlement, fate_of, settle, why_too_late
 from pulse_cli.loco.routes import Routes
 from pulse_cli.loco.run import Run, opened_run
-from pulse_cli.loco.shard_uploader import ShardUploader, late_error
+from pulse_cli.loco.shard_uploader import LateError, ShardUploader, late_error
 from pulse_cli.loco.starts import recorded_start
 from pulse_cli.loco.trained import Trained, open_trained
 from pulse_cli.pools import Progress, Threads
@@ -129,10 +129,12 @@ class Push:
                 return None, result
             try:
                 gated = self._gated(last, commit, reset=reset)
-            except (DamagedError, ConflictError, InputError):
-                if buffers.next_number() == commit:
-                    raise
-                continue
+            except (DamagedError, ConflictError, InputError) as error:
+                if buffers.next_number() != commit:
+                    continue
+                if isinstance(error, LateError):
+                    self._note_dropped()
+                raise
             if gated:
                 return gated
 
@@ -167,6 +169,12 @@ class Push:
             dropped_round=max((number for number, _ in losses), default=None),
             dropped_norm=math.hypot(*(norm for _, norm in losses)),
         )
+
+    def _note_dropped(self) -> None:
+        """A script may answer by pulling, and pushing the same checkpoint, which would undo the rounds since."""
+        with contextlib.suppress(PulseError):
+            if not self.handout and (handout := self.buffers.handout(self.number)):
+                self.buffers.note_dropped(self._digest(), self.buffers.run.round(handout.base_number).weights)
 
     def _check_is_in_time(self, base: int) -> None:
         run = self.buffers.run
@@ -203,7 +211,8 @@ class Push:
         buffers, run, number = self.buffers, self.buffers.run, self.number
         if last.delivery.round < number or fate_of(last.delivery, run) is Fate.ABANDONED:
             return None
-        is_replaceable = run.head().number < number and not buffers.is_delivered(number)
+        since = range(number, last.delivery.round + 1)
+        is_replaceable = run.head().number < number and not any(map(buffers.is_delivered, since))
         if last.delivery.round > number:
             return None if is_replaceable else self._overtaken(last)
         is_same = self._digest() == last.trained
@@ -222,6 +231,8 @@ class Push:
                 commit = next((found for found in commits if found and found.delivery == delivery), None)
                 if commit and commit.trained != self._digest():
                     raise self._other_weights(f"its last push was of round {last.delivery.round}")
+                if not is_merged:  # the repeat may be meant to mend it
+                    ShardUploader(self.buffers, self.sign).deliver(last, is_fresh=False)
                 return result_of(run, delivery, pushed=False)
         raise late_error(run, self.number, f"this trainer has gone on to round {last.delivery.round}")
 

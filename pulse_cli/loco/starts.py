@@ -1,5 +1,6 @@
 """Where a trainer starts a round: at the newest merged weights, moved on by its own work that they lack."""
 
+import contextlib
 import logging
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from pulse_cli.formats.errors import ConflictError, DamagedError, InputError, WrongBaseError
 from pulse_cli.formats.loco import Buffer, Delivery, Handout, Round
+from pulse_cli.formats.shard import Shard
 from pulse_cli.formats.wording import option
 from pulse_cli.kernels.loco_reference import Floats, OuterStep
 from pulse_cli.loco.buffers import Buffers, suggesting_reset
@@ -44,10 +46,7 @@ class StartingPages:
         self._lookahead = np.float32(handout.lookahead)
         self._unsent = buffers.files_of(buffer.number, buffer.id, model) if buffer and handout.lookahead else None
         with suggesting_reset():
-            try:
-                shards = [open_shard(cache, one.shard, one.base, buffers.store) for one in start.guessed]
-            except WrongBaseError as error:
-                raise DamagedError(error.message) from None
+            shards = [_own_shard(cache, buffers, delivery) for delivery in start.guessed]
         self._steps = [Step(model, OuterStep(handout.outer_lr, handout.momentum, 1), [shard]) for shard in shards]
         self.needs_velocity = bool(self._steps)
 
@@ -65,6 +64,16 @@ class StartingPages:
         return np.subtract(theta, start, out=start)
 
 
+def _own_shard(cache: RunCache, buffers: Buffers, delivery: Delivery) -> Shard:
+    """The run's copy serves if the trainer's is damaged, or was lost with an earlier state."""
+    try:
+        return open_shard(cache, delivery.shard, delivery.base, buffers.store)
+    except (DamagedError, WrongBaseError) as error:
+        with contextlib.suppress(DamagedError, WrongBaseError):
+            return open_shard(cache, delivery.shard, delivery.base, cache.run.store)
+        raise DamagedError(error.message, detail=error.detail) from None
+
+
 def next_start(
     buffers: Buffers, base: Round | None = None, *, reset: bool, may_overlap: bool = True, is_uploading: bool = False
 ) -> StartingPoint:
@@ -78,7 +87,7 @@ def next_start(
     if base:
         _check_may_start_from(buffers, base, pushed)
     is_own_latest = is_uploading and pushed > head.number
-    number = pushed + 1 if is_own_latest else buffers.first_undelivered()  # after a restore, only the run may know
+    number = pushed + 1 if is_own_latest else buffers.next_round(pushed)  # after a restore, only the run may know
     if base and base != head and number == head.number + 1:
         number = base.number + 1
     settlement = settle(last, run, number, settings, reset=reset)
@@ -89,6 +98,9 @@ def next_start(
         raise NotYetError(f"round {head.number + 1} of {run.url} is not merged", detail=detail)
     if pushed >= number:
         log.warning("the push of round %d did not finish; run it again, or its update is dropped", number)
+    if not is_uploading and (last.delivery.round if last else 0) < (started := buffers.last_start()) < number:
+        advice = f"what was trained from that start goes with {option('round', started)}, or not at all"
+        log.warning("round %d was started, and never pushed; %s", started, advice)
     if has_missed(buffers.trainer, head, settings):
         run.announce(buffers.trainer)
 

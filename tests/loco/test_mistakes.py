@@ -106,3 +106,29 @@ def test_a_prune_during_a_push_is_a_conflict(send):
     with pytest.raises(ConflictError, match="pruned"):
         slow(progress=lambda *_: once and once.pop()())
     assert train("run", "b")().round == 7
+
+
+@pytest.mark.parametrize("why", ["too stale", "rewound"])
+def test_a_checkpoint_that_was_dropped_is_refused_after_a_pull_too(send, why):
+    start(send=send, quorum=1, deadline=0, max_staleness=0 if why == "too stale" else 4)
+    merge_of("run", size=1e-3)
+    slow = train("run", "a")
+    merge_of("run", "b", size=1e-3)
+    if why == "rewound":
+        pulse_cli.loco_set("run", rewind_to=0)
+    with pytest.raises(ConflictError, match="dropped"):
+        slow()
+    anew = train("run", "a")
+    with pytest.raises(InputError, match="these very weights"):
+        push(load_file("a2/model.safetensors"))
+    assert anew().pushed
+
+
+def test_a_pull_names_an_earlier_start_that_was_never_pushed(send, caplog):
+    start(send=send, quorum=1, deadline=0)
+    merge_of("run")
+    train("run", "a")
+    merge_of("run", "b")
+    assert "never pushed" not in caplog.text
+    train("run", "a")
+    assert "round 2 was started, and never pushed" in caplog.text

@@ -130,14 +130,51 @@ def test_the_deadline_of_an_early_shard_runs_from_the_rounds_opening():
     assert pulse_cli.loco_merge("run", fail_if_overdue=True).merged == [1]
 
 
-def test_a_damaged_guess_is_refused_until_the_round_is_merged():
+def test_a_guess_needs_one_sound_copy_of_the_shard():
     start(send=None)
     ahead(1)
-    flip(only(Path("state/a/shards").iterdir()))
-    with pytest.raises(pulse_cli.DamagedError):
+    first, own = pull(), only(Path("state/a/shards").iterdir())
+    flip(own)
+    shutil.rmtree("start-a")
+    assert pull().digest == first.digest
+    flip(Path("run/shards", own.name))
+    shutil.rmtree("start-a")
+    with pytest.raises(pulse_cli.DamagedError, match="state"):
         pull()
-    pulse_cli.loco_merge("run")
-    assert pull().unmerged == 0
+
+
+def test_a_trainer_with_a_new_state_goes_on_beside_its_old_late_shard():
+    start(send=None, quorum=1, deadline=0)
+    late = train("run", "b")
+    merge_of("run", "a")
+    with pytest.raises(ConflictError, match="will take it"):
+        late()
+    shutil.rmtree("state/b")
+    ahead(1, "b", reset_buffer=True)
+    ahead(1, "b")
+    assert pulse_cli.loco_merge("run").merged == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("damaged", "mended_by"), [("deliveries", "going on"), ("deliveries", "a repeat"), ("shards", "a repeat")]
+)
+def test_damage_to_an_early_round_costs_none_of_the_later(damaged, mended_by):
+    start(trainers="a", send=None)
+    (first := train("run", "a"))()
+    ahead(2, "a")
+    flip(min(Path("run", damaged).iterdir()))
+    with pytest.raises(pulse_cli.DamagedError):
+        pulse_cli.loco_merge("run")
+    result = first() if mended_by == "a repeat" else train("run", "a")()
+    assert (result.round, result.dropped_round) == (1 if mended_by == "a repeat" else 4, None)
+    assert pulse_cli.loco_merge("run").merged[:3] == [1, 2, 3]
+
+
+def test_one_merge_closes_what_was_delivered_before_the_overlap_was_lowered():
+    start(send=None)
+    ahead(3)
+    pulse_cli.loco_set("run", overlap=0)
+    assert pulse_cli.loco_merge("run").merged == [1, 2, 3]
 
 
 def test_the_commands_need_no_round_and_no_flags():
