@@ -1,4 +1,4 @@
-"""A run with no flags on all three tasks, at two outer rates, beside the peers that `loco_curves` has run only once."""
+"""A run with no flags on all three tasks, and at other outer rates, beside the peers that `loco_curves` has run only once."""
 
 import numpy as np
 
@@ -7,17 +7,18 @@ from benchmarks.loco_arms import curve, diloco, sparse_loco, through_pulse
 from benchmarks.loco_curves import with_range
 from benchmarks.loco_tasks import Addition, Classifier, LanguageModel
 
+_RATES = (0.7, 1, 1.4)
 _ARMS = {
     "no flags": through_pulse(),
-    "no flags at 0.7": through_pulse(outer_lr=0.7),
+    **{f"outer rate {rate:g}": through_pulse(outer_lr=rate) for rate in _RATES},
     "DiLoCo": diloco,
     "SparseLoCo at 16": sparse_loco(16, 113),
 }
-_OURS = {"no flags": (0, 1), "no flags at 0.7": (0,)}
+_OURS = {"no flags": (0, 1), "outer rate 0.7": (0,), "outer rate 1.4": (0,)}
 _TASKS = {
-    "Classifier, loss": (Classifier, _OURS),
+    "Classifier, loss": (Classifier, {"no flags": (0, 1), "outer rate 1.4": (0, 1)}),
     "Language model, loss": (LanguageModel, _OURS | {"SparseLoCo at 16": (1,)}),
-    "GRPO, reward": (Addition, _OURS | {"DiLoCo": (0, 1)}),
+    "GRPO, reward": (Addition, _OURS | {"outer rate 1": (0,), "DiLoCo": (0, 1)}),
 }
 
 

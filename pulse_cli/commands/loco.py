@@ -15,12 +15,12 @@ class TrainerDtype(StrEnum):
 
 
 _OUTER_LR = Option(
-    metavar="X", help="The learning rate of the outer step. The default is 1, or 0.7 with the paper's gate."
+    metavar="X", help="The learning rate of the outer step. The default is 0.8, or 0.7 with the paper's gate."
 )
 _MOMENTUM = Option(metavar="X", help="The Nesterov momentum of the outer step.")
 _DEADLINE = Option(metavar="DURATION", help="How long a round waits for all trainers after its first shard.")
 _GAIN = Option(metavar="K", help="The paper's gate sends an update once K times it would show in BF16.")
-_STALENESS = Option(metavar="N", help="How many rounds late an update may be, and still reach the model.")
+_STALENESS = Option(metavar="N", help="How many rounds late an update may be. The default is 4 more than the overlap.")
 _SNAPSHOTS = Option(metavar="N", help="Store the whole state at least every N rounds, for those who join.")
 _OUTLIERS = Option(metavar="X", help="Leave out a shard that is X times as large as is usual. 0 accepts any.")
 RunUrl = Annotated[str, Argument(metavar="URL", help="The run: a folder, s3://, gs:// or ssh://.")]
@@ -71,7 +71,7 @@ def loco_init(
     gate_gain: Annotated[float | None, _GAIN] = None,
     no_gate: Annotated[bool, Option("--no-gate", help="Send everything, as plain DiLoCo does.")] = False,
     trainer_dtype: Annotated[TrainerDtype, Option(help="The type that trainers start from.")] = TrainerDtype.fp32,
-    max_staleness: Annotated[int, _STALENESS] = 4,
+    max_staleness: Annotated[int | None, _STALENESS] = None,
     outlier_factor: Annotated[float, _OUTLIERS] = 16.0,
     snapshot_every: Annotated[int, _SNAPSHOTS] = 10,
     sign_key: MergeKey = None,

@@ -48,8 +48,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("pulse")
 
 DEFAULT_VALUE_BITS = 0  # no mantissa bits reach the loss of 23, for a third of the bytes
+_STALENESS = 4
 _OF_THE_PAPER: dict[str, Any] = {"send": None, "outer_lr": 0.7, "overlap": 0, "one_download": False}
-_OF_A_NEW_RUN: dict[str, Any] = {"send": 0.04, "outer_lr": 1.0, "overlap": 4, "one_download": True}
+_OF_A_NEW_RUN: dict[str, Any] = {"send": 0.04, "outer_lr": 0.8, "overlap": 4, "one_download": True}
 
 
 def loco_init(
@@ -65,7 +66,7 @@ def loco_init(
     gate_gain: float | None = None,
     value_bits: int | None = None,
     trainer_dtype: str = "fp32",
-    max_staleness: int = 4,
+    max_staleness: int | None = None,
     snapshot_every: int = 10,
     send: float | None = None,
     lookahead: float | None = None,
@@ -103,16 +104,20 @@ def loco_init(
     if not gate and gate_gain not in (None, 1):
         raise InputError(f"{option('gate_gain')} cannot go with {option('gate', False)}")
     given = {"outer_lr": outer_lr, "lookahead": lookahead, "overlap": overlap, "one_download": one_download}
+    given["max_staleness"] = max_staleness
     chosen: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     if send is not None or names_the_papers_gate:
         chosen["send"] = send or None
+    defaults = _OF_A_NEW_RUN if chosen.get("send", True) else _OF_THE_PAPER
+    # One merge may close all overlapped rounds at once, and a trainer that missed the first must not lose its work.
+    defaults = defaults | {"max_staleness": _STALENESS + (defaults | chosen)["overlap"]}
     settings = checked_settings(
         number=0, trainers=trainer_names(trainers), quorum=quorum, deadline=deadline, momentum=momentum,
         gate=gate, gate_gain=1.0 if gate_gain is None else gate_gain,
         value_bits=(DEFAULT_VALUE_BITS if gate else 23) if value_bits is None else value_bits,
-        max_staleness=max_staleness, snapshot_every=snapshot_every, outlier_factor=outlier_factor,
+        snapshot_every=snapshot_every, outlier_factor=outlier_factor,
         is_open=open, keys=tuple(sorted(public_keys(trainer_keys).items())),
-        **(_OF_A_NEW_RUN if chosen.get("send", True) else _OF_THE_PAPER) | chosen,
+        **defaults | chosen,
     )  # fmt: skip
     signer = signer_from(sign_key)
     check_suits_run(settings, is_signed=bool(signer), sets_lookahead=lookahead is not None)
@@ -130,7 +135,7 @@ def loco_init(
         start = (run := Run(store)).start
         digest = Trained(initial, Model(template, start.averaged), None).checked_digest(pool)
         # The run may have begun under other defaults.
-        unsaid = {name: getattr(start.settings, name) for name in _OF_A_NEW_RUN if name not in chosen}
+        unsaid = {name: getattr(start.settings, name) for name in defaults if name not in chosen}
         found = start.round.weights, asdict(start.settings), start.trainer_dtype, start.signer
         is_same = found == (digest, asdict(settings) | unsaid, trainer_dtype, signer and signer.public_key)
         if not is_same or (average and averaged != start.averaged):

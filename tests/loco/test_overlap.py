@@ -204,3 +204,13 @@ def test_a_run_keeps_the_defaults_that_it_began_with():
     assert start(send=None) == first
     with pytest.raises(ConflictError):
         start(send=0.04)
+
+
+def test_one_merge_of_many_rounds_does_not_make_a_late_shard_too_stale():
+    start(send=None, quorum=1, deadline=0)
+    push = train("run", "b")
+    ahead(5, "a")
+    assert pulse_cli.loco_merge("run").round == 5
+    with pytest.raises(ConflictError, match="will take it"):
+        push()
+    assert merge_of("run", "a").late == {"b": [1]}
