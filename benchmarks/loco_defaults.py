@@ -1,4 +1,4 @@
-"""A run with no flags on all three tasks, and at other outer rates, beside the peers that `loco_curves` has run only once."""
+"""A run with no flags on all three tasks, beside other outer rates and more seeds of the peers."""
 
 import numpy as np
 
