@@ -117,7 +117,7 @@ def _in_memory(theta: Tensors, trained: Tensors, is_rounding: bool) -> list[list
 
 def _commands(folder: Path) -> str:
     url = folder / "run"
-    pulse_cli.loco_init(folder / "theta.safetensors", url, trainers="a,b")
+    pulse_cli.loco_init(folder / "theta.safetensors", url, trainers="a,b", overlap=0, one_download=False)
     push = [
         PULSE,
         "loco-push",

@@ -47,7 +47,7 @@ def _counts(folder: Path, root: str, port: int, options: Options) -> list[int]:
 def _loco_counts(folder: Path, url: str, port: int, options: Options) -> list[int]:
     """In the second round. The trainer has pulled its start, and the merge has an empty disk."""
     names, direct = [f"t{number}" for number in range(TRAINERS)], {"storage_options": options(port)}
-    pulse_cli.loco_init(runs.save(folder / "start", runs.initial()), url, trainers=names, **direct)
+    pulse_cli.loco_init(runs.save(folder / "start", runs.initial()), url, trainers=names, **runs.IN_STEP, **direct)
 
     def trained(name: str, number: int) -> Callable[..., object]:
         own = {"trainer": name, "state": folder / "state"}
